@@ -1,0 +1,1 @@
+"""snugllm: serve language models from a small, fast, quantized KV cache."""

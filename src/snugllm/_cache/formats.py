@@ -1,0 +1,84 @@
+"""How one row (a token's key or value, for one head) is stored."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from snugllm._errors import ConfigError
+
+Code = Literal["float32", "bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4"]
+
+SCALE_BYTES = 4
+_BITS: dict[Code, int] = {
+    "float32": 32, "bfloat16": 16, "float16": 16, "e4m3": 8, "e5m2": 8, "uint8": 8, "uint4": 4,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """A row is a run of codes and, where `scaled`, four bytes that say what the codes mean.
+
+    - Float codes with no scale are the values themselves, saturated at the type's largest finite one.
+    - Scaled e4m3 codes are `value / scale`, with a float32 `scale = max|value| / 448`.
+    - Integer codes are `round((value - low) / step)`. The four bytes hold `step` and then `low`, both
+      bfloat16: `low` is the row's minimum rounded down, and `step` is `(max - low) / (2^bits - 1)`
+      rounded up, so no code is clipped. In a byte of 4-bit codes the even dim is the low nibble.
+
+    Scales and steps are at least `MIN_SCALE`, so that a row of zeros divides safely.
+    """
+
+    name: str
+    code: Code
+    scaled: bool = False
+    rotated: bool = False  # rows are turned by a randomized Hadamard matrix first, which spreads outliers
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.code]
+
+    @property
+    def scale_bytes(self) -> int:
+        return SCALE_BYTES if self.scaled else 0
+
+    def code_bytes(self, width: int) -> int:
+        return width * self.bits // 8
+
+
+MIN_SCALE = 2.0**-60
+
+FORMATS = {
+    fmt.name: fmt
+    for fmt in (
+        CacheFormat("float32", "float32"),
+        CacheFormat("bfloat16", "bfloat16"),
+        CacheFormat("float16", "float16"),
+        CacheFormat("fp8_e4m3", "e4m3"),
+        CacheFormat("fp8_e5m2", "e5m2"),
+        CacheFormat("fp8_per_token_head", "e4m3", scaled=True),
+        CacheFormat("int8_per_token_head", "uint8", scaled=True),
+        CacheFormat("int4_per_token_head", "uint4", scaled=True, rotated=True),
+    )
+}
+
+# What `kv_cache_dtype` accepts. A float32 cache comes only from "auto" with a float32 model.
+FORMAT_CHOICES = ("auto", "fp8", *(name for name in FORMATS if name != "float32"))
+
+
+def cache_format(kv_cache_dtype: str, model_dtype: str) -> CacheFormat:
+    """The format that the `kv_cache_dtype` option names."""
+    if kv_cache_dtype not in FORMAT_CHOICES:
+        raise ConfigError(
+            f"Unknown kv_cache_dtype {kv_cache_dtype!r}. Use one of: {', '.join(FORMAT_CHOICES)}."
+        )
+    return FORMATS[{"auto": model_dtype, "fp8": "fp8_e4m3"}.get(kv_cache_dtype, kv_cache_dtype)]
+
+
+def rotation_block(width: int) -> int:
+    """A rotated row is `(row * signs) @ H / sqrt(block)`, with H block-diagonal in Sylvester blocks."""
+    return width & -width
+
+
+def rotation_sign(dim: int) -> int:
+    """The fixed pseudo-random sign of a dim. The kernels compute the same hash."""
+    mixed = (dim + 1) * 0x1E3779B1 & 0xFFFFFFFF
+    mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D & 0xFFFFFFFF
+    return -1 if mixed >> 31 else 1

@@ -1,0 +1,47 @@
+"""What goes into the engine and what comes out: token ids only, so that both cross a process border cheaply."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from snugllm._step import Logprobs, Sampling
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    """One sequence to generate. A request for n samples becomes n of these."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    max_tokens: int  # at least 1; generation also ends at max_model_len
+    sampling: Sampling
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class EngineOutput:
+    """What one step added to one sequence."""
+
+    request_id: str
+    token_ids: list[int]  # a stop token is included
+    logprobs: Logprobs | None = None  # a row for each of `token_ids`, as wide as the request asked
+    prompt_logprobs: Logprobs | None = None  # with the first token: a row for each prompt token but the first
+    cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
+    finish_reason: FinishReason | None = None
+    error: str | None = None  # the cause, where `finish_reason` is "error"
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """The load now, and totals since start-up."""
+
+    running: int
+    waiting: int
+    slabs_held: int  # by live requests; cached slabs that can be reclaimed do not count
+    slabs_total: int
+    prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    prefix_queried_tokens: int
+    prefix_hit_tokens: int

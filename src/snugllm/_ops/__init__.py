@@ -1,0 +1,1 @@
+"""Every operation a model needs: `reference` in plain PyTorch, `gpu` as Triton kernels."""

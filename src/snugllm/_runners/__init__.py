@@ -1,0 +1,1 @@
+"""Runners own the device: weights, pool and sampling. They turn a Step into a StepResult."""

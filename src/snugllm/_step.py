@@ -1,0 +1,96 @@
+"""What crosses between the scheduler and a runner: a Step goes in, a StepResult comes out.
+
+A running request has a *seat*: its row in the runner's slab tables and sampling state. Both live on the
+device and a Step carries only their changes, so its size does not grow with the context.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+# Stands for the token that this seat sampled last, which may not have reached the host yet.
+LAST_SAMPLED = -1
+# Sampled in place of a token where the logits were not finite.
+BAD_LOGITS = -2
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to pick one sequence's tokens, with every default filled in."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0  # 64 bits. A draw depends only on the seed and the position, never on the batch
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # minus infinity bans a token
+    stop_token_ids: frozenset[int] = frozenset()  # includes the end-of-sequence ids, unless they are ignored
+    min_tokens: int = 0  # until this many are generated, no stop token is sampled
+    logprobs: int | None = None  # how many top alternatives to report
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A request takes a seat, for the first time or after preemption."""
+
+    seat: int
+    sampling: Sampling
+    token_ids: Ints  # the prompt and whatever was generated before
+    prompt_length: int
+
+
+@dataclass(frozen=True)
+class PromptScoring:
+    """Asks for the logprob of `targets[i]` after the i-th token of one of the step's chunks."""
+
+    chunk: int
+    targets: Ints  # no longer than the chunk
+    top: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass. Chunk i runs positions [starts[i], starts[i] + counts[i]) of seats[i].
+
+    Chunks come in order of rising count. Arrivals, slab copies and table updates apply before the pass.
+    """
+
+    seats: Ints
+    starts: Ints
+    counts: Ints
+    samples: NDArray[np.bool_]  # whether a token is sampled after the chunk
+    token_ids: Ints  # all chunks end to end. Only a chunk's first may be LAST_SAMPLED
+    table_updates: (
+        Ints  # rows of (group, seat, column, slab), no cell twice; column = position // slab_tokens
+    )
+    slab_copies: Ints  # rows of (source, target); all sources are read before any target is written
+    arrivals: tuple[Arrival, ...] = ()
+    scorings: tuple[PromptScoring, ...] = ()
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """A row per position. Column 0 is the sampled (or prompt) token; the top alternatives follow, best first."""
+
+    token_ids: Ints
+    values: NDArray[np.float32]
+    ranks: Ints  # of column 0, counted from 1
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a Step produced."""
+
+    token_ids: Ints  # one for each chunk that samples, in order
+    logprobs: Logprobs | None = (
+        None  # a row for each of those, as wide as the widest request; None if none asked
+    )
+    scorings: tuple[Logprobs, ...] = ()  # one for each of the step's scorings
