@@ -48,6 +48,10 @@ class GroupLayout:
         """Slabs that cover positions [0, tokens)."""
         return -(-tokens // self.slab_tokens)
 
+    def first_column(self, position: int) -> int:
+        """The first slab that the token at `position` reads. Those before it lie wholly behind the window."""
+        return 0 if self.window is None else max(position - self.window + 1, 0) // self.slab_tokens
+
     def peak_slabs(self, length: int, chunk: int = 1) -> int:
         """The most slabs held by a request that grows to `length` tokens, `chunk` at a time."""
         if self.window is None:
