@@ -1,0 +1,1 @@
+"""The model families, written in terms of `Ops`."""

@@ -1,0 +1,106 @@
+"""The parts that all families share: rope tables, attention and the gated MLP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snugllm._ops.forward_pass import ForwardPass, Narrowing
+from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
+from snugllm._spec.model import ModelSpec, RopeSpec
+from snugllm._weights.reader import Weights
+
+KeysAndValues = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What attention needs to know about the rows of one pass."""
+
+    batch: Batch
+    caches: tuple[LayerCache, ...]
+    rope_tables: tuple[Tensor, ...]  # one for each of `distinct_ropes`
+
+    def narrowed(self, narrowing: Narrowing) -> "Context":
+        return Context(narrowing.batch, self.caches, tuple(t[narrowing.rows] for t in self.rope_tables))
+
+
+def distinct_ropes(spec: ModelSpec) -> list[RopeSpec]:
+    return list(dict.fromkeys(layer.rope for layer in spec.layers))
+
+
+class Ropes:
+    """Works out a pass's angles once for all the layers that share them."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device, ops: Ops) -> None:
+        self.ops = ops
+        self.ropes = [
+            (torch.tensor(rope.frequencies, dtype=torch.float32, device=device), rope.amplitude)
+            for rope in distinct_ropes(spec)
+        ]
+
+    def context(self, step: ForwardPass) -> Context:
+        tables = tuple(self.ops.rope_table(step.batch.positions, *rope) for rope in self.ropes)
+        return Context(step.batch, step.caches, tables)
+
+
+class Attention:
+    """One layer's attention, in steps, so that a pass can drop rows between storing and attending."""
+
+    def __init__(self, spec: ModelSpec, earlier: Sequence["Attention"], weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.index = len(earlier)
+        self.spec = layer = spec.layers[self.index]
+        self.eps = spec.norm_eps
+        self.rope_index = distinct_ropes(spec).index(layer.rope)
+        # Phi-3 ships the fused matrix. KV-shared layers have only Q, and k_eq_v layers have no V.
+        self.qkv = weights.linear("qkv_proj", "q_proj", "k_proj", "v_proj")
+        self.output = weights.linear("o_proj")
+        self.value_norm = spec.family == "gemma4"
+        self.query_norm = weights.read("q_norm.weight") if spec.qk_norm else None
+        self.key_norm: Tensor | None = None
+        if layer.kv_source is not None:
+            self.key_norm = earlier[layer.kv_source].key_norm
+        elif spec.qk_norm:
+            self.key_norm = weights.read("k_norm.weight")
+
+    def project(self, x: Tensor) -> tuple[Tensor, KeysAndValues | None]:
+        """Raw queries, keys and values: views of one product."""
+        layer = self.spec
+        qkv = self.ops.linear(x, *self.qkv)
+        if layer.kv_source is not None:
+            return qkv, None
+        q_width, kv_width = layer.q_heads * layer.head_dim, layer.kv_heads * layer.head_dim
+        if layer.k_eq_v:
+            q, k = qkv.split_with_sizes((q_width, kv_width), dim=1)
+            return q, (k, k)
+        q, k, v = qkv.split_with_sizes((q_width, kv_width, kv_width), dim=1)
+        return q, (k, v)
+
+    def store(self, context: Context, kv: KeysAndValues) -> None:
+        self.ops.store(self._layer(context), context.batch, context.rope_tables[self.rope_index], *kv)
+
+    def attend(self, context: Context, q: Tensor, kv: KeysAndValues | None) -> Tensor:
+        """Store `kv` if given, attend, and project the heads back to the stream's width."""
+        rope = context.rope_tables[self.rope_index]
+        heads = self.ops.attend(self._layer(context), context.batch, rope, q, kv)
+        return self.ops.linear(heads, *self.output)
+
+    def _layer(self, context: Context) -> AttentionLayer:
+        cache = context.caches[self.index]
+        return AttentionLayer(self.spec, cache, self.eps, self.query_norm, self.key_norm, self.value_norm)
+
+
+class Mlp:
+    """`down(activation(gate(x)) * up(x))`."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.activation = spec.activation
+        self.gate_up, self.gate_up_bias = weights.linear("gate_up_proj", "gate_proj", "up_proj")
+        self.down = weights.linear("down_proj")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inner = self.ops.gated_linear(x, self.gate_up, self.activation, self.gate_up_bias)
+        return self.ops.linear(inner, *self.down)

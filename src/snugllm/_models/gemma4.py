@@ -1,0 +1,159 @@
+"""Gemma 4's text model, in all its shapes.
+
+Each layer computes, with a different weight in every norm,
+
+    stream += norm(attention(norm(stream)))
+    stream += norm(mlp(norm(stream)))                                     # or, where there are experts:
+    stream += norm(norm(mlp(norm(stream))) + norm(experts(norm(stream))))
+    stream += norm(projection(gelu(gate(stream)) * per_layer_input))      # E2B and E4B
+    stream *= scalar
+
+Every addition is fused with the norms around it, so a layer receives its input already normalised.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from snugllm._models.blocks import Attention, Mlp, Ropes
+from snugllm._ops.forward_pass import ForwardPass
+from snugllm._ops.interface import Experts, Ops, SideBranch
+from snugllm._spec.model import ModelSpec
+from snugllm._weights.reader import Weights
+
+
+class Gemma4:
+    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.eps = spec.norm_eps
+        self.ropes = Ropes(spec, weights.device, ops)
+        self.embedding = weights.read("model.embed_tokens.weight")
+        self.embedding_scale = _rounded(spec.hidden_size**0.5, weights.dtype)
+        self.head = self.embedding if spec.tied_head else weights.read("lm_head.weight")
+        self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops) if spec.per_layer_dim else None
+        self.layers: list[Layer] = []
+        for index in range(len(spec.layers)):
+            self.layers.append(Layer(spec, self.layers, weights.under(f"model.layers.{index}"), ops))
+        self.next_norms = [layer.input_norm for layer in self.layers[1:]]
+        self.next_norms.append(weights.read("model.norm.weight"))
+        self.last_writer = self.layers[spec.last_writer]
+
+    def forward(self, step: ForwardPass) -> Tensor:
+        context = self.ropes.context(step)
+        stream = embedding(step.token_ids, self.embedding).mul_(self.embedding_scale)
+        per_layer = self.per_layer(step.token_ids, stream) if self.per_layer else None
+        x = self.ops.norm(stream, self.layers[0].input_norm, self.eps)
+
+        for index, layer in enumerate(self.layers):
+            q, kv = layer.attention.project(x)
+            if step.narrowing and kv and layer is self.last_writer:
+                layer.attention.store(context, kv)
+                rows = step.narrowing.rows
+                if not len(rows):
+                    return stream[:0]
+                context, stream, q, kv = context.narrowed(step.narrowing), stream[rows], q[rows], None
+                per_layer = None if per_layer is None else per_layer[rows]
+            attended = layer.attention.attend(context, q, kv)
+            own_input = None if per_layer is None else per_layer[:, index]
+            stream, x = layer.after_attention(stream, attended, own_input, self.next_norms[index])
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ops.linear(hidden, self.head)
+
+
+class Layer:
+    def __init__(self, spec: ModelSpec, earlier: list["Layer"], weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.eps = spec.norm_eps
+        self.activation = spec.activation
+        self.input_norm = weights.read("input_layernorm.weight")
+        self.attention = Attention(spec, [e.attention for e in earlier], weights.under("self_attn"), ops)
+        self.post_attention_norm = weights.read("post_attention_layernorm.weight")
+        self.mlp = Mlp(spec, weights.under("mlp"), ops)
+        self.post_mlp_norm = weights.read("post_feedforward_layernorm.weight")
+        self.scalar = weights.read("layer_scalar")
+
+        self.experts: Experts | None = None
+        if spec.experts:
+            self.experts = Experts(
+                router=weights.read("router.proj.weight"),
+                scales=weights.read("router.per_expert_scale"),
+                gate_up=weights.read("experts.gate_up_proj"),
+                down=weights.read("experts.down_proj"),
+                per_token=spec.experts.per_token,
+            )
+            self.post_dense_norm = weights.read("post_feedforward_layernorm_1.weight")
+            self.post_experts_norm = weights.read("post_feedforward_layernorm_2.weight")
+            # The MLP, the experts and the router each read the same stream through a norm of their own.
+            readers = (
+                "pre_feedforward_layernorm.weight",
+                "pre_feedforward_layernorm_2.weight",
+                "router.scale",
+            )
+            self.mlp_norm = weights.read(*readers, dtype=torch.float32).view(3, -1)
+            self.mlp_norm[2] *= spec.hidden_size**-0.5
+        else:
+            self.mlp_norm = weights.read("pre_feedforward_layernorm.weight")
+
+        if spec.per_layer_dim:
+            self.per_layer_gate = weights.read("per_layer_input_gate.weight")
+            self.per_layer_projection = weights.read("per_layer_projection.weight")
+            self.post_per_layer_norm = weights.read("post_per_layer_input_norm.weight")
+
+    def after_attention(
+        self, stream: Tensor, attended: Tensor, per_layer_input: Tensor | None, next_norm: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The rest of the layer. Returns the stream, and the stream under the next layer's input norm."""
+        ops, eps = self.ops, self.eps
+        stream, x = ops.add_norm(
+            stream, attended, eps, branch_norm=self.post_attention_norm, next_norm=self.mlp_norm
+        )
+
+        side = None
+        if self.experts:
+            x, experts_input, router_input = x.unbind()
+            parts = ops.experts(experts_input, router_input, self.experts, self.activation)
+            side = SideBranch(parts, self.post_experts_norm, self.post_dense_norm)
+        branch, branch_norm = self.mlp(x), self.post_mlp_norm
+
+        if per_layer_input is not None:
+            stream, _ = ops.add_norm(stream, branch, eps, branch_norm=branch_norm, side=side, next_norm=None)
+            gated = ops.gate(stream, self.per_layer_gate, self.activation, per_layer_input)
+            branch, branch_norm = ops.linear(gated, self.per_layer_projection), self.post_per_layer_norm
+            side = None
+
+        return ops.add_norm(
+            stream, branch, eps, branch_norm=branch_norm, side=side, scale=self.scalar, next_norm=next_norm
+        )
+
+
+class PerLayerEmbedding:
+    """Each layer's own small embedding of a token:
+
+        (table[token] * sqrt(dim) + norm(projection(embedded) / sqrt(hidden))) / sqrt(2)
+
+    A long prefill makes this tensor large, so no constant gets a pass over it. Dividing a norm's input by
+    sqrt(hidden) equals multiplying its eps by hidden, and sqrt(2) goes into the two terms' weights.
+    """
+
+    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.dim = spec.per_layer_dim
+        self.eps = spec.norm_eps * spec.hidden_size
+        self.table = weights.read("embed_tokens_per_layer.weight")
+        self.table_scale = _rounded(self.dim**0.5, weights.dtype) * 2**-0.5
+        self.projection = weights.read("per_layer_model_projection.weight")
+        self.norm = weights.read("per_layer_projection_norm.weight", dtype=torch.float32) * 2**-0.5
+
+    def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
+        """[rows, layers, dim]"""
+        projected = self.ops.linear(embedded, self.projection).reshape(-1, self.dim)
+        inputs = self.ops.norm(projected, self.norm, self.eps)
+        inputs.add_(embedding(token_ids, self.table).view(-1, self.dim), alpha=self.table_scale)
+        return inputs.view(len(token_ids), -1, self.dim)
+
+
+def _rounded(scale: float, dtype: torch.dtype) -> float:
+    """The model was trained with its embedding scales rounded to the weights' type."""
+    return torch.tensor(scale).to(dtype).item()

@@ -1,0 +1,63 @@
+"""Llama, and the families that differ from it only in their spec: Mistral, Qwen2, Qwen3 and Phi-3.
+
+Each layer computes
+
+    stream += attention(norm(stream))
+    stream += mlp(norm(stream))
+
+Every addition is fused with the norm that follows it, so a layer receives its input already normalised.
+"""
+
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from snugllm._models.blocks import Attention, Mlp, Ropes
+from snugllm._ops.forward_pass import ForwardPass
+from snugllm._ops.interface import Ops
+from snugllm._spec.model import ModelSpec
+from snugllm._weights.reader import Weights
+
+
+class Layer:
+    def __init__(self, spec: ModelSpec, earlier: list["Layer"], weights: Weights, ops: Ops) -> None:
+        self.input_norm = weights.read("input_layernorm.weight")
+        self.attention = Attention(spec, [e.attention for e in earlier], weights.under("self_attn"), ops)
+        self.mlp_norm = weights.read("post_attention_layernorm.weight")
+        self.mlp = Mlp(spec, weights.under("mlp"), ops)
+
+
+class Llama:
+    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.eps = spec.norm_eps
+        self.ropes = Ropes(spec, weights.device, ops)
+        self.embedding = weights.read("model.embed_tokens.weight")
+        self.head = self.embedding if spec.tied_head else weights.read("lm_head.weight")
+        self.layers: list[Layer] = []
+        for index in range(len(spec.layers)):
+            self.layers.append(Layer(spec, self.layers, weights.under(f"model.layers.{index}"), ops))
+        self.next_norms = [layer.input_norm for layer in self.layers[1:]]
+        self.next_norms.append(weights.read("model.norm.weight"))
+        self.last_writer = self.layers[spec.last_writer]
+
+    def forward(self, step: ForwardPass) -> Tensor:
+        ops, eps = self.ops, self.eps
+        context = self.ropes.context(step)
+        stream = embedding(step.token_ids, self.embedding)
+        x = ops.norm(stream, self.layers[0].input_norm, eps)
+
+        for layer, next_norm in zip(self.layers, self.next_norms, strict=True):
+            q, kv = layer.attention.project(x)
+            if step.narrowing and kv and layer is self.last_writer:
+                layer.attention.store(context, kv)
+                rows = step.narrowing.rows
+                if not len(rows):
+                    return stream[:0]
+                context, stream, q, kv = context.narrowed(step.narrowing), stream[rows], q[rows], None
+            attended = layer.attention.attend(context, q, kv)
+            stream, x = ops.add_norm(stream, attended, eps, next_norm=layer.mlp_norm)
+            stream, x = ops.add_norm(stream, layer.mlp(x), eps, next_norm=next_norm)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ops.linear(hidden, self.head)

@@ -1,0 +1,37 @@
+"""Builds the model that a spec describes."""
+
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from snugllm._models.gemma4 import Gemma4
+from snugllm._models.llama import Llama
+from snugllm._ops.forward_pass import ForwardPass
+from snugllm._ops.interface import Ops
+from snugllm._spec.model import ModelSpec
+from snugllm._spec.tensors import needed_tensors
+from snugllm._weights.checkpoint import Checkpoint
+from snugllm._weights.dummy import DummyWeights
+from snugllm._weights.reader import Weights
+
+
+class Model(Protocol):
+    """Neither method waits for the device or copies from the host, so CUDA graphs can capture both."""
+
+    def forward(self, step: ForwardPass) -> Tensor:
+        """Write the rows to the cache, and return their hidden states under the final norm."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] in the model's dtype. The sampler applies the spec's `logit_cap`."""
+
+
+def load_model(
+    spec: ModelSpec, weights: Path | None, ops: Ops, device: torch.device | str, dtype: torch.dtype, seed: int
+) -> Model:
+    """Load a folder of safetensors or, with none, draw dummy weights from the seed."""
+    device = torch.device(device)
+    source = DummyWeights(device, seed) if weights is None else Checkpoint(weights, spec)
+    family = Gemma4 if spec.family == "gemma4" else Llama
+    return family(spec, Weights(source, needed_tensors(spec), device, dtype), ops)
