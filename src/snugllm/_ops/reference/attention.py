@@ -1,0 +1,106 @@
+"""Attention over the slabs. What depends only on the batch is planned once, and serves every layer."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.reference.rows import Addresses, Slots, gather_rows
+
+_GATHERED_VALUES = 2**19  # decode rows go in bundles whose keys and values stay in the CPU's cache
+_SCORES = 2**24  # the most scores that one tile of a chunk's queries may have
+_TILE_ROWS = 256  # short tiles skip most of what causality and the window hide
+
+
+class _Bundle(NamedTuple):
+    """Decode rows with contexts of similar length, padded to the longest."""
+
+    rows: Tensor | slice
+    context: Addresses
+    visible: Tensor | None  # [rows, 1, 1, tokens]; None where nothing is padded
+
+
+class GroupPlan:
+    """Where a batch writes and reads in the slabs of one group."""
+
+    def __init__(self, cache: LayerCache, batch: Batch) -> None:
+        self.slots = Slots.of(cache, batch.seats, batch.positions)
+        self._bundles = list(_bundle_decode_rows(cache, batch))
+        self._chunks = [(chunk, _chunk_context(cache, chunk)) for chunk in batch.chunks]
+
+    def attend(self, layer: AttentionLayer, queries: Tensor) -> Tensor:
+        """Attend from finished queries, [rows, heads, head dim]."""
+        if len(self._bundles) == 1 and not self._chunks:
+            return _attend_bundle(layer, self._bundles[0], queries)
+        output = torch.empty_like(queries)
+        for bundle in self._bundles:
+            output[bundle.rows] = _attend_bundle(layer, bundle, queries[bundle.rows])
+        for chunk, context in self._chunks:
+            rows = slice(chunk.first_row, chunk.first_row + chunk.length)
+            _attend_chunk(layer, chunk, context, queries[rows], output[rows])
+        return output
+
+
+def _first_visible(position: int, window: int | None) -> int:
+    return 0 if window is None else max(position - window + 1, 0)
+
+
+def _bundle_decode_rows(cache: LayerCache, batch: Batch) -> Iterator[_Bundle]:
+    group = cache.group
+    lengths = (batch.host_positions[: batch.decode_rows] + 1).clip(max=group.window).tolist()
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    while waiting:
+        longest = lengths[waiting[0]]
+        count = max(_GATHERED_VALUES // (longest * group.kv_heads * 2 * group.value_dim), 1)
+        members, waiting = sorted(waiting[:count]), waiting[count:]
+        rows: Tensor | slice = slice(members[0], members[-1] + 1)
+        if members[-1] - members[0] >= len(members):
+            rows = torch.tensor(members, device=batch.seats.device)
+
+        # Padding repeats position 0, as a row that was never written could leak NaN through the mask.
+        # A context is only shorter than another while it still starts there.
+        positions = batch.positions[rows, None] + torch.arange(1 - longest, 1, device=batch.seats.device)
+        context = Addresses.of(cache, Slots.of(cache, batch.seats[rows, None], positions.clamp(min=0)))
+        padded = any(lengths[row] < longest for row in members)
+        yield _Bundle(rows, context, (positions >= 0)[:, None, None] if padded else None)
+
+
+def _chunk_context(cache: LayerCache, chunk: Chunk) -> Addresses:
+    first = _first_visible(chunk.start, cache.group.window)
+    positions = torch.arange(first, chunk.start + chunk.length, device=cache.table.device)
+    return Addresses.of(cache, Slots.of(cache, chunk.seat, positions[None]))
+
+
+def _attend_bundle(layer: AttentionLayer, bundle: _Bundle, queries: Tensor) -> Tensor:
+    keys, values = gather_rows(layer, bundle.context, queries.dtype)
+    # The heads that share a KV head pose as a run of queries, so its rows are read once.
+    grouped = queries.view(len(queries), layer.spec.kv_heads, -1, layer.spec.head_dim)
+    output = scaled_dot_product_attention(grouped, keys, values, bundle.visible, scale=layer.spec.score_scale)
+    return output.reshape(queries.shape)
+
+
+def _attend_chunk(
+    layer: AttentionLayer, chunk: Chunk, context: Addresses, queries: Tensor, output: Tensor
+) -> None:
+    keys, values = gather_rows(layer, context, queries.dtype)
+    window, device = layer.cache.group.window, queries.device
+    origin = _first_visible(chunk.start, window)
+    tile_rows = min(max(_SCORES // (layer.spec.q_heads * keys.shape[2]), 1), _TILE_ROWS)
+    for row in range(0, chunk.length, tile_rows):
+        start, end = chunk.start + row, chunk.start + min(row + tile_rows, chunk.length)
+        first = _first_visible(start, window)
+        visible = torch.ones(end - start, end - first, dtype=torch.bool, device=device).tril_(start - first)
+        if window is not None:
+            visible.triu_(start - first - window + 1)
+        span = slice(first - origin, end - origin)
+        output[row : row + tile_rows] = scaled_dot_product_attention(
+            queries[None, row : row + tile_rows].transpose(1, 2),
+            keys[:, :, span],
+            values[:, :, span],
+            visible,
+            scale=layer.spec.score_scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)

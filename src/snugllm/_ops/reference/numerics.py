@@ -1,0 +1,20 @@
+"""The arithmetic that several ops share."""
+
+import torch
+from torch import Tensor
+
+
+def widen(x: Tensor) -> Tensor:
+    """Lift 16-bit values to float32. Float64 stays, so that the same code serves as an oracle."""
+    return x.float() if x.element_size() < 4 else x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, without the cost of a dispatch where there is nothing to do."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Normalise the last dim. The result is left wide, for the caller to round once."""
+    x = widen(x)
+    return torch.rms_norm(x, x.shape[-1:], None if weight is None else cast(weight, x.dtype), eps)

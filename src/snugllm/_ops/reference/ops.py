@@ -1,0 +1,130 @@
+"""The `Ops` protocol in plain PyTorch. Each op computes in float32 or wider, and rounds its result once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugllm._ops.interface import AttentionLayer, Batch, Experts, LayerCache, SideBranch
+from snugllm._ops.reference.attention import GroupPlan
+from snugllm._ops.reference.numerics import cast, rms_norm, widen
+from snugllm._ops.reference.rope import Turn, rope_table
+from snugllm._ops.reference.rows import write_rows
+from snugllm._spec.model import Activation, LayerSpec
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+@dataclass
+class _SharedWork:
+    """What the first layer to see a batch works out, and the later ones reuse."""
+
+    plans: dict[object, GroupPlan] = field(default_factory=dict)
+    turns: dict[object, Turn] = field(default_factory=dict)
+
+    def plan(self, cache: LayerCache, batch: Batch) -> GroupPlan:
+        key = cache.group, cache.table.data_ptr()
+        if (plan := self.plans.get(key)) is None:
+            plan = self.plans[key] = GroupPlan(cache, batch)
+        return plan
+
+    def turn(self, table: Tensor, spec: LayerSpec) -> Turn:
+        key = id(table), spec.head_dim, spec.rope.pair_distance  # a Turn keeps its table, and so the id
+        if (turn := self.turns.get(key)) is None:
+            turn = self.turns[key] = Turn(table, spec)
+        return turn
+
+
+class ReferenceOps:
+    """Runs on any device. A Batch stands for one pass: the slab tables must not change under it."""
+
+    def __init__(self) -> None:
+        self._shared: WeakKeyDictionary[Batch, _SharedWork] = WeakKeyDictionary()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, weight, bias)
+
+    def gated_linear(
+        self, x: Tensor, gate_up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Tensor:
+        gate, up = widen(self.linear(x, gate_up, bias)).chunk(2, dim=-1)
+        return cast(_ACTIVATIONS[activation](gate).mul_(up), x.dtype)
+
+    def gate(self, x: Tensor, weight: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+        return cast(_ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return cast(rms_norm(x, weight, eps), x.dtype)
+
+    def add_norm(
+        self,
+        stream: Tensor,
+        branch: Tensor,
+        eps: float,
+        *,
+        next_norm: Tensor | None,
+        branch_norm: Tensor | None = None,
+        side: SideBranch | None = None,
+        scale: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if side is not None:
+            routed = rms_norm(widen(side.parts).sum(dim=1), side.norm, eps)
+            branch = rms_norm(branch, side.dense_norm, eps) + routed
+        if branch_norm is not None:
+            branch = rms_norm(branch, branch_norm, eps)
+        total = widen(stream) + branch
+        stream = cast(total if scale is None else total.mul_(scale), stream.dtype)
+        if next_norm is None:
+            return stream, stream
+        if next_norm.dim() == 1:
+            return stream, self.norm(stream, next_norm, eps)
+        return stream, cast(rms_norm(stream, None, eps) * next_norm[:, None], stream.dtype)
+
+    def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
+        scores, chosen = widen(self.linear(router_input, experts.router)).topk(experts.per_token)
+        shares = scores.softmax(dim=-1) * experts.scales[chosen]  # a full softmax, cut and renormalised
+        output = shares.new_zeros(x.shape)
+        for expert in chosen.flatten().bincount().nonzero().flatten().tolist():
+            rows, places = torch.where(chosen == expert)
+            hidden = self.gated_linear(x[rows], experts.gate_up[expert], activation)
+            output.index_add_(0, rows, self.linear(hidden, experts.down[expert]) * shares[rows, places, None])
+        return cast(output, x.dtype)[:, None]
+
+    def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        return rope_table(positions, frequencies, amplitude)
+
+    def store(self, layer: AttentionLayer, batch: Batch, rope: Tensor, k: Tensor, v: Tensor) -> None:
+        shared = self._shared_work(batch)
+        keys = shared.turn(rope, layer.spec)(_heads(k, layer, layer.key_norm))
+        values = _heads(v, layer, None)
+        if layer.value_norm:
+            values = rms_norm(values, None, layer.eps)
+        write_rows(layer, shared.plan(layer.cache, batch).slots, keys, values)
+
+    def attend(
+        self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        if kv is not None:
+            self.store(layer, batch, rope, *kv)
+        shared = self._shared_work(batch)
+        queries = shared.turn(rope, layer.spec)(_heads(q, layer, layer.query_norm))
+        return cast(shared.plan(layer.cache, batch).attend(layer, queries).flatten(1), q.dtype)
+
+    def _shared_work(self, batch: Batch) -> _SharedWork:
+        if (shared := self._shared.get(batch)) is None:
+            shared = self._shared[batch] = _SharedWork()
+        return shared
+
+
+def _heads(projection: Tensor, layer: AttentionLayer, norm: Tensor | None) -> Tensor:
+    """Split a raw projection into wide heads, and normalise them where there is a weight."""
+    rows, features = projection.shape
+    heads = widen(projection).view(rows, features // layer.spec.head_dim, layer.spec.head_dim)
+    return heads if norm is None else rms_norm(heads, norm, layer.eps)

@@ -1,0 +1,100 @@
+"""Writes keys and values into slabs, and reads them back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugllm._ops.interface import AttentionLayer, LayerCache
+from snugllm._ops.reference.codec import decode, encode
+from snugllm._ops.reference.numerics import cast
+
+
+class Slots(NamedTuple):
+    """Where some tokens lie. The same slots serve every layer of a group."""
+
+    slabs: Tensor
+    offsets: Tensor
+
+    @staticmethod
+    def of(cache: LayerCache, seats: Tensor | int, positions: Tensor) -> "Slots":
+        positions, tokens = positions.long(), cache.group.slab_tokens
+        return Slots(cache.table[seats, positions // tokens].long(), positions % tokens)
+
+
+class Addresses(NamedTuple):
+    """For slots [sequences, tokens], where each head's row starts within a layer's views, in elements."""
+
+    shape: tuple[int, int, int]  # sequences, kv heads, tokens
+    keys: Tensor
+    values: Tensor
+    scales: Tensor | None
+
+    @staticmethod
+    def of(cache: LayerCache, slots: Slots) -> "Addresses":
+        heads = torch.arange(cache.group.kv_heads, device=slots.slabs.device)[:, None]
+
+        def within(plane: Tensor) -> Tensor:
+            slab, head, token = plane.stride()[:3]
+            return ((slots.slabs * slab + slots.offsets * token)[:, None] + heads * head).flatten()
+
+        sequences, tokens = slots.slabs.shape
+        scales = None if cache.key_scales is None else within(cache.key_scales)
+        return Addresses((sequences, len(heads), tokens), within(cache.keys), within(cache.values), scales)
+
+
+def write_rows(layer: AttentionLayer, slots: Slots, keys: Tensor, values: Tensor) -> None:
+    """Store finished keys and values, [tokens, kv heads, head dim]."""
+    cache = layer.cache
+    if cache.group.compact:
+        keys = torch.cat([keys[..., dims] for dims in _turned_dims(layer)], dim=-1)
+    sides = (keys, cache.keys, cache.key_scales), (values, cache.values, cache.value_scales)
+    for rows, code_plane, scale_plane in sides:
+        codes, scales = encode(rows, cache.group.format)
+        code_plane[slots.slabs, :, slots.offsets] = codes
+        if scale_plane is not None and scales is not None:
+            scale_plane[slots.slabs, :, slots.offsets] = scales
+
+
+def gather_rows(layer: AttentionLayer, at: Addresses, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Keys and values as [sequences, kv heads, tokens, head dim]. Only the addressed rows are read."""
+    cache = layer.cache
+
+    def side(code_plane: Tensor, starts: Tensor, scale_plane: Tensor | None) -> Tensor:
+        codes = _take(code_plane, starts, code_plane.shape[-1]).view(*at.shape, -1)
+        if scale_plane is None or at.scales is None:
+            return decode(codes, None, cache.group.format, dtype)
+        return decode(codes, _take(scale_plane, at.scales, 1).view(at.shape), cache.group.format, dtype)
+
+    keys = side(cache.keys, at.keys, cache.key_scales)
+    values = side(cache.values, at.values, cache.value_scales)
+    if cache.group.compact:
+        turned = keys.chunk(2, dim=-1)
+        keys = values.clone() if layer.key_norm is None else values * cast(layer.key_norm, dtype)
+        for dims, part in zip(_turned_dims(layer), turned, strict=True):
+            keys[..., dims] = part
+    return keys, values
+
+
+def read_rows(
+    layer: AttentionLayer, seat: int, start: int, end: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The keys and values at a seat's positions [start, end), as [tokens, kv heads, head dim]."""
+    positions = torch.arange(start, end, device=layer.cache.table.device)[None]
+    keys, values = gather_rows(
+        layer, Addresses.of(layer.cache, Slots.of(layer.cache, seat, positions)), dtype
+    )
+    return keys[0].transpose(0, 1), values[0].transpose(0, 1)
+
+
+def _turned_dims(layer: AttentionLayer) -> tuple[slice, slice]:
+    rope = layer.spec.rope
+    return slice(rope.pairs), slice(rope.pair_distance, rope.pair_distance + rope.pairs)
+
+
+def _take(plane: Tensor, starts: Tensor, width: int) -> Tensor:
+    """Copy `width` elements from each start. One flat index is far faster than an index for each dim."""
+    slabs, heads, tokens = plane.shape[:3]
+    slab, head, token = plane.stride()[:3]
+    last_start = (slabs - 1) * slab + (heads - 1) * head + (tokens - 1) * token
+    return plane.as_strided((last_start + 1, width), (1, 1)).index_select(0, starts)

@@ -1,0 +1,150 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from snugllm._cache.formats import FORMATS
+from snugllm._cache.layout import NULL_SLAB, plan_layout
+from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.reference import ReferenceOps, attention, read_rows
+from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
+
+EPS = 1e-6
+SEATS, LENGTH = 4, 96
+
+
+def rope(pairs, distance):
+    return RopeSpec(tuple(0.7**pair for pair in range(pairs)), distance)
+
+
+LAYERS = {
+    "plain": LayerSpec(4, 2, 32, rope(16, 16), 0.2, 8),
+    "partial rope": LayerSpec(2, 2, 48, rope(12, 12), 0.2, 8),
+    "sliding": LayerSpec(4, 1, 32, rope(16, 16), 0.2, 8, window=20),
+    "k_eq_v": LayerSpec(4, 2, 64, rope(8, 32), 0.2, 8, k_eq_v=True),
+}
+
+
+class Rig:
+    """The middle layer of three, on a pool that starts as NaN and has its slabs shuffled."""
+
+    def __init__(self, spec, fmt="float32", compact=True):
+        torch.manual_seed(0)
+        model = ModelSpec("gemma4", (spec,) * 3, 8, 8, LENGTH, EPS, "silu", True, "float32")
+        self.layout = plan_layout(model, FORMATS[fmt], compact)
+        columns = self.layout.groups[0].slabs_for(LENGTH)
+        self.pool = torch.full((SEATS * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8)
+        self.table = (torch.randperm(SEATS * columns) + 1).int().view(SEATS, columns)
+        norms = torch.rand(2, spec.head_dim, dtype=torch.float64) + 0.5
+        cache = LayerCache.of(self.pool, self.layout, 1, self.table)
+        self.spec, self.ops = spec, ReferenceOps()
+        self.layer = AttentionLayer(spec, cache, EPS, *norms, value_norm=True)
+        self.q, self.k, self.v = (
+            torch.randn(SEATS, LENGTH, heads * spec.head_dim, dtype=torch.float64)
+            for heads in (spec.q_heads, spec.kv_heads, spec.kv_heads)
+        )
+        if spec.k_eq_v:
+            self.v = self.k
+
+    def attend(self, spans, store=True):
+        """Run (seat, start, length) spans. Those of one token must come first."""
+        seats = np.array([seat for seat, _, length in spans for _ in range(length)], np.int32)
+        positions = np.array([start + i for _, start, length in spans for i in range(length)], np.int32)
+        first_rows = np.cumsum([0] + [length for *_, length in spans]).tolist()
+        chunks = [Chunk(seat, row, *rest) for (seat, *rest), row in zip(spans, first_rows, strict=False)]
+        long = tuple(chunk for chunk in chunks if chunk.length > 1)
+        at = torch.from_numpy(seats), torch.from_numpy(positions)
+        batch = Batch(*at, len(spans) - len(long), long, seats, positions)
+        table = self.ops.rope_table(batch.positions, torch.tensor(self.spec.rope.frequencies), 1.0)
+        kv = (self.k[at], self.v[at]) if store else None
+        return self.ops.attend(self.layer, batch, table, self.q[at], kv), seats, positions
+
+    def finished(self, raw, weight, turned=True):
+        x = raw.unflatten(-1, (-1, self.spec.head_dim))
+        x = x / (x.square().mean(-1, keepdim=True) + EPS).sqrt() * weight
+        for pair, frequency in enumerate(self.spec.rope.frequencies if turned else ()):
+            other = pair + self.spec.rope.pair_distance
+            spin = torch.exp(1j * frequency * torch.arange(LENGTH, dtype=torch.float64))[:, None]
+            point = torch.complex(x[..., pair], x[..., other]) * spin
+            x[..., pair], x[..., other] = point.real, point.imag
+        return x
+
+    def check(self, spans):
+        """Compare each row with the formula, on the rows that the cache holds."""
+        queries = self.finished(self.q, self.layer.query_norm)
+        for output, seat, position in zip(*self.attend(spans), strict=True):
+            first = max(position + 1 - (self.spec.window or LENGTH), 0)
+            keys, values = (
+                rows.repeat_interleave(self.spec.q_heads // self.spec.kv_heads, dim=1)
+                for rows in read_rows(self.layer, seat, first, position + 1, torch.float64)
+            )
+            scores = torch.einsum("hd,thd->ht", queries[seat, position], keys) * self.spec.score_scale
+            expected = torch.einsum("ht,thd->hd", scores.softmax(-1), values).flatten()
+            torch.testing.assert_close(output, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+@pytest.mark.parametrize("kind", LAYERS)
+def test_ragged_batches_match_the_formula(kind, fmt):
+    rig = Rig(LAYERS[kind], fmt)
+    rig.check([(0, 0, 1), (1, 0, 15), (2, 0, 19), (3, 0, 37)])
+    rig.check([(2, 19, 1), (0, 1, 1), (1, 15, 1), (3, 37, 23)])
+    rig.check([(1, 16, 1), (3, 60, 1), (3, 61, 1), (0, 2, 1), (2, 20, 1)])
+
+
+@pytest.mark.parametrize("kind", ["plain", "sliding"])
+def test_small_memory_budgets_change_nothing(kind, monkeypatch):
+    monkeypatch.setattr(attention, "_GATHERED_VALUES", 3000)
+    monkeypatch.setattr(attention, "_SCORES", 1000)
+    rig = Rig(LAYERS[kind])
+    rig.check([(0, 0, 9), (1, 0, 3), (2, 0, 10), (3, 0, 50)])
+    rig.check([(0, 9, 1), (1, 3, 1), (2, 10, 1), (3, 50, 40)])
+    rig.check([(3, 90, 1), (1, 4, 1), (0, 10, 1), (2, 11, 1)])
+
+
+@pytest.mark.parametrize("compact", [True, False])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_the_cache_holds_normed_and_turned_rows(kind, compact):
+    rig = Rig(LAYERS[kind], compact=compact)
+    assert rig.layer.cache.group.compact == (compact and kind == "k_eq_v")
+    rig.attend([(2, 0, LENGTH)])
+    keys, values = read_rows(rig.layer, 2, 0, LENGTH, torch.float64)
+    torch.testing.assert_close(keys, rig.finished(rig.k, rig.layer.key_norm)[2], atol=5e-5, rtol=0)
+    torch.testing.assert_close(values, rig.finished(rig.v, 1.0, turned=False)[2], atol=1e-6, rtol=0)
+
+
+def test_columns_behind_the_window_are_never_read():
+    rig = Rig(LAYERS["sliding"])
+    tokens = rig.layer.cache.group.slab_tokens
+    start = 2 * tokens + 19
+    rig.attend([(0, 0, start), (1, 0, start)])
+    rig.table[:, :2] = NULL_SLAB  # still full of NaN
+    rig.check([(0, start, 1), (2, 0, 1), (1, start, 30)])
+
+
+@pytest.mark.parametrize("fmt", ["bfloat16", "int4_per_token_head"])
+def test_a_write_touches_only_its_own_rows(fmt):
+    rig = Rig(LAYERS["k_eq_v"], fmt)
+    rig.attend([(1, 0, 5)])
+    cache, slab = rig.layer.cache, rig.table[1, 0]
+    for plane in cache.keys, cache.values, cache.key_scales, cache.value_scales:
+        if plane is not None:
+            written = plane[slab, :, :5].view(torch.uint8)
+            assert (written != 255).any()
+            written.fill_(255)
+    assert (rig.pool == 255).all()
+
+
+def test_a_kv_shared_layer_reads_and_never_writes():
+    rig = Rig(LAYERS["k_eq_v"], "int8_per_token_head")
+    first = rig.attend([(0, 0, 20)])[0]
+    before = rig.pool.clone()
+    rig.layer = replace(rig.layer, spec=replace(rig.spec, kv_source=1))
+    assert torch.equal(rig.attend([(0, 0, 20)], store=False)[0], first)
+    assert torch.equal(rig.pool, before)
+
+
+def test_a_batch_of_no_rows():
+    rig = Rig(LAYERS["plain"])
+    assert rig.attend([], store=False)[0].shape == (0, 128)

@@ -1,0 +1,90 @@
+import struct
+
+import pytest
+import torch
+
+from snugllm._cache.formats import FORMATS, MIN_SCALE, rotation_sign
+from snugllm._ops.reference.codec import decode, encode
+
+INT8, INT4 = FORMATS["int8_per_token_head"], FORMATS["int4_per_token_head"]
+RELATIVE_ERRORS = {
+    "float32": 1e-9,
+    "bfloat16": 2e-3,
+    "float16": 3e-4,
+    "fp8_e4m3": 0.03,
+    "fp8_e5m2": 0.06,
+    "fp8_per_token_head": 0.03,
+    "int8_per_token_head": 0.008,
+    "int4_per_token_head": 0.125,
+}
+
+
+def random_rows(width, count=64):
+    return torch.randn(count, 2, width, generator=torch.Generator().manual_seed(width))
+
+
+def round_trip(rows, fmt):
+    return decode(*encode(rows, fmt), fmt, rows.dtype)
+
+
+def step_and_low(scales):
+    return scales[..., None].view(torch.bfloat16).double().unbind(-1)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("width", [16, 80, 96, 512])
+def test_round_trip_stays_within_the_formats_error(name, width):
+    fmt, rows = FORMATS[name], random_rows(width)
+    codes, scales = encode(rows, fmt)
+    assert codes.shape[-1] * codes.element_size() == fmt.code_bytes(width)
+    assert (scales is not None) == fmt.scaled
+    assert (decode(codes, scales, fmt, torch.float64) - rows).norm() / rows.norm() < RELATIVE_ERRORS[name]
+
+
+@pytest.mark.parametrize("offset", [0.0, 300.0, -300.0])
+@pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
+def test_integer_codes_are_never_clipped(offset, size):
+    rows = (random_rows(64) + offset) * size
+    step, low = step_and_low(encode(rows, INT8)[1])
+    least, most = rows.double().aminmax(dim=-1)
+    assert (low <= least).all() and (least - low <= least.abs() / 128).all()
+    assert (step * 255 >= (most - low) * (1 - 1e-6)).all() and (step * 255 <= (most - low) * 1.008).all()
+    assert ((round_trip(rows.double(), INT8) - rows).abs() <= step[..., None] * 0.501).all()
+
+
+def test_scale_bytes_hold_step_and_then_low():
+    codes, scales = encode(torch.tensor([[-1.0, 0.0, 254.0, 509.0]]), INT8)
+    assert codes.tolist() == [[0, 0, 128, 255]]  # halves round to even
+    assert scales.numpy().tobytes() == struct.pack("<f", 2.0)[2:] + struct.pack("<f", -1.0)[2:]
+
+
+def test_int4_rotates_and_puts_the_even_dim_in_the_low_nibble():
+    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
+    signs = torch.tensor([rotation_sign(dim) for dim in range(48)])
+    rotated = torch.arange(48.0) % 16
+    codes, scales = encode((rotated @ torch.block_diag(*[hadamard] * 3) / 4 * signs)[None], INT4)
+    assert codes[0].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 3
+    assert [part.item() for part in step_and_low(scales)] == [1.0, 0.0]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_of_zeros_stays_zero(name):
+    assert not round_trip(torch.zeros(1, 32), FORMATS[name]).any()
+
+
+def test_scales_have_a_floor():
+    zeros = torch.zeros(1, 32)
+    assert encode(zeros, FORMATS["fp8_per_token_head"])[1].view(torch.float32).item() == MIN_SCALE
+    assert step_and_low(encode(zeros, INT8)[1])[0].item() == MIN_SCALE
+
+
+@pytest.mark.parametrize(("name", "largest"), [("float16", 65504), ("fp8_e4m3", 448), ("fp8_e5m2", 57344)])
+def test_float_codes_saturate(name, largest):
+    assert round_trip(torch.tensor([[1e9, -1e9]]), FORMATS[name]).tolist() == [[largest, -largest]]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_nan_is_not_laundered(name):
+    rows = random_rows(32, count=1)
+    rows[0, 0, 3] = torch.nan
+    assert round_trip(rows, FORMATS[name]).isnan().any(-1).tolist() == [[True, False]]
