@@ -1,0 +1,1 @@
+"""Decides what each step runs, and turns its results into outputs. No tensors here."""

@@ -1,0 +1,197 @@
+"""A runner with no model, whose pool records which prefix wrote each row. Any wrong read fails a test."""
+
+import numpy as np
+
+from snugllm._cache.formats import FORMATS
+from snugllm._cache.layout import NULL_SLAB, CacheLayout, GroupLayout
+from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Logprobs, StepResult
+
+VOCAB = 50
+POISON = VOCAB - 1  # never sampled; where `poisonous`, every row from it onwards is NaN
+_MODULUS = 2**61 - 1
+_NAN = -2
+_WIDTH = 4
+
+
+def fake_layout(*groups):
+    """A layout from (window, slab tokens) pairs."""
+    return CacheLayout(
+        tuple(
+            GroupLayout((index,), 1, 16, 16, window, FORMATS["float32"], tokens)
+            for index, (window, tokens) in enumerate(groups)
+        ),
+        slab_bytes=1,
+    )
+
+
+def _fold(digest, token):
+    return (digest * 1_000_003 + token + 1) * 2_654_435_761 % _MODULUS
+
+
+def _next_token(digest):
+    return digest % POISON
+
+
+def _score(digest):
+    return -np.float32(digest % 1000)
+
+
+def prefix_digests(tokens):
+    digests = []
+    for token in tokens:
+        digests.append(_fold(digests[-1] if digests else 0, token))
+    return digests
+
+
+def expected_output(prompt, count, stop_token_ids=()):
+    """What the fake model generates, worked out with no cache."""
+    digest, output = prefix_digests(prompt)[-1], []
+    while len(output) < count and not (output and output[-1] in stop_token_ids):
+        output.append(_next_token(digest))
+        digest = _fold(digest, output[-1])
+    return output
+
+
+def expected_scores(tokens):
+    """The logprob that the fake model gives to whatever follows each token."""
+    return [_score(digest) for digest in prefix_digests(tokens)]
+
+
+def _logprobs(tokens, digests):
+    ids = np.repeat(np.array(tokens, np.int32)[:, None], _WIDTH, axis=1)
+    values = np.repeat(np.array([_score(digest) for digest in digests], np.float32)[:, None], _WIDTH, axis=1)
+    return Logprobs(ids, values, np.ones(len(tokens), np.int32))
+
+
+class FakeRunner:
+    """Applies table updates and copies as a real runner does, then checks every row that attention reads."""
+
+    def __init__(self, layout, num_slabs, max_model_len, poisonous=False):
+        self.layout = layout
+        self.num_slabs = num_slabs
+        self.max_model_len = max_model_len
+        self.poisonous = poisonous
+        self.pool = np.full((num_slabs, max(group.slab_tokens for group in layout.groups)), -1, np.int64)
+        self.writer_group = np.full(num_slabs, -1)
+        self.tables = {}
+        self.tokens = {}
+        self.digests = {}
+        self.last_sampled = {}
+        self.steps = []
+        self.outstanding = 0
+        self.closed = False
+
+    @classmethod
+    def from_setup(cls, setup):
+        return cls(setup.layout, setup.layout.slabs_in(setup.kv_cache_memory_bytes), setup.max_model_len)
+
+    def close(self):
+        self.closed = True
+
+    def submit(self, step):
+        self.steps.append(step)
+        self.outstanding += 1
+        assert self.outstanding <= 2
+        result = self._run(step)
+
+        def wait():
+            self.outstanding -= 1
+            return result
+
+        return wait
+
+    def _run(self, step):
+        assert len(set(step.seats.tolist())) == len(step.seats) > 0
+        assert step.counts.min() > 0 and (np.diff(step.counts) >= 0).all()
+        assert step.counts.sum() == len(step.token_ids)
+        self._prepare(step)
+        chunks = list(zip(step.seats.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
+        written = []
+        for (seat, start, _), ids in zip(
+            chunks, np.split(step.token_ids, np.cumsum(step.counts)), strict=False
+        ):
+            self._feed(seat, start, ids.tolist())
+            written += self._write(seat, start, start + len(ids))
+        assert len(set(written)) == len(written), "a slab has two writers"
+        finite = [self._read(seat, start, start + count) for seat, start, count in chunks]
+
+        sampled, digests = [], []
+        for (seat, start, count), samples, ok in zip(chunks, step.samples, finite, strict=True):
+            assert samples == (start + count == len(self.tokens[seat]))
+            if samples:
+                digests.append(self.digests[seat][-1])
+                sampled.append(_next_token(digests[-1]) if ok else BAD_LOGITS)
+                self.last_sampled[seat] = max(sampled[-1], 0)
+        scorings = []
+        for scoring in step.scorings:
+            seat, start, count = chunks[scoring.chunk]
+            end = start + len(scoring.targets)
+            assert end <= start + count and scoring.targets.tolist() == self.tokens[seat][start + 1 : end + 1]
+            scorings.append(_logprobs(scoring.targets, self.digests[seat][start:end]))
+        return StepResult(np.array(sampled, np.int32), _logprobs(sampled, digests), tuple(scorings))
+
+    def _prepare(self, step):
+        for arrival in step.arrivals:
+            self.tokens[arrival.seat] = arrival.token_ids.tolist()
+            self.digests[arrival.seat] = prefix_digests(self.tokens[arrival.seat])
+            self.last_sampled[arrival.seat] = None
+        sources, targets = step.slab_copies.T
+        assert len(set(targets.tolist())) == len(targets)
+        self.pool[targets] = self.pool[sources]
+        self.writer_group[targets] = self.writer_group[sources]
+        assert len({tuple(row) for row in step.table_updates[:, :3].tolist()}) == len(step.table_updates)
+        for group, seat, column, slab in step.table_updates.tolist():
+            assert NULL_SLAB < slab < self.num_slabs
+            self._table(group, seat)[column] = slab
+
+    def _feed(self, seat, start, ids):
+        tokens, digests = self.tokens[seat], self.digests[seat]
+        if start == len(tokens):
+            assert ids in ([LAST_SAMPLED], [self.last_sampled[seat]])
+            tokens.append(self.last_sampled[seat])
+            digests.append(_fold(digests[-1], tokens[-1]))
+        else:
+            assert ids == tokens[start : start + len(ids)]
+        assert len(tokens) < self.max_model_len
+
+    def _table(self, group, seat):
+        columns = self.layout.groups[group].slabs_for(self.max_model_len)
+        return self.tables.setdefault((group, seat), np.zeros(columns, int))
+
+    def _cells(self, group, seat, start, end):
+        columns, rows = np.divmod(np.arange(start, end), self.layout.groups[group].slab_tokens)
+        return self._table(group, seat)[columns], rows
+
+    def _first_nan(self, seat):
+        tokens = self.tokens[seat]
+        return tokens.index(POISON) if self.poisonous and POISON in tokens else self.max_model_len
+
+    def _write(self, seat, start, end):
+        written = []
+        rows = np.where(np.arange(start, end) < self._first_nan(seat), self.digests[seat][start:end], _NAN)
+        for group in range(len(self.layout.groups)):
+            cells = self._cells(group, seat, start, end)
+            assert NULL_SLAB not in cells[0]
+            self.pool[cells] = rows
+            self.writer_group[cells[0]] = group
+            written += set(cells[0].tolist())
+        return written
+
+    def _read(self, seat, start, end):
+        """Whether all that a chunk attends to is finite. Every other row must be the right one."""
+        finite = True
+        for index, group in enumerate(self.layout.groups):
+            first = 0 if group.window is None else max(start - group.window + 1, 0)
+            cells = self._cells(index, seat, first, end)
+            rows = self.pool[cells]
+            assert (self.writer_group[cells[0]] == index).all(), "read another group's slab"
+            assert ((rows == self.digests[seat][first:end]) | (rows == _NAN)).all(), "read a wrong row"
+            finite &= _NAN not in rows
+        return finite
+
+
+class NullRunner:
+    """Samples token 0 at once, for tests at sizes where only the bookkeeping matters."""
+
+    def submit(self, step):
+        return lambda: StepResult(np.zeros(step.samples.sum(), np.int32))

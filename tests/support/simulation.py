@@ -1,0 +1,73 @@
+"""Drives the real scheduler over a fake runner, and audits the cache's books."""
+
+from collections import Counter, defaultdict, deque
+
+from snugllm._cache.layout import NULL_SLAB
+from snugllm._cache.tables import SlabTables
+from snugllm._engine.messages import EngineRequest
+from snugllm._scheduler.scheduler import Limits, Scheduler
+from snugllm._step import Sampling
+from support.fake_runner import FakeRunner
+
+
+class Simulation:
+    def __init__(
+        self, layout, slabs, max_model_len, *, seqs=8, tokens=256, caching=True, overlap=True, runner=None
+    ):
+        self.layout = layout
+        self.limits = Limits(max_model_len, min(seqs, tokens), tokens)
+        self.tables = SlabTables(layout, slabs, caching)
+        self.scheduler = Scheduler(self.tables, self.limits)
+        self.runner = runner or FakeRunner(layout, slabs, max_model_len)
+        self.audited = isinstance(self.runner, FakeRunner)
+        self.outputs = defaultdict(list)
+        self._depth = 2 if overlap else 1
+        self._in_flight = deque()
+
+    @property
+    def has_work(self):
+        return bool(self.scheduler.requests or self._in_flight)
+
+    def add(self, name, prompt, max_tokens=1, salt=None, **sampling):
+        self.scheduler.add(EngineRequest(name, list(prompt), max_tokens, Sampling(**sampling), salt))
+
+    def step(self):
+        while len(self._in_flight) < self._depth and (plan := self.scheduler.schedule()):
+            assert len(plan.step.token_ids) <= self.limits.max_num_batched_tokens
+            self._in_flight.append((plan, self.runner.submit(plan.step)))
+        assert self._in_flight or not self.scheduler.requests, "requests wait for ever"
+        if self._in_flight:
+            plan, wait = self._in_flight.popleft()
+            for output in self.scheduler.update(plan, wait()):
+                self.outputs[output.request_id].append(output)
+        if self.audited:
+            self.audit()
+
+    def drain(self):
+        while self.has_work:
+            self.step()
+
+    def run(self, name, prompt, max_tokens=1, **options):
+        """Run one request to its end. Returns its cached tokens."""
+        self.add(name, prompt, max_tokens, **options)
+        self.drain()
+        return self.outputs[name][0].cached_tokens
+
+    def generated(self, name):
+        return [token for output in self.outputs[name] for token in output.token_ids]
+
+    def audit(self):
+        pool, references = self.tables.pool, Counter()
+        for request, table in self.scheduler.running.items():
+            for group, columns, first in zip(self.layout.groups, table.columns, table.first, strict=True):
+                references.update(columns[first:])
+                window_start = 0 if group.window is None else max(request.computed - group.window + 1, 0)
+                assert first * group.slab_tokens <= window_start, "released a slab inside the window"
+                assert len(columns) - first <= group.peak_slabs(request.computed + 1), "a slab was not shed"
+                for slab in columns[request.computed // group.slab_tokens :]:
+                    assert pool.holders[slab] == 1, "a slab is shared before it is full"
+        states = [*references, *pool.blank, *pool.shed, *pool.kept]
+        assert sorted(states) == list(range(NULL_SLAB + 1, pool.size + 1)), (
+            "a slab is not in exactly one state"
+        )
+        assert pool.holders == [references[slab] for slab in range(pool.size + 1)]
