@@ -1,0 +1,137 @@
+"""The loop that joins a scheduler to a runner."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from snugllm._cache.capacity import capacity
+from snugllm._cache.tables import SlabTables
+from snugllm._config import EngineOptions
+from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._engine.startup import fit_length, plan_setup
+from snugllm._engine.stats_log import StatsLog
+from snugllm._engine.validation import RequestLimits, validate_request
+from snugllm._errors import ConfigError
+from snugllm._runners.protocol import Runner, RunnerSetup
+from snugllm._scheduler.plan import Plan
+from snugllm._scheduler.scheduler import Limits, Scheduler, Totals
+from snugllm._step import Sampling, StepResult
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_PROMPT_TOKENS = 4
+_TRIAL_OUTPUT_TOKENS = 2
+
+
+def _torch_runner(setup: RunnerSetup) -> Runner:
+    from snugllm._runners.torch_runner import TorchRunner
+
+    return TorchRunner(setup)
+
+
+class Engine:
+    """Once made, it has already generated tokens. One thread at a time may use it.
+
+    With `overlap`, which is the default on a GPU, a step is scheduled while the one before it runs.
+    """
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        make_runner: Callable[[RunnerSetup], Runner] = _torch_runner,
+        overlap: bool | None = None,
+    ) -> None:
+        setup = plan_setup(options)
+        self.spec = setup.spec
+        self.layout = setup.layout
+        self.runner = make_runner(setup)
+        self._closed = False
+        self._prefix_caching = options.enable_prefix_caching
+        self._depth = 2 if (setup.device != "cpu" if overlap is None else overlap) else 1
+        self._in_flight: deque[tuple[Plan, Callable[[], StepResult]]] = deque()
+        self._stats_log: StatsLog | None = None
+        try:
+            self.max_model_len = fit_length(options, self.layout, self.runner.num_slabs, setup.max_model_len)
+            self.limits = RequestLimits(self.spec.vocab_size, self.max_model_len, options.max_logprobs)
+            self._batch_limits = Limits(self.max_model_len, setup.max_num_seqs, setup.max_num_batched_tokens)
+            for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
+                logger.info("%s", line)
+            self._scheduler = self._empty_scheduler(Totals())
+            self._run_trial()
+        except BaseException:
+            self.close()
+            raise
+        if not options.disable_log_stats:
+            self._stats_log = StatsLog(self.stats())
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.requests or self._in_flight)
+
+    def add(self, request: EngineRequest) -> None:
+        """Queue a request, or raise RequestError and change nothing."""
+        if self._closed:
+            raise RuntimeError("This engine is closed. Make a new one.")
+        validate_request(request, self.limits)
+        self._scheduler.add(request)
+
+    def abort(self, request_id: str) -> None:
+        """Drop a request, which gives no further output. An id that is unknown or finished is ignored."""
+        self._scheduler.abort(request_id)
+
+    def step(self) -> list[EngineOutput]:
+        """Wait for one step. If this raises, every request has been dropped."""
+        if self._stats_log:
+            self._stats_log.step_begins()
+        try:
+            outputs = self._advance()
+        except BaseException:
+            # The prefix index may now list rows that were never written.
+            self._discard_steps()
+            self._scheduler = self._empty_scheduler(self._scheduler.totals)
+            raise
+        if self._stats_log and self._stats_log.step_ends(busy=bool(self._scheduler.requests)):
+            self._stats_log.log(self.stats())
+        return outputs
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests carry on."""
+        self._scheduler.tables.index.clear()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._discard_steps()
+            self.runner.close()
+
+    def _advance(self) -> list[EngineOutput]:
+        while len(self._in_flight) < self._depth and (plan := self._scheduler.schedule()):
+            self._in_flight.append((plan, self.runner.submit(plan.step)))
+        if not self._in_flight:
+            return []
+        plan, wait = self._in_flight.popleft()
+        return self._scheduler.update(plan, wait())
+
+    def _discard_steps(self) -> None:
+        while self._in_flight:
+            _, wait = self._in_flight.popleft()
+            with suppress(Exception):  # the failure that brought us here is the one to report
+                wait()
+
+    def _empty_scheduler(self, totals: Totals) -> Scheduler:
+        tables = SlabTables(self.layout, self.runner.num_slabs, self._prefix_caching)
+        return Scheduler(tables, self._batch_limits, totals)
+
+    def _run_trial(self) -> None:
+        """A fault in prefill, decode or sampling shows now, and not in a user's first request."""
+        length = min(_TRIAL_PROMPT_TOKENS, self.max_model_len - 1, self.spec.vocab_size)
+        self.add(EngineRequest("trial", list(range(length)), _TRIAL_OUTPUT_TOKENS, Sampling()))
+        while self.has_work:
+            for output in self._advance():
+                if output.error:
+                    raise ConfigError(f"The trial generation at start-up failed. {output.error}")
+        self._scheduler = self._empty_scheduler(Totals())

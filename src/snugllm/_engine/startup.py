@@ -1,0 +1,98 @@
+"""Turns options into a RunnerSetup. Whatever can be refused without weights is refused here."""
+
+import logging
+from dataclasses import replace
+
+from snugllm import _hub
+from snugllm._cache.capacity import budget_for, format_bytes, longest_request
+from snugllm._cache.formats import cache_format
+from snugllm._cache.layout import CacheLayout, plan_layout
+from snugllm._config import EngineOptions, resolve_max_model_len
+from snugllm._errors import ConfigError
+from snugllm._runners.protocol import RunnerSetup
+from snugllm._spec.reader import read_spec
+
+logger = logging.getLogger(__name__)
+
+CPU_POOL_BYTES = 2**30
+_CPU_LEAST_LENGTH = 4096  # the default pool grows until it holds a request this long
+_SHORTEST_REQUEST = 2
+
+
+def plan_setup(options: EngineOptions) -> RunnerSetup:
+    """Decide everything, and only then fetch the weights."""
+    folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    spec = read_spec(folder, options.fixed_model_len)
+    length = resolve_max_model_len(options, spec)
+
+    from snugllm._runners.device import (
+        choose_platform,
+    )  # imports torch, which the checks above need not await
+
+    device, dtype, backend = choose_platform(
+        options.device, options.dtype, options.attention_backend, spec, options.kv_cache_dtype
+    )
+    layout = plan_layout(spec, cache_format(options.kv_cache_dtype, dtype), options.compact_kv_rows)
+    seqs, tokens = options.batch_limits(device)
+    budget = options.kv_cache_memory_bytes
+    if budget is None and device == "cpu":
+        budget = _cpu_budget(layout, options.fixed_model_len or min(length, _CPU_LEAST_LENGTH), tokens)
+    if (
+        budget is not None
+        and (fitted := fit_length(options, layout, layout.slabs_in(budget), length)) < length
+    ):
+        length = fitted
+        spec = read_spec(folder, length)  # LongRoPE's factors depend on it
+
+    setup = RunnerSetup(
+        spec=spec,
+        layout=layout,
+        weights=None,
+        device=device,
+        dtype=dtype,
+        backend=backend,
+        max_model_len=length,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=tokens,
+        kv_cache_memory_bytes=budget,
+        gpu_memory_utilization=options.gpu_memory_utilization,
+        enforce_eager=options.enforce_eager,
+        seed=options.seed,
+    )
+    if options.load_format == "dummy":
+        return setup
+    weights = _hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
+    return replace(setup, weights=weights)
+
+
+def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: int) -> int:
+    """Prove that the pool holds one request of `length`. Lower the length only where it was left to us."""
+    longest = longest_request(layout, slabs, length)
+    if longest == length:
+        return length
+    needed = budget_for(layout, length)
+    shortfall = (
+        f"One request of {length} tokens needs {needed} bytes of KV cache ({format_bytes(needed)}), "
+        f"and there are {format_bytes(slabs * layout.slab_bytes)}."
+    )
+    remedy = "raise kv_cache_memory_bytes"
+    if options.kv_cache_memory_bytes is None:
+        remedy = "set kv_cache_memory_bytes, raise gpu_memory_utilization on a GPU"
+    remedy += " or use a smaller kv_cache_dtype"
+    if longest < _SHORTEST_REQUEST:
+        raise ConfigError(f"{shortfall} No request fits: {remedy}.")
+    defaults = options.max_model_len is None and options.kv_cache_memory_bytes is None
+    if not defaults and options.max_model_len != "auto":
+        raise ConfigError(f"{shortfall} Lower max_model_len to {longest}, {remedy}.")
+    logger.warning("%s So max_model_len is %d. For more, %s.", shortfall, longest, remedy)
+    return longest
+
+
+def _cpu_budget(layout: CacheLayout, length: int, chunk: int) -> int:
+    budget = max(CPU_POOL_BYTES, (layout.slabs_per_request(length, chunk) + 1) * layout.slab_bytes)
+    logger.info(
+        "The KV cache takes %s on a CPU by default. Raise it with kv_cache_memory_bytes "
+        "(--kv-cache-memory-bytes).",
+        format_bytes(budget),
+    )
+    return budget
