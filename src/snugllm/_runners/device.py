@@ -1,0 +1,116 @@
+"""Chooses the device, the dtype and the attention backend: once, before any weight loads."""
+
+import logging
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from snugllm._cache.formats import cache_format
+from snugllm._errors import ConfigError
+from snugllm._runners.protocol import Backend
+from snugllm._spec.model import ModelSpec
+from snugllm._spec.size import parameter_count
+
+logger = logging.getLogger(__name__)
+
+_OUR_BACKENDS = ("TRITON_ATTN", "TORCH_SDPA")
+# Launch scripts written for vLLM force these. All of them compute the same attention.
+_VLLM_BACKENDS = frozenset({
+    "FLASH_ATTN", "FLASH_ATTN_VLLM_V1", "FLASH_ATTN_DIFFKV", "FLASH_ATTN_MLA", "FLASHINFER",
+    "FLASHINFER_VLLM_V1", "FLASHINFER_MLA", "FLASHMLA", "FLEX_ATTENTION", "XFORMERS", "TREE_ATTN",
+    "TRITON_ATTN_VLLM_V1", "TRITON_MLA", "CUTLASS_MLA", "CPU_ATTN", "ROCM_ATTN", "ROCM_FLASH",
+    "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN",
+})  # fmt: skip
+_BFLOAT16_CAPABILITY = (8, 0)
+_CPU_BYTES_PER_PARAMETER = 6  # float32, and the packed 16-bit copy that the CPU's matmul reads
+_CPU_MEMORY_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Where and how the model runs."""
+
+    device: str  # "cpu" or "cuda"
+    dtype: str
+    backend: Backend
+
+
+def choose_platform(
+    device: str, dtype: str, backend: str | None, spec: ModelSpec, kv_cache_dtype: str
+) -> Platform:
+    """Settle each option that is "auto" or None, and refuse what cannot run."""
+    requested = _requested_backend(backend)
+    device = _choose_device(device)
+    if dtype == "auto":
+        dtype = _gpu_dtype(spec) if device == "cuda" else _cpu_dtype(spec)
+    fmt = cache_format(kv_cache_dtype, dtype)
+    if device == "cuda" and "bfloat16" in (dtype, fmt.code) and not _gpu_has_bfloat16():
+        option = "dtype" if dtype == "bfloat16" else "kv_cache_dtype"
+        raise ConfigError(f"bfloat16 needs a GPU of compute capability 8.0 or more. Set {option} to float16.")
+
+    chosen, reason = _choose_backend(requested, device, dtype)
+    if requested in _VLLM_BACKENDS:
+        logger.warning("snugllm has no %s attention backend, and starts on its own %s.", requested, chosen)
+    place = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    logger.info(
+        "Running on %s in %s, cache in %s. Attention is %s: %s.", place, dtype, fmt.name, chosen, reason
+    )
+    return Platform(device, dtype, chosen)
+
+
+def _requested_backend(option: str | None) -> str | None:
+    name = (option or os.environ.get("VLLM_ATTENTION_BACKEND") or "AUTO").strip().upper()
+    if name == "AUTO":
+        return None
+    if name not in _OUR_BACKENDS and name not in _VLLM_BACKENDS:
+        source = "" if option else " in VLLM_ATTENTION_BACKEND"
+        raise ConfigError(
+            f"Unknown attention backend {name!r}{source}. Use {' or '.join(_OUR_BACKENDS)}, or leave it unset."
+        )
+    return name
+
+
+def _choose_device(device: str) -> str:
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"The device is cuda, but torch {torch.__version__} sees no GPU. "
+            "Check the driver and that torch is a CUDA build, or set device to cpu."
+        )
+    return device
+
+
+def _gpu_has_bfloat16() -> bool:
+    return torch.cuda.get_device_capability() >= _BFLOAT16_CAPABILITY
+
+
+def _gpu_dtype(spec: ModelSpec) -> str:
+    return "bfloat16" if spec.checkpoint_dtype != "float16" and _gpu_has_bfloat16() else "float16"
+
+
+def _cpu_dtype(spec: ModelSpec) -> str:
+    """Most CPUs have no 16-bit arithmetic, so float32 is the fastest as well as the most exact, if it fits."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= memory * _CPU_MEMORY_SHARE:
+        return "float32"
+    return "float16" if spec.checkpoint_dtype == "float16" else "bfloat16"
+
+
+def _choose_backend(requested: str | None, device: str, dtype: str) -> tuple[Backend, str]:
+    if requested == "TORCH_SDPA":
+        return "TORCH_SDPA", "it was asked for"
+    if device == "cpu":
+        obstacle = "the Triton kernels need a GPU"
+    elif dtype == "float32":
+        obstacle = "the Triton kernels need a 16-bit dtype"
+    elif find_spec("triton") is None:
+        obstacle = "the triton package is not installed"
+    else:
+        asked = requested == "TRITON_ATTN"
+        return "TRITON_ATTN", "it was asked for" if asked else "its kernels read every cache format directly"
+    if requested == "TRITON_ATTN":
+        raise ConfigError(f"TRITON_ATTN cannot run: {obstacle}. Use TORCH_SDPA, or leave the backend unset.")
+    return "TORCH_SDPA", obstacle

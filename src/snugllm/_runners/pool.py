@@ -1,0 +1,62 @@
+"""The cache's memory on the device: the slabs, and the tables that say which seat holds which."""
+
+import numpy as np
+import torch
+
+from snugllm._cache.layout import NULL_SLAB
+from snugllm._errors import ConfigError
+from snugllm._ops.interface import LayerCache
+from snugllm._runners.protocol import RunnerSetup
+from snugllm._runners.transfer import upload
+from snugllm._step import Ints, Step
+
+
+class Pool:
+    """All slabs, and a table per group. One seat past the last is spare: it points at the null slab."""
+
+    def __init__(self, setup: RunnerSetup, num_slabs: int) -> None:
+        layout = setup.layout
+        try:
+            # Never cleared: no row is read before it is written, and a CPU's untouched pages cost nothing.
+            self.slabs = torch.empty(num_slabs, layout.slab_bytes, dtype=torch.uint8, device=setup.device)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"A cache of {num_slabs * layout.slab_bytes / 2**30:.2f} GiB does not fit in the "
+                f"{setup.device} device's memory. Lower kv_cache_memory_bytes or gpu_memory_utilization."
+            ) from error
+
+        # The tables lie end to end, so that one write updates them all. Their rows are 16-byte aligned.
+        seats = setup.max_num_seqs + 1
+        self._columns = np.array([-(-g.slabs_for(setup.max_model_len) // 4) * 4 for g in layout.groups])
+        sizes = seats * self._columns
+        self._origins = sizes.cumsum() - sizes
+        self._cells = torch.full((int(sizes.sum()),), NULL_SLAB, dtype=torch.int32, device=setup.device)
+        self.tables = [cells.view(seats, -1) for cells in self._cells.split_with_sizes(sizes.tolist())]
+
+        written = {
+            layer: LayerCache.of(self.slabs, layout, layer, table)
+            for group, table in zip(layout.groups, self.tables, strict=True)
+            for layer in group.layers
+        }
+        self.caches = tuple(
+            written[index if layer.kv_source is None else layer.kv_source]
+            for index, layer in enumerate(setup.spec.layers)
+        )
+
+    def prepare(self, step: Step) -> None:
+        """Apply what the scheduler changed since the last step."""
+        if len(step.slab_copies):
+            self._copy_slabs(step.slab_copies)
+        if len(step.table_updates):
+            self._update_tables(step.table_updates)
+
+    def _copy_slabs(self, copies: Ints) -> None:
+        overwritten = {int(slab): self.slabs[slab].clone() for slab in np.intersect1d(*copies.T)}
+        for source, target in copies.tolist():
+            self.slabs[target] = overwritten.get(source, self.slabs[source])
+
+    def _update_tables(self, updates: Ints) -> None:
+        groups, seats, columns, slabs = updates.T
+        cells = self._origins[groups] + seats * self._columns[groups] + columns
+        staged = upload(np.array([cells, slabs], np.int32), self._cells.device)
+        self._cells[staged[0]] = staged[1]

@@ -1,0 +1,38 @@
+"""Spreads a step's chunks into one row per token, on the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugllm._ops.interface import Chunk
+from snugllm._step import Ints, Step
+
+MAX_DECODE_CHUNK = 8  # up to this many tokens, attending row by row beats a prefill tile
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The inputs of one forward pass. Rows that no chunk covers are decode rows, and come first."""
+
+    token_ids: Ints
+    seats: Ints
+    positions: Ints
+    chunks: tuple[Chunk, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.seats)
+
+    @property
+    def decode_rows(self) -> int:
+        return self.chunks[0].first_row if self.chunks else len(self)
+
+    @staticmethod
+    def of(step: Step) -> "Rows":
+        total = len(step.token_ids)
+        if total == len(step.seats):
+            return Rows(step.token_ids, step.seats, step.starts)
+        first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
+        positions = (step.starts - first_rows).repeat(step.counts) + np.arange(total, dtype=np.int32)
+        fields = np.column_stack([step.seats, first_rows, step.starts, step.counts])
+        chunks = tuple(Chunk(*chunk) for chunk in fields[step.counts > MAX_DECODE_CHUNK].tolist())
+        return Rows(step.token_ids, step.seats.repeat(step.counts), positions, chunks)

@@ -1,0 +1,81 @@
+"""What a request adds to its logits before a token is picked: biases, bans and penalties."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugllm._runners.transfer import upload
+from snugllm._step import Arrival, Ints
+
+_Offsets = tuple[NDArray[np.int64], NDArray[np.float32]]  # token ids, and what is added to their logits
+_NO_PENALTIES = (1.0, 0.0, 0.0)
+_MAX_TALLY = torch.iinfo(torch.int16).max
+_FOR_EVER = np.iinfo(np.int32).max
+
+
+class Adjustments:
+    """Each seat's logit_bias, min_tokens and penalties."""
+
+    def __init__(self, seats: int, vocab_size: int, device: torch.device) -> None:
+        self._vocab_size, self._device = vocab_size, device
+        self._biases: dict[int, _Offsets] = {}
+        self._bans: dict[int, _Offsets] = {}
+        self._banned_until = np.zeros(seats, np.int64)
+        self._active_until = np.zeros(seats, np.int64)
+        self._penalties = np.zeros((seats, 3), np.float32)  # repetition, presence, frequency
+        self._penalized = np.zeros(seats, np.bool_)
+        # 0 for a token not seen yet; else 1 plus the times it was generated. Kept for penalized seats only.
+        self._tallies = torch.empty(seats, vocab_size, dtype=torch.int16, device=device)
+
+    def admit(self, arrival: Arrival) -> None:
+        seat, sampling = arrival.seat, arrival.sampling
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self._penalties[seat], self._penalized[seat] = penalties, penalties != _NO_PENALTIES
+        self._biases[seat] = self._offsets(sampling.logit_bias)
+        self._bans[seat] = self._offsets(dict.fromkeys(sampling.stop_token_ids, -np.inf))
+        self._banned_until[seat] = arrival.prompt_length + sampling.min_tokens
+        lasting = self._penalized[seat] or sampling.logit_bias
+        self._active_until[seat] = _FOR_EVER if lasting else self._banned_until[seat]
+        if self._penalized[seat]:
+            seen, places = np.unique(arrival.token_ids, return_inverse=True)
+            tallies = 1 + np.bincount(places[arrival.prompt_length :], minlength=len(seen))
+            staged = upload(np.array([seen, tallies.clip(max=_MAX_TALLY)], np.int64), self._device)
+            self._tallies[seat].zero_()[staged[0]] = staged[1].short()
+
+    def active(self, seats: Ints, positions: Ints) -> NDArray[np.bool_]:
+        """Which rows have anything to adjust."""
+        return positions < self._active_until[seats]
+
+    def apply(self, logits: Tensor, seats: Ints, positions: Ints) -> Tensor:
+        """Adjust float32 logits. They may be changed in place."""
+        offsets = [(row, self._biases[seat]) for row, seat in enumerate(seats)]
+        offsets += [
+            (row, self._bans[seats[row]])
+            for row in np.flatnonzero(positions < self._banned_until[seats]).tolist()
+        ]
+        cells = np.concatenate([row * self._vocab_size + ids for row, (ids, _) in offsets])
+        if len(cells):
+            amounts = np.concatenate([amounts for _, (_, amounts) in offsets])
+            logits.view(-1).index_add_(0, upload(cells, self._device), upload(amounts, self._device))
+        if not self._penalized[seats].any():
+            return logits
+
+        # Other seats' tallies are stale, but neutral penalties leave their logits exactly as they are.
+        repetition, presence, frequency = upload(self._penalties[seats], self._device).T[:, :, None]
+        tallies = self._tallies.index_select(0, upload(seats, self._device))
+        damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+        damped.addcmul_(tallies - 1, frequency, value=-1).addcmul_(tallies > 1, presence, value=-1)
+        return torch.where(tallies > 0, damped, logits)
+
+    def record(self, seats: Ints, token_ids: Tensor) -> None:
+        """Count the tokens that these seats have just sampled."""
+        if self._penalized[seats].any():
+            cells = upload(seats.astype(np.int64), self._device), token_ids
+            self._tallies[cells] = self._tallies[cells].clamp_(1, _MAX_TALLY - 1) + 1
+
+    def _offsets(self, amounts: Mapping[int, float]) -> _Offsets:
+        known = {token: amount for token, amount in amounts.items() if 0 <= token < self._vocab_size}
+        return np.array(list(known), np.int64), np.array(list(known.values()), np.float32)

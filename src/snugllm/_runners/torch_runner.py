@@ -1,0 +1,110 @@
+"""The runner for PyTorch. On a GPU, `submit` only queues work: the host never waits inside it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm._models.load import load_model
+from snugllm._ops.interface import Ops
+from snugllm._ops.reference import ReferenceOps
+from snugllm._runners.forward import Forward
+from snugllm._runners.pool import Pool
+from snugllm._runners.protocol import RunnerSetup
+from snugllm._runners.rows import Rows
+from snugllm._runners.sampling.logprobs import LogprobsReport
+from snugllm._runners.sampling.sampler import Sampler, row_slices
+from snugllm._runners.transfer import download, fence, upload
+from snugllm._step import Ints, PromptScoring, Step, StepResult
+
+_ACTIVATION_RESERVE = 3 * 2**30
+
+
+class TorchRunner:
+    """Owns the weights, the cache and the sampling state of one device."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        self._setup = setup
+        self._device = torch.device(setup.device)
+        dtype = getattr(torch, setup.dtype)
+        self.model = load_model(setup.spec, setup.weights, self._ops(), self._device, dtype, setup.seed)
+        self.forward = Forward(self.model, setup)
+        self.sampler = Sampler(setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device)
+        self.pool = Pool(setup, setup.layout.slabs_in(self._cache_bytes()))
+
+    @property
+    def num_slabs(self) -> int:
+        return len(self.pool.slabs)
+
+    @torch.inference_mode()
+    def submit(self, step: Step) -> Callable[[], StepResult]:
+        for arrival in step.arrivals:
+            self.sampler.admit(arrival)
+        self.pool.prepare(step)
+
+        rows = Rows.of(step)
+        ends = step.counts.cumsum(dtype=np.int32)
+        sampling_rows = ends[step.samples] - 1
+        narrowed = bool(rows.chunks) and not step.scorings
+        hidden = self._hidden_states(rows, sampling_rows if narrowed else None)
+
+        scorings = [self._score(hidden[ends[s.chunk] - step.counts[s.chunk] :], s) for s in step.scorings]
+        if len(hidden) > len(sampling_rows):
+            hidden = hidden.index_select(0, upload(sampling_rows, self._device))
+        token_ids, logprobs = self._sample(
+            hidden, rows.seats[sampling_rows], rows.positions[sampling_rows] + 1
+        )
+        wait = fence(self._device)
+
+        def result() -> StepResult:
+            wait()
+            return StepResult(
+                token_ids.numpy().copy(),
+                None if logprobs is None else logprobs.collect(),
+                tuple(scoring.collect() for scoring in scorings),
+            )
+
+        return result
+
+    def close(self) -> None:
+        if hasattr(self, "pool"):
+            del self.model, self.forward, self.sampler, self.pool
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _ops(self) -> Ops:
+        if self._setup.backend == "TRITON_ATTN":
+            from snugllm._ops.gpu.ops import TritonOps
+
+            return TritonOps(self._device)
+        return ReferenceOps()
+
+    def _cache_bytes(self) -> int:
+        if self._setup.kv_cache_memory_bytes is not None:
+            return self._setup.kv_cache_memory_bytes
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        allowed = int(total * self._setup.gpu_memory_utilization) - torch.cuda.memory_reserved()
+        return max(min(allowed, free) - _ACTIVATION_RESERVE, self._setup.layout.slab_bytes)
+
+    def _hidden_states(self, rows: Rows, wanted: Ints | None) -> Tensor:
+        self.forward.load(rows)
+        return self.forward.run(rows, self.pool.caches, wanted)
+
+    def _sample(self, hidden: Tensor, seats: Ints, positions: Ints) -> tuple[Tensor, LogprobsReport | None]:
+        """Pick the tokens at `positions`, and leave them on the device for the next step."""
+        if not len(seats):
+            return torch.empty(0, dtype=torch.int32), None
+        token_ids, logprobs = self.sampler.sample(self.model.logits(hidden), seats, positions)
+        # A failed row may run once more before the host learns of it, so it too needs a real id.
+        self.forward.last_sampled[upload(seats.astype(np.int64), self._device)] = token_ids.clamp(min=0)
+        return download(token_ids), logprobs
+
+    def _score(self, hidden: Tensor, scoring: PromptScoring) -> LogprobsReport:
+        spec, count = self._setup.spec, len(scoring.targets)
+        report = LogprobsReport(count, min(scoring.top, spec.vocab_size), spec.logit_cap)
+        targets = upload(scoring.targets.astype(np.int64), self._device)
+        for part in row_slices(count, spec.vocab_size):
+            report.add(part, self.model.logits(hidden[part]), targets[part])
+        return report

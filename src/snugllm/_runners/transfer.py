@@ -1,0 +1,41 @@
+"""Copies between host and device that never make the host wait for the GPU.
+
+They pass through pinned memory from torch's caching allocator, which reuses a block only once the copy
+from it has finished. So any number of steps may be in flight.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return _pinned(array, device).to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, array: NDArray[Any]) -> None:
+    target.copy_(_pinned(array, target.device), non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Start a copy to the host. It is complete once a later `fence` has been waited for."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """A function that waits for all work queued until now, and for none queued later."""
+    if device.type == "cpu":
+        return lambda: None
+    event = torch.Event(device)
+    event.record()
+    return event.synchronize
+
+
+def _pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+    host = torch.from_numpy(array)
+    if device.type == "cpu":
+        return host
+    return torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)
