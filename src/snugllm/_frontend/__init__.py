@@ -1,0 +1,1 @@
+"""What `LLM` and the server share: prompts become engine requests, and engine outputs become answers."""

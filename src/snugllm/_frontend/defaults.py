@@ -1,0 +1,63 @@
+"""What a model's generation_config.json recommends."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snugllm._errors import ConfigError, RequestError
+from snugllm._text.tokenizer import read_json
+from snugllm.sampling_params import SamplingParams
+
+_FILE = "generation_config.json"
+_PARAM_NAMES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    params: Mapping[str, Any]  # under SamplingParams' names; only those that the file sets
+    eos_token_ids: tuple[int, ...]
+    suppressed_token_ids: tuple[int, ...]
+
+
+def read_defaults(model_folder: Path, source: str = "auto") -> GenerationDefaults:
+    """`source` says where sampling defaults come from: "auto" (the model), "vllm" (nowhere) or a folder.
+
+    The token ids are always the model's own, since it cannot end an answer without them.
+    """
+    own = model_folder / _FILE
+    params = {} if source == "vllm" else _read_params(own if source == "auto" else _file_in(source))
+    return GenerationDefaults(params, _read_ids(own, "eos_token_id"), _read_ids(own, "suppress_tokens"))
+
+
+def _file_in(folder: str) -> Path:
+    if not (path := Path(folder, _FILE)).is_file():
+        raise ConfigError(
+            f'generation_config must be "auto", "vllm" or a folder with a {_FILE}, not {folder!r}.'
+        )
+    return path
+
+
+def _read_params(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    params = {ours: config[theirs] for theirs, ours in _PARAM_NAMES.items() if config.get(theirs) is not None}
+    try:
+        SamplingParams(**params)
+    except RequestError as error:
+        raise ConfigError(f"In {path}, {error}") from None
+    return params
+
+
+def _read_ids(path: Path, key: str) -> tuple[int, ...]:
+    value = read_json(path).get(key)
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise ConfigError(f"In {path}, {key} must hold token ids, not {value!r}.")
+    return tuple(ids)

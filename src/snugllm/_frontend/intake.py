@@ -1,0 +1,118 @@
+"""Checks a prompt and its sampling options, and turns them into engine requests."""
+
+import logging
+import math
+import operator
+import random
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from snugllm import _hub
+from snugllm._config import EngineOptions
+from snugllm._engine.messages import EngineRequest
+from snugllm._engine.validation import RequestLimits, validate_request
+from snugllm._errors import RequestError
+from snugllm._frontend.choice import Choice
+from snugllm._frontend.defaults import GenerationDefaults, read_defaults
+from snugllm._spec.model import ModelSpec
+from snugllm._step import Sampling
+from snugllm._text.tokenizer import Tokenizer
+from snugllm.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """The model's files that the engine itself never reads. They load in a moment, so they go first."""
+
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+
+    @classmethod
+    def load(cls, options: EngineOptions) -> "TextFiles":
+        folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+        defaults = read_defaults(folder, options.generation_config)
+        if defaults.params:
+            logger.info("Sampling defaults from generation_config.json: %s", defaults.params)
+        if options.skip_tokenizer_init:
+            return cls(None, defaults)
+        source = options.tokenizer or options.model
+        revision = options.revision if source == options.model else None
+        folder = _hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir)
+        return cls(Tokenizer(folder), defaults)
+
+
+class Intake:
+    """Nothing that passes here can harm the engine."""
+
+    def __init__(self, options: EngineOptions, files: TextFiles, spec: ModelSpec, max_model_len: int) -> None:
+        self.max_model_len = max_model_len
+        self.default_params = files.defaults.params
+        self._tokenizer = files.tokenizer
+        self._vocabulary = range(spec.vocab_size)
+        self._seeds = random.Random(options.seed)
+        self._limits = RequestLimits(spec.vocab_size, max_model_len, options.max_logprobs)
+
+        tokenizer_eos = self._tokenizer.eos_token_id if self._tokenizer is not None else None
+        listed = (tokenizer_eos, *(files.defaults.eos_token_ids or spec.eos_token_ids))
+        self._eos_ids = [token for token in listed if token is not None and token in self._vocabulary]
+        self._banned = {t: -math.inf for t in files.defaults.suppressed_token_ids if t in self._vocabulary}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("Text needs a tokenizer. Send token ids, or leave skip_tokenizer_init off.")
+        return self._tokenizer
+
+    def choices(
+        self, request_id: str, prompt: Iterable[Any], params: SamplingParams, cache_salt: object = None
+    ) -> list[Choice]:
+        """The `params.n` sequences that answer a prompt of token ids."""
+        token_ids = _as_token_ids(prompt)
+        if not isinstance(cache_salt, str | None):
+            raise RequestError(f"cache_salt must be a string, not {reprlib.repr(cache_salt)}.")
+        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
+        room = self.max_model_len - len(token_ids)
+        max_tokens = min(params.max_tokens or room, room)
+        # Sample 1 of seed 7 must not repeat sample 0 of seed 8, so seeds are drawn and not counted up.
+        seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
+        plain_eos = self._eos_ids[0] if self._eos_ids and not params.ignore_eos else None
+
+        choices = []
+        for index in range(params.n):
+            sampling = self._sampling(params, seeds.getrandbits(63), max_tokens, score_prompt=index == 0)
+            request = EngineRequest(f"{request_id}-{index}", token_ids, max_tokens, sampling, cache_salt)
+            if index == 0:  # the others ask for no more
+                validate_request(request, self._limits)
+            choices.append(Choice(request, params, tokenizer, plain_eos))
+        return choices
+
+    def _sampling(self, params: SamplingParams, seed: int, max_tokens: int, score_prompt: bool) -> Sampling:
+        return Sampling(
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k in self._vocabulary else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            seed=seed,
+            logit_bias=(params.logit_bias or {}) | self._banned,
+            stop_token_ids=frozenset(params.stop_token_ids or ()).union(
+                () if params.ignore_eos else self._eos_ids
+            ),
+            min_tokens=min(params.min_tokens, max_tokens),
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs if score_prompt else None,
+        )
+
+
+def _as_token_ids(prompt: Iterable[Any]) -> list[int]:
+    """A copy made of plain integers, also from a NumPy array or a tensor."""
+    try:
+        return list(map(operator.index, prompt))
+    except TypeError:
+        raise RequestError(f"Token ids must be a list of integers, not {reprlib.repr(prompt)}.") from None

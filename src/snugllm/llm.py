@@ -1,0 +1,189 @@
+"""Offline generation: the engine in the caller's own process."""
+
+import itertools
+import reprlib
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any, NamedTuple
+
+from snugllm._engine.engine import Engine
+from snugllm._errors import RequestError
+from snugllm._frontend.batch import ProgressBar, run_batch
+from snugllm._frontend.choice import Choice
+from snugllm._frontend.intake import Intake, TextFiles
+from snugllm._frontend.options import engine_options
+from snugllm._logging import set_up_logging
+from snugllm._text.chat_template import Message
+from snugllm._text.tokenizer import Tokenizer
+from snugllm.inputs import PromptType, TokensPrompt
+from snugllm.outputs import CompletionOutput, RequestOutput
+from snugllm.sampling_params import SamplingParams
+
+__all__ = ["LLM"]
+
+
+class _Request(NamedTuple):
+    request_id: str
+    text: str | None
+    choices: list[Choice]
+
+
+class LLM:
+    """A model, its tokenizer and its cache. Deleting it frees their memory.
+
+    `model` is a folder or a name on the Hugging Face hub. The options are those of `snugllm serve --help`,
+    spelled with underscores: `LLM(model, kv_cache_dtype="int8_per_token_head", max_model_len=32768)`.
+    An option that is unknown, unsupported or out of range raises ValueError before any weight loads.
+    """
+
+    def __init__(self, model: str | PathLike[str], **options: Any) -> None:
+        set_up_logging()
+        settings = engine_options(fspath(model), options)
+        files = TextFiles.load(settings)
+        self._engine = Engine(settings)
+        weakref.finalize(self, self._engine.close).atexit = False
+        self._intake = Intake(settings, files, self._engine.spec, self._engine.max_model_len)
+        self._request_numbers = itertools.count()
+        self._one_batch_at_a_time = threading.Lock()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | ProgressBar = True,
+    ) -> list[RequestOutput]:
+        """Continue one prompt or many, all in one batch. The outputs come in the prompts' order.
+
+        `sampling_params` holds for all prompts, or is a list with one for each. Left out, it is the
+        model's own default. If any prompt is invalid, ValueError is raised and none is run.
+        """
+        batch = _as_batch(prompts)
+        all_params = self._params_for_each(sampling_params, len(batch))
+        requests = []
+        for position, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
+            try:
+                requests.append(self._prepare(prompt, params))
+            except RequestError as error:
+                raise RequestError(f"Prompt {position}: {error}" if len(batch) > 1 else error) from None
+        with self._one_batch_at_a_time:
+            run_batch(self._engine, [choice for request in requests for choice in request.choices], use_tqdm)
+        return [_request_output(request) for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | ProgressBar = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation of OpenAI-style messages, or a list of conversations.
+
+        `chat_template` is Jinja source to use in place of the model's. `chat_template_kwargs` are further
+        variables for the template, such as `{"enable_thinking": True}`.
+        """
+        tokenizer = self.get_tokenizer()
+        is_batch = isinstance(messages, list | tuple) and all(isinstance(m, list | tuple) for m in messages)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
+        prompts = []
+        for conversation in conversations:
+            text = tokenizer.render_chat(
+                conversation,
+                tools=tools,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+            )
+            prompts.append(TokensPrompt(prompt=text, prompt_token_ids=tokenizer.encode_chat(text)))
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        """The tokenizer, with the `encode`, `decode` and `apply_chat_template` of a transformers one."""
+        return self._intake.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json recommends."""
+        return SamplingParams(**self._intake.default_params)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget all cached prefixes. It waits for a running batch, and so always returns True."""
+        with self._one_batch_at_a_time:
+            self._engine.reset_prefix_cache()
+        return True
+
+    def _params_for_each(self, given: object, count: int) -> list[SamplingParams]:
+        # Cloning checks fields that were assigned after construction.
+        if given is None:
+            return [self.get_default_sampling_params()] * count
+        if isinstance(given, SamplingParams):
+            return [given.clone()] * count
+        if not isinstance(given, Sequence) or not all(isinstance(params, SamplingParams) for params in given):
+            raise RequestError(
+                f"sampling_params must be a SamplingParams or a list of them, not {reprlib.repr(given)}."
+            )
+        if len(given) != count:
+            raise RequestError(
+                f"Got {len(given)} SamplingParams for {count} prompts. Give one, or one for each."
+            )
+        return [params.clone() for params in given]
+
+    def _prepare(self, prompt: object, params: SamplingParams) -> _Request:
+        fields = _prompt_fields(prompt)
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if token_ids is None:
+            if not isinstance(text, str):
+                raise RequestError("A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.")
+            token_ids = self._intake.tokenizer.encode(text)
+        request_id = str(next(self._request_numbers))
+        choices = self._intake.choices(request_id, token_ids, params, fields.get("cache_salt"))
+        return _Request(request_id, text, choices)
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    try:
+        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    except TypeError:
+        raise RequestError(
+            f"prompts must be a prompt or a list of prompts, not {reprlib.repr(prompts)}."
+        ) from None
+    return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+def _prompt_fields(prompt: object) -> Mapping[str, Any]:
+    if not isinstance(prompt, Mapping):
+        return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    for key, value in prompt.items():
+        if key not in TokensPrompt.__annotations__ and value is not None:
+            raise RequestError(f"The prompt field {key!r} is not supported. Give text or token ids only.")
+    return prompt
+
+
+def _request_output(request: _Request) -> RequestOutput:
+    first = request.choices[0]
+    return RequestOutput(
+        request_id=request.request_id,
+        prompt=request.text,
+        prompt_token_ids=first.request.prompt_token_ids,
+        prompt_logprobs=first.prompt_logprobs,
+        outputs=[_completion_output(index, choice) for index, choice in enumerate(request.choices)],
+        finished=True,
+        num_cached_tokens=first.cached_tokens,
+    )
+
+
+def _completion_output(index: int, choice: Choice) -> CompletionOutput:
+    total = None
+    if choice.logprobs is not None:
+        total = sum(row[token].logprob for token, row in zip(choice.token_ids, choice.logprobs, strict=True))
+    return CompletionOutput(
+        index, choice.text, choice.token_ids, total, choice.logprobs, choice.finish_reason, choice.stop_reason
+    )

@@ -1,0 +1,122 @@
+"""How to sample a request's tokens, and when to stop."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+from snugllm._errors import RequestError
+
+__all__ = ["SamplingParams"]
+
+_LARGEST = 1e9  # leaves room for float32 arithmetic on the logits
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Sampling options, under the names of vLLM and the OpenAI API. A bad value raises ValueError."""
+
+    n: int = 1  # sequences per prompt
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1 keeps all tokens
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None  # None or -1 draws one from the engine's seed
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16  # None runs to the end of the context
+    min_tokens: int = 0  # nothing stops the sequence sooner
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each generated token
+    prompt_logprobs: int | None = None  # and beside each prompt token
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        self.n = _integer("n", self.n, 1)
+        self.temperature = _number("temperature", self.temperature, 0, _LARGEST)
+        self.top_p = _number("top_p", self.top_p, 0, 1, above_low=True)
+        self.top_k = _integer("top_k", self.top_k, -1)
+        self.min_p = _number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _number(
+            "repetition_penalty", self.repetition_penalty, 0, _LARGEST, above_low=True
+        )
+        self.seed = None if self.seed in (None, -1) else _integer("seed", self.seed)
+        self.stop = _stop_strings(self.stop)
+        self.stop_token_ids = [
+            _integer("Each of stop_token_ids", token, 0)
+            for token in _list("stop_token_ids", self.stop_token_ids)
+        ]
+        self.min_tokens = _integer("min_tokens", self.min_tokens, 0)
+        self.logit_bias = _biases(self.logit_bias)
+        for name, low in (("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
+            if getattr(self, name) is not None:
+                setattr(self, name, _integer(name, getattr(self, name), low))
+        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
+            if not isinstance(getattr(self, name), bool):
+                raise _refusal(name, "True or False", getattr(self, name))
+
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if self.stop and not self.detokenize:
+            raise RequestError("Stop strings need text. Set detokenize=True, or use stop_token_ids.")
+
+    def clone(self) -> "SamplingParams":
+        """An independent copy, checked afresh."""
+        return replace(self)
+
+
+def _refusal(name: str, wanted: str, value: object) -> RequestError:
+    return RequestError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
+
+
+def _integer(name: str, value: object, low: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise _refusal(name, "an integer", value)
+    if low is not None and int(value) < low:
+        raise _refusal(name, f"at least {low}", value)
+    return int(value)
+
+
+def _number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise _refusal(name, "a number", value)
+    if not value <= high or value < low or (above_low and value == low):  # NaN fails the first test
+        raise _refusal(name, f"in {'(' if above_low else '['}{low:g}, {high:g}]", value)
+    return float(value)
+
+
+def _list(name: str, value: object) -> list[object]:
+    if value is None:
+        return []
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise _refusal(name, "a list", value)
+    return list(value)
+
+
+def _stop_strings(value: object) -> list[str]:
+    strings = []
+    for string in [value] if isinstance(value, str) else _list("stop", value):
+        if not isinstance(string, str) or not string:
+            raise _refusal("Each stop", "a string that is not empty", string)
+        strings.append(string)
+    return strings
+
+
+def _biases(value: object) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise _refusal("logit_bias", "a mapping from token id to bias", value)
+    return {
+        _integer("Each key of logit_bias", token, 0): _number("Each logit_bias", bias, -math.inf, _LARGEST)
+        for token, bias in value.items()
+    }
