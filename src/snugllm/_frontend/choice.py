@@ -11,7 +11,7 @@ LogprobRow = dict[int, Logprob]
 
 
 class Choice:
-    """Collects the engine's outputs for one request. Text is made only when read, or to look for stop strings."""
+    """Collects the engine's outputs for one request. Text is made only when read, or to find stop strings."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Choice:
         )
 
     def absorb(self, output: EngineOutput) -> bool:
-        """Take one step's output. True means that a stop string came, and the engine should abort the request."""
+        """Take one step's output. True means that a stop string came, so the request needs aborting."""
         if not self.token_ids:
             self._begin(output)
         self.token_ids += output.token_ids

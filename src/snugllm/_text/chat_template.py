@@ -28,7 +28,7 @@ def render_chat(
     add_generation_prompt: bool,
     continue_final_message: bool,
 ) -> str:
-    """The prompt for a conversation. `variables` holds the tools, the special tokens and the user's extras."""
+    """The prompt for a conversation. `variables` holds the tools, special tokens and the user's extras."""
     if continue_final_message:
         if add_generation_prompt:
             raise RequestError(

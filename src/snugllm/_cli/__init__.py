@@ -1,0 +1,40 @@
+"""The `snugllm` command."""
+
+import sys
+from collections.abc import Sequence
+
+from snugllm._cli import plan, serve
+from snugllm._cli.parsing import Parser, standard_spelling
+from snugllm._errors import ConfigError
+from snugllm._logging import set_up_logging
+from snugllm._version import __version__
+
+_COMMANDS = {"serve": serve, "plan": plan}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        prog="snugllm", description="Serve language models from a small, fast, quantized KV cache."
+    )
+    parser.add_argument("-v", "--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", title="commands", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_flags(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    try:
+        known, unknown = parser.parse_known_args(
+            standard_spelling(sys.argv[1:] if arguments is None else arguments)
+        )
+        flags = vars(known)
+        name = flags.pop("command")
+        if unknown:
+            raise ConfigError(
+                f"{unknown[0].partition('=')[0]} is not supported. See `snugllm {name} --help`."
+            )
+        set_up_logging()
+        status: int = _COMMANDS[name].run(flags)
+    except ConfigError as error:
+        print(f"snugllm: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

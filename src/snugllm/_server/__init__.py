@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server: HTTP and text in this process, the engine in a child."""
