@@ -23,7 +23,8 @@ _SMALL_FILES = {
         "chat_template.json",
     ),
 }
-_LISTING_TIMEOUT_S = 3.0
+_PATIENT_S = 30.0
+_IMPATIENT_S = 2.0  # where a cached copy can stand in
 
 
 class _Listing(NamedTuple):
@@ -41,10 +42,10 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise ConfigError(f"There is no folder {model!r}. Give a model's folder, or a hub name (owner/name).")
 
-    listing = _list_files(model, revision)
+    cached = _cached_folder(model, revision, what, download_dir)
+    listing = _list_files(model, revision, _IMPATIENT_S if cached else _PATIENT_S)
     if isinstance(listing, _Listing):
         return _download(model, revision, listing, what, download_dir)
-    cached = _cached_folder(model, revision, what, download_dir)
     if cached is None:
         _list_files.cache_clear()  # the user may put it right and try again
         raise ConfigError(_explain(listing, model, revision))
@@ -53,12 +54,12 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
 
 
 @cache
-def _list_files(model: str, revision: str | None) -> _Listing | Exception:
-    """Asked once, so that all parts come from one commit and a dead network costs one timeout."""
-    from huggingface_hub import model_info
+def _list_files(model: str, revision: str | None, timeout: float) -> _Listing | Exception:
+    """Remembered, so that a model's three parts cost one request, or one timeout."""
+    from huggingface_hub import HfApi
 
     try:
-        info = model_info(model, revision=revision, timeout=_LISTING_TIMEOUT_S)
+        info = HfApi().model_info(model, revision=revision, timeout=timeout)
     except Exception as error:  # the HTTP library, and so its error types, differs by hub release
         return error
     return _Listing(str(info.sha), frozenset(file.rfilename for file in info.siblings or ()))

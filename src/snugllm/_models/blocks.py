@@ -1,6 +1,5 @@
 """The parts that all families share: rope tables, attention and the gated MLP."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -48,10 +47,11 @@ class Ropes:
 class Attention:
     """One layer's attention, in steps, so that a pass can drop rows between storing and attending."""
 
-    def __init__(self, spec: ModelSpec, earlier: Sequence["Attention"], weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, index: int, model: Weights, ops: Ops) -> None:
+        weights = model.under(f"model.layers.{index}.self_attn")
         self.ops = ops
-        self.index = len(earlier)
-        self.spec = layer = spec.layers[self.index]
+        self.index = index
+        self.spec = layer = spec.layers[index]
         self.eps = spec.norm_eps
         self.rope_index = distinct_ropes(spec).index(layer.rope)
         # Phi-3 ships the fused matrix. KV-shared layers have only Q, and k_eq_v layers have no V.
@@ -59,11 +59,8 @@ class Attention:
         self.output = weights.linear("o_proj")
         self.value_norm = spec.family == "gemma4"
         self.query_norm = weights.read("q_norm.weight") if spec.qk_norm else None
-        self.key_norm: Tensor | None = None
-        if layer.kv_source is not None:
-            self.key_norm = earlier[layer.kv_source].key_norm
-        elif spec.qk_norm:
-            self.key_norm = weights.read("k_norm.weight")
+        writer = index if layer.kv_source is None else layer.kv_source
+        self.key_norm = model.read(f"model.layers.{writer}.self_attn.k_norm.weight") if spec.qk_norm else None
 
     def project(self, x: Tensor) -> tuple[Tensor, KeysAndValues | None]:
         """Raw queries, keys and values: views of one product."""

@@ -31,9 +31,7 @@ class Gemma4:
         self.embedding_scale = _rounded(spec.hidden_size**0.5, weights.dtype)
         self.head = self.embedding if spec.tied_head else weights.read("lm_head.weight")
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops) if spec.per_layer_dim else None
-        self.layers: list[Layer] = []
-        for index in range(len(spec.layers)):
-            self.layers.append(Layer(spec, self.layers, weights.under(f"model.layers.{index}"), ops))
+        self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
         self.next_norms = [layer.input_norm for layer in self.layers[1:]]
         self.next_norms.append(weights.read("model.norm.weight"))
         self.last_writer = self.layers[spec.last_writer]
@@ -63,12 +61,13 @@ class Gemma4:
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, earlier: list["Layer"], weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, index: int, model: Weights, ops: Ops) -> None:
+        weights = model.under(f"model.layers.{index}")
         self.ops = ops
         self.eps = spec.norm_eps
         self.activation = spec.activation
         self.input_norm = weights.read("input_layernorm.weight")
-        self.attention = Attention(spec, [e.attention for e in earlier], weights.under("self_attn"), ops)
+        self.attention = Attention(spec, index, model, ops)
         self.post_attention_norm = weights.read("post_attention_layernorm.weight")
         self.mlp = Mlp(spec, weights.under("mlp"), ops)
         self.post_mlp_norm = weights.read("post_feedforward_layernorm.weight")

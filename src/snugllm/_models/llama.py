@@ -19,9 +19,10 @@ from snugllm._weights.reader import Weights
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, earlier: list["Layer"], weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, index: int, model: Weights, ops: Ops) -> None:
+        weights = model.under(f"model.layers.{index}")
         self.input_norm = weights.read("input_layernorm.weight")
-        self.attention = Attention(spec, [e.attention for e in earlier], weights.under("self_attn"), ops)
+        self.attention = Attention(spec, index, model, ops)
         self.mlp_norm = weights.read("post_attention_layernorm.weight")
         self.mlp = Mlp(spec, weights.under("mlp"), ops)
 
@@ -33,9 +34,7 @@ class Llama:
         self.ropes = Ropes(spec, weights.device, ops)
         self.embedding = weights.read("model.embed_tokens.weight")
         self.head = self.embedding if spec.tied_head else weights.read("lm_head.weight")
-        self.layers: list[Layer] = []
-        for index in range(len(spec.layers)):
-            self.layers.append(Layer(spec, self.layers, weights.under(f"model.layers.{index}"), ops))
+        self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
         self.next_norms = [layer.input_norm for layer in self.layers[1:]]
         self.next_norms.append(weights.read("model.norm.weight"))
         self.last_writer = self.layers[spec.last_writer]

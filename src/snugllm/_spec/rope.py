@@ -83,7 +83,8 @@ def _yarn(rope: Fields, periods: Floats, base: float, factor: float, original: i
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
-    return 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    blended: Floats = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+    return blended
 
 
 def _yarn_amplitude(rope: Fields, factor: float) -> float:

@@ -73,7 +73,7 @@ def match_tensors(spec: ModelSpec, entries: Mapping[str, Entry]) -> dict[str, st
     ]
     if found:
         raise ConfigError(
-            f"The checkpoint {' and '.join(found)}. Use the unquantized weights that belong to its config.json."
+            f"The checkpoint {' and '.join(found)}. Use the original weights that go with its config.json."
         )
     return {name: stored(name) for name in needed}
 

@@ -1,0 +1,65 @@
+"""Runs a model with no scheduler or runner: each sequence has a seat, and slabs of its own."""
+
+import numpy as np
+import torch
+
+from snugllm._cache.formats import FORMATS
+from snugllm._cache.layout import plan_layout
+from snugllm._models.load import load_model
+from snugllm._ops.forward_pass import ForwardPass, Narrowing
+from snugllm._ops.interface import Batch, Chunk, LayerCache
+from snugllm._ops.reference import ReferenceOps
+from snugllm._spec.reader import read_spec
+
+
+class ModelDriver:
+    def __init__(
+        self, folder, *, length=128, seats=2, dtype="float32", compact=True, max_model_len=None, ops=None
+    ):
+        self.spec = spec = read_spec(folder, max_model_len)
+        self.model = load_model(spec, folder, ops or ReferenceOps(), "cpu", getattr(torch, dtype), seed=0)
+        self.layout = layout = plan_layout(spec, FORMATS[dtype], compact)
+        tables, slabs = [], 1
+        for group in layout.groups:
+            count = seats * group.slabs_for(length)
+            tables.append(torch.arange(slabs, slabs + count, dtype=torch.int32).view(seats, -1))
+            slabs += count
+        pool = torch.full((slabs, layout.slab_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
+        writers = [i if layer.kv_source is None else layer.kv_source for i, layer in enumerate(spec.layers)]
+        self.caches = tuple(LayerCache.of(pool, layout, i, tables[layout.locate(i)[0]]) for i in writers)
+
+    @torch.inference_mode()
+    def run(self, sequences, chunk_sizes, narrow=False):
+        """Feed the sequences side by side, each in chunks of its sizes. Returns {(seat, position): logits}.
+
+        With `narrow`, only chunks of one token and those that precede one ask for logits, as in generation.
+        """
+        logits, starts = {}, [0] * len(sequences)
+        for turn in range(max(map(len, chunk_sizes))):
+            live = sorted((sizes[turn], seat) for seat, sizes in enumerate(chunk_sizes) if turn < len(sizes))
+            places, chunks, wanted = [], [], []
+            for size, seat in live:
+                if size > 1:
+                    chunks.append(Chunk(seat, len(places), starts[seat], size))
+                places += [(seat, starts[seat] + offset) for offset in range(size)]
+                starts[seat] += size
+                if 1 in chunk_sizes[seat][turn : turn + 2]:
+                    wanted.append(len(places) - 1)
+            kept = [places[row] for row in wanted] if narrow else places
+            narrowing = Narrowing(torch.tensor(wanted, dtype=torch.int64), _batch(kept)) if narrow else None
+            token_ids = torch.tensor([sequences[seat][at] for seat, at in places], dtype=torch.int32)
+            hidden = self.model.forward(
+                ForwardPass(token_ids, _batch(places, chunks), self.caches, narrowing)
+            )
+            logits.update(zip(kept, self._capped(self.model.logits(hidden).float()), strict=True))
+        return logits
+
+    def _capped(self, logits):
+        cap = self.spec.logit_cap
+        return logits if cap is None else cap * torch.tanh(logits / cap)
+
+
+def _batch(places, chunks=()):
+    seats, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
+    decode_rows = chunks[0].first_row if chunks else len(places)
+    return Batch(torch.tensor(seats), torch.tensor(positions), decode_rows, tuple(chunks), seats, positions)
