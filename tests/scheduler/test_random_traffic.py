@@ -5,7 +5,6 @@ import random
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from support.fake_runner import POISON, expected_output, expected_scores, fake_layout
 from support.simulation import Simulation
 

@@ -40,7 +40,8 @@ class SlabTables:
         self.index = PrefixIndex(layout, self.pool)
         self.prefix_caching = prefix_caching
         self._groups = layout.groups
-        self._sliding_slabs_per_token = sum(1 / g.slab_tokens for g in layout.groups if g.window is not None)
+        self._sheds = any(group.window is not None for group in layout.groups)
+        self._slabs_per_token = sum(1 / group.slab_tokens for group in layout.groups)
         self._updates: list[int] = []
         self._copies: list[int] = []
 
@@ -66,10 +67,11 @@ class SlabTables:
 
     def gentle_chunk(self, limit: int) -> int:
         """The most tokens to prefill in a step, so that rows about to be shed flush little of the cache."""
-        if not self._sliding_slabs_per_token:
+        if not self._sheds:
             return limit
-        slabs = max(self.pool.spare, self.pool.size * _CHUNK_SHARE, 1)
-        return min(limit, int(slabs / self._sliding_slabs_per_token))
+        # The tokens may end one prompt and begin another, and each rounds up to whole slabs.
+        slabs = max(self.pool.spare - 2 * len(self._groups), self.pool.size * _CHUNK_SHARE, 1)
+        return min(limit, int(slabs / self._slabs_per_token))
 
     def open(self, seat: int, chain: HashChain, hit: Hit, prompt_length: int) -> SlabTable:
         """Start a table from a hit: share its full slabs, and copy any that it only partly matches."""
