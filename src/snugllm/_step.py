@@ -68,9 +68,8 @@ class Step:
     counts: Ints
     samples: NDArray[np.bool_]  # whether a token is sampled after the chunk
     token_ids: Ints  # all chunks end to end. Only a chunk's first may be LAST_SAMPLED
-    table_updates: (
-        Ints  # rows of (group, seat, column, slab), no cell twice; column = position // slab_tokens
-    )
+    # Rows of (group, seat, column, slab), no cell twice. A position's column is position // slab_tokens.
+    table_updates: Ints
     slab_copies: Ints  # rows of (source, target); all sources are read before any target is written
     arrivals: tuple[Arrival, ...] = ()
     scorings: tuple[PromptScoring, ...] = ()
@@ -78,7 +77,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Logprobs:
-    """A row per position. Column 0 is the sampled (or prompt) token; the top alternatives follow, best first."""
+    """A row per position. Column 0 is the sampled (or prompt) token; the best alternatives follow."""
 
     token_ids: Ints
     values: NDArray[np.float32]
@@ -90,7 +89,5 @@ class StepResult:
     """What a Step produced."""
 
     token_ids: Ints  # one for each chunk that samples, in order
-    logprobs: Logprobs | None = (
-        None  # a row for each of those, as wide as the widest request; None if none asked
-    )
+    logprobs: Logprobs | None = None  # a row for each of those, as wide as the widest request, if any asked
     scorings: tuple[Logprobs, ...] = ()  # one for each of the step's scorings

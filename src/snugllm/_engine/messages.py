@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out: token ids only, so that both cross a process border cheaply."""
+"""What goes into the engine and what comes out: token ids only, which cross a process border cheaply."""
 
 from dataclasses import dataclass
 from typing import Literal

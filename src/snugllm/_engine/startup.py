@@ -25,24 +25,20 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     spec = read_spec(folder, options.fixed_model_len)
     length = resolve_max_model_len(options, spec)
 
-    from snugllm._runners.device import (
-        choose_platform,
-    )  # imports torch, which the checks above need not await
+    # This imports torch, which the checks above need not wait for.
+    from snugllm._runners.device import choose_platform
 
-    device, dtype, backend = choose_platform(
+    platform = choose_platform(
         options.device, options.dtype, options.attention_backend, spec, options.kv_cache_dtype
     )
+    device, dtype, backend = platform.device, platform.dtype, platform.backend
     layout = plan_layout(spec, cache_format(options.kv_cache_dtype, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
         budget = _cpu_budget(layout, options.fixed_model_len or min(length, _CPU_LEAST_LENGTH), tokens)
-    if (
-        budget is not None
-        and (fitted := fit_length(options, layout, layout.slabs_in(budget), length)) < length
-    ):
-        length = fitted
-        spec = read_spec(folder, length)  # LongRoPE's factors depend on it
+    if budget is not None:
+        length = fit_length(options, layout, layout.slabs_in(budget), length)
 
     setup = RunnerSetup(
         spec=spec,

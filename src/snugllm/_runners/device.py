@@ -67,7 +67,8 @@ def _requested_backend(option: str | None) -> str | None:
     if name not in _OUR_BACKENDS and name not in _VLLM_BACKENDS:
         source = "" if option else " in VLLM_ATTENTION_BACKEND"
         raise ConfigError(
-            f"Unknown attention backend {name!r}{source}. Use {' or '.join(_OUR_BACKENDS)}, or leave it unset."
+            f"Unknown attention backend {name!r}{source}. "
+            f"Use {' or '.join(_OUR_BACKENDS)}, or leave it unset."
         )
     return name
 
@@ -92,7 +93,7 @@ def _gpu_dtype(spec: ModelSpec) -> str:
 
 
 def _cpu_dtype(spec: ModelSpec) -> str:
-    """Most CPUs have no 16-bit arithmetic, so float32 is the fastest as well as the most exact, if it fits."""
+    """Most CPUs have no 16-bit arithmetic, so float32 is both the fastest and the most exact, if it fits."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= memory * _CPU_MEMORY_SHARE:
         return "float32"

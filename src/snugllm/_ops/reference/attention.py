@@ -50,7 +50,8 @@ def _first_visible(position: int, window: int | None) -> int:
 
 def _bundle_decode_rows(cache: LayerCache, batch: Batch) -> Iterator[_Bundle]:
     group = cache.group
-    lengths = (batch.host_positions[: batch.decode_rows] + 1).clip(max=group.window).tolist()
+    ends = batch.host_positions[: batch.decode_rows].tolist()
+    lengths = [end + 1 - _first_visible(end, group.window) for end in ends]
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     while waiting:
         longest = lengths[waiting[0]]

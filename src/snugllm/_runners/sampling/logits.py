@@ -18,7 +18,7 @@ def in_blocks(rows: Tensor, size: int, filler: float) -> Tensor:
     """[rows, vocabulary] as [rows, blocks, size]."""
     if missing := -rows.shape[1] % size:
         rows = pad(rows, (0, missing), value=filler)
-    return rows.unflatten(1, (-1, size))
+    return torch.unflatten(rows, 1, (-1, size))
 
 
 def best(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -37,7 +37,7 @@ def row_slices(rows: int, vocab_size: int) -> Iterator[slice]:
 
 
 class Sampler:
-    """Applies the cap, logit_bias, min_tokens, penalties, temperature, min_p, top_k and top_p, in that order."""
+    """In order: the cap, logit_bias, min_tokens, penalties, temperature, min_p, top_k and top_p."""
 
     def __init__(self, seats: int, vocab_size: int, cap: float | None, device: torch.device) -> None:
         self._vocab_size, self._cap, self._device = vocab_size, cap, device

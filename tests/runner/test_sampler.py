@@ -1,0 +1,193 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from snugllm._runners.sampling import sampler as sampler_module
+from snugllm._runners.sampling.draws import uniforms
+from snugllm._runners.sampling.logits import best
+from snugllm._runners.sampling.sampler import Sampler
+from snugllm._step import BAD_LOGITS, Arrival, Sampling
+
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+VOCAB, CAP = 5003, 30.0  # no multiple of any block size
+PROMPT = [3, 5, 5, 9]
+METHODS = [
+    Sampling(),
+    Sampling(temperature=1.3),
+    Sampling(temperature=1.1, min_p=0.05),
+    Sampling(temperature=1.0, top_k=64, top_p=0.95),
+    Sampling(temperature=2.0, top_k=5),
+    Sampling(temperature=1.5, top_k=40, top_p=0.6, min_p=0.2),
+    Sampling(temperature=4.0, top_k=900),
+    Sampling(temperature=0.9, top_p=0.8),
+    Sampling(temperature=1.0, top_p=1e-9),
+]
+ADJUSTMENTS = [
+    {},
+    {"repetition_penalty": 1.4},
+    {"repetition_penalty": 0.8, "presence_penalty": 1.5, "frequency_penalty": 0.7},
+    {"frequency_penalty": -0.5, "logit_bias": {0: -np.inf, 1: -3.0, 4000: 14.0}},
+    {"min_tokens": 6, "stop_token_ids": frozenset({0, 1, 2, VOCAB + 7})},
+]
+REQUESTS = [
+    replace(method, seed=2**63 + 100 * m + a, **adjustment)
+    for m, method in enumerate(METHODS)
+    for a, adjustment in enumerate(ADJUSTMENTS)
+]
+
+
+def logits_at(position, dtype=torch.bfloat16, vocab=VOCAB):
+    """A dozen favourites over a long tail. Sixteen bits make many ties."""
+    logits = torch.randn(vocab, generator=torch.Generator().manual_seed(position)) * 2
+    logits[:12] += 11
+    return logits.to(dtype)
+
+
+def oracle(raw, sampling, generated, cap):
+    x = raw.double().numpy()
+    x = np.tanh(x / cap) * cap if cap else x
+    for token, bias in sampling.logit_bias.items():
+        x[token] += bias
+    if len(generated) < sampling.min_tokens:
+        x[[token for token in sampling.stop_token_ids if token < VOCAB]] = -np.inf
+    for token in {*PROMPT, *generated}:
+        x[token] *= 1 / sampling.repetition_penalty if x[token] > 0 else sampling.repetition_penalty
+    for token, count in Counter(generated).items():
+        x[token] -= count * sampling.frequency_penalty + sampling.presence_penalty
+    if not sampling.temperature:
+        return x.argmax()
+
+    weights = np.exp((x - x.max()) / sampling.temperature)
+    weights[weights < sampling.min_p] = 0
+    order = np.arange(VOCAB)
+    if sampling.top_k or sampling.top_p < 1:
+        order = np.argsort(-x, kind="stable")[: sampling.top_k or None]
+        shares = weights[order] / weights[order].sum()
+        order = order[shares.cumsum() - shares < sampling.top_p]
+    mass = weights[order].cumsum()
+    (uniform,) = uniforms(np.array([sampling.seed], np.uint64), np.array([len(PROMPT) + len(generated)]))
+    return order[(mass > uniform * mass[-1]).argmax()]
+
+
+def seated(requests, device, cap=CAP, vocab=VOCAB):
+    sampler = Sampler(len(requests), vocab, cap, torch.device(device))
+    for seat, sampling in enumerate(requests):
+        sampler.admit(Arrival(seat, sampling, np.array(PROMPT, np.int32), len(PROMPT)))
+    return sampler
+
+
+def sample(sampler, logits, seats, position):
+    seats = np.array(seats, np.int32)
+    token_ids, report = sampler.sample(logits, seats, np.full(len(seats), position, np.int32))
+    return token_ids.tolist(), report and report.collect()
+
+
+def generate(sampler, seats, steps, device, dtype=torch.bfloat16):
+    """Each seat's tokens."""
+    positions = [len(PROMPT) + step for step in steps]
+    batches = [logits_at(position, dtype).to(device).repeat(len(seats), 1) for position in positions]
+    return np.array(
+        [sample(sampler, x, seats, at)[0] for x, at in zip(batches, positions, strict=True)]
+    ).T.tolist()
+
+
+@pytest.mark.parametrize(("dtype", "cap"), [(torch.bfloat16, CAP), (torch.float32, None)])
+def test_every_parameter_matches_a_sort_based_oracle(device, dtype, cap):
+    outputs = generate(seated(REQUESTS, device, cap), range(len(REQUESTS)), range(16), device, dtype)
+    for sampling, tokens in zip(REQUESTS, outputs, strict=True):
+        expected = [oracle(logits_at(len(PROMPT) + n, dtype), sampling, tokens[:n], cap) for n in range(16)]
+        assert tokens == expected, sampling
+
+
+def test_tokens_do_not_depend_on_the_batch(device, monkeypatch):
+    seats = list(range(len(REQUESTS)))
+    together = generate(seated(REQUESTS, device), seats, range(8), device)
+    sampler = seated(REQUESTS, device)
+    assert [generate(sampler, [seat], range(8), device)[0] for seat in seats] == together
+    monkeypatch.setattr(sampler_module, "_SLICE_LOGITS", 2 * VOCAB)
+    assert generate(seated(REQUESTS, device), seats[::-1], range(8), device)[::-1] == together
+
+
+def test_preemption_onto_a_used_seat_changes_nothing(device):
+    seats = list(range(len(REQUESTS)))
+    sampler = seated(REQUESTS, device)
+    whole = generate(sampler, seats, range(10), device)
+    moved = seats[7:] + seats[:7]
+    for seat, sampling, tokens in zip(moved, REQUESTS, whole, strict=True):
+        sampler.admit(Arrival(seat, sampling, np.array(PROMPT + tokens[:4], np.int32), len(PROMPT)))
+    assert generate(sampler, moved, range(4, 10), device) == [tokens[4:] for tokens in whole]
+
+
+@pytest.mark.parametrize("top_k", [0, 4])
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_draws_follow_the_distribution(device, top_k, varying):
+    draws, vocab = 2000, 1100
+    tokens, shares = [0, 511, 512, 1099], torch.tensor([0.1, 0.5, 0.15, 0.25])
+    logits = torch.full((draws, vocab), -torch.inf)
+    logits[:, tokens] = shares.log() * 0.5
+    seats = np.arange(draws, dtype=np.int32)
+    seeds, positions = (seats, seats * 0 + 9) if varying == "seed" else (seats * 0, seats + 9)
+    requests = [Sampling(temperature=0.5, top_k=top_k, seed=seed) for seed in seeds.tolist()]
+    counts = Counter(
+        seated(requests, device, None, vocab).sample(logits.to(device), seats, positions)[0].tolist()
+    )
+    assert set(counts) == set(tokens)
+    chi_square = sum((counts[t] - draws * p) ** 2 / (draws * p) for t, p in zip(tokens, shares, strict=True))
+    assert chi_square < 16.3  # exceeded once in a thousand
+
+
+@pytest.mark.parametrize("damage", ["one NaN", "one infinity", "all NaN", "all minus infinity"])
+def test_logits_that_are_not_finite_fail_only_their_own_row(device, damage):
+    seats = range(len(REQUESTS))
+    requests = [replace(sampling, logprobs=2) for sampling in REQUESTS]
+    logits = logits_at(0).to(device).repeat(len(seats), 1)
+    healthy = sample(seated(requests, device), logits, seats, 4)[0]
+    tokens = slice(None) if damage.startswith("all") else 4321
+    logits[::2, tokens] = torch.nan if "NaN" in damage else -torch.inf if "minus" in damage else torch.inf
+    damaged = sample(seated(requests, device), logits, seats, 4)[0]
+    assert set(damaged[::2]) == {BAD_LOGITS}
+    assert damaged[1::2] == healthy[1::2]
+
+
+def test_banning_every_token_fails_the_row(device):
+    requests = [replace(method, logit_bias=dict.fromkeys(range(VOCAB), -np.inf)) for method in METHODS]
+    assert generate(seated(requests, device), range(len(requests)), [0], device) == [[BAD_LOGITS]] * len(
+        requests
+    )
+
+
+def test_logprobs_are_of_the_capped_raw_logits(device):
+    requests = [
+        Sampling(temperature=3.0, logit_bias={77: 100.0}, logprobs=0),
+        Sampling(),
+        Sampling(logprobs=5),
+    ]
+    logits = torch.stack([logits_at(row, torch.float32) for row in range(3)])
+    expected = ((logits.double() / CAP).tanh() * CAP).log_softmax(-1)
+    sampler = seated(requests, device)
+    tokens, report = sample(sampler, logits.to(device), range(3), 4)
+    assert tokens[0] == 77
+    for row in 0, 2:
+        ids = [tokens[row], *expected[row].topk(5).indices.tolist()]
+        assert report.token_ids[row].tolist() == ids
+        np.testing.assert_allclose(report.values[row], expected[row, ids], atol=1e-5)
+        assert report.ranks[row] == (expected[row] >= expected[row, tokens[row]]).sum()
+    assert sample(sampler, logits[1:2].to(device), [1], 5)[1] is None
+
+
+@pytest.mark.parametrize("count", [1, 64, 256, 300])
+def test_the_shortlist_is_the_start_of_a_stable_sort(device, count):
+    vocab = 40_001
+    clustered = torch.arange(vocab).bfloat16()
+    logits = torch.stack(
+        [logits_at(0, vocab=vocab), logits_at(1, vocab=vocab).round(), clustered, clustered * 0]
+    )
+    values, ids, peaks = best(logits.to(device), count)
+    expected = logits.sort(descending=True, stable=True)
+    assert torch.equal(ids.cpu(), expected.indices[:, :count])
+    assert torch.equal(values.cpu(), expected.values[:, :count])
+    assert torch.equal(peaks, values[:, 0])
