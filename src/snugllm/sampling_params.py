@@ -47,7 +47,7 @@ class SamplingParams:
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = _number(
-            "repetition_penalty", self.repetition_penalty, 0, _LARGEST, above_low=True
+            "repetition_penalty", self.repetition_penalty, 1 / _LARGEST, _LARGEST
         )
         self.seed = None if self.seed in (None, -1) else _integer("seed", self.seed)
         self.stop = _stop_strings(self.stop)
