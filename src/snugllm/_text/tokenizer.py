@@ -70,7 +70,7 @@ class Tokenizer:
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
         piece = self._backend.id_to_token
-        return piece(ids) if isinstance(ids, int) else [piece(i) for i in ids]  # type: ignore[no-any-return]
+        return piece(ids) if isinstance(ids, int) else [piece(i) for i in ids]
 
     def apply_chat_template(
         self,

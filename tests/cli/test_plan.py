@@ -1,0 +1,90 @@
+"""`snugllm plan`."""
+
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+from support.paths import shared
+from support.random_models import random_config
+
+from snugllm import LLM
+from snugllm._cli import main
+
+
+@pytest.fixture
+def plan(capsys):
+    def output(model, flags):
+        assert main(["plan", str(model), *flags.split()]) == 0
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in flags else text
+
+    return output
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    random_config("gemma4-26b").save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("name", "least"), [("int8_per_token_head", 50), ("int4_per_token_head", 98)])
+def test_requests_of_32k_that_26b_holds(plan, name, least):
+    flags = f"--kv-cache-memory-bytes 15.18GiB --max-model-len 32768 --kv-cache-dtype {name} --json"
+
+    assert plan(shared("gemma4/configs/gemma-4-26B-A4B-it"), flags)["resident_requests"] >= least
+
+
+def test_table_shows_the_figures_of_the_json(plan, config_only):
+    formats = plan(config_only, "--kv-cache-memory-bytes 1G --json")["formats"]
+    rows = [line.split() for line in plan(config_only, "--kv-cache-memory-bytes 1G").splitlines()]
+
+    shown = {row[0]: (row[1], row[-1]) for row in rows if row and row[0] in formats}
+    assert len(shown) == 7
+    assert shown == {
+        name: (f"{figures['bytes_per_token']:,}", f"{figures['resident_requests']:,}")
+        for name, figures in formats.items()
+    }
+
+
+def test_start_up_log_prints_the_plans_figures(plan, config_only, caplog):
+    text = plan(config_only, "--kv-cache-memory-bytes 8M --kv-cache-dtype int8_per_token_head")
+    options = {"kv_cache_memory_bytes": 2**23, "kv_cache_dtype": "int8_per_token_head"}
+
+    with caplog.at_level(logging.INFO, "snugllm"):
+        LLM(config_only, device="cpu", load_format="dummy", skip_tokenizer_init=True, **options)
+
+    figures = text.partition("\n\n")[2]
+    assert "resident_requests" in figures
+    assert figures in "\n".join([*caplog.messages, ""])
+
+
+def test_cards_size_leaves_the_cache_what_the_weights_do_not_take(plan):
+    report = plan(shared("gemma4/configs/gemma-4-26B-A4B-it"), "--gpu-memory 80GiB --json")
+
+    assert report["weight_bytes"] == pytest.approx(2 * 25.2e9, rel=0.01)
+    used = report["kv_cache_memory_bytes"] + report["weight_bytes"] + report["allowance_bytes"]
+    assert used == int(0.92 * 80 * 2**30)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("", "one budget"),
+        ("--gpu-memory 80G --kv-cache-memory-bytes 1G", "one budget"),
+        ("--gpu-memory 1G", "Nothing is left"),
+        ("--gpu-memory 80G --max-model-len auto", "fixed length"),
+        ("--gpu-memory 80G --max-model-len 1M", "1024 positions"),
+    ],
+)
+def test_impossible_plan_is_refused(config_only, flags, named, capsys):
+    assert main(["plan", str(config_only), *flags.split()]) == 1
+    assert named in capsys.readouterr().err
+
+
+def test_needs_no_torch(config_only):
+    script = "import sys; sys.modules['torch'] = None; from snugllm._cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "plan", config_only, "--gpu-memory=24G"]
+
+    assert "resident_requests" in subprocess.check_output(command, text=True)

@@ -1,0 +1,87 @@
+"""What the server tells the engine, seen from the engine's end of the socket."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+from support.toy import ids_of, save_toy_tokenizer
+
+from snugllm import SamplingParams
+from snugllm._engine.messages import EngineOutput, EngineRequest
+from snugllm._frontend.choice import Choice
+from snugllm._server import wire
+from snugllm._server.engine_client import EngineClient
+from snugllm._server.errors import ApiError
+from snugllm._step import Sampling
+from snugllm._text.tokenizer import Tokenizer
+
+
+@pytest.fixture
+def choice(tmp_path):
+    save_toy_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    return lambda name, **params: Choice(
+        EngineRequest(name, [5], 99, Sampling()), SamplingParams(**params), tokenizer, None
+    )
+
+
+@asynccontextmanager
+async def connected():
+    ours, engine = socket.socketpair()
+    engine.settimeout(10)
+    reader, writer = await asyncio.open_connection(sock=ours)
+    client = EngineClient(reader, writer)
+    relay = asyncio.create_task(client.relay())
+    with engine:
+        yield client, engine
+    await relay
+    writer.close()
+
+
+def test_cancelling_aborts_only_what_still_runs(choice):
+    async def scenario():
+        async with connected() as (client, engine):
+            job = client.submit([choice("a"), choice("b")])
+            assert [request.request_id for request in wire.receive(engine).requests] == ["a", "b"]
+            engine.sendall(wire.pack([EngineOutput("a", ids_of("x"), finish_reason="length")]))
+            assert await anext(job.changes()) == 0
+
+            client.cancel(job, ApiError(400, "gone"))
+
+            assert wire.receive(engine) == wire.Abort(["b"])
+
+    asyncio.run(scenario())
+
+
+def test_stop_string_aborts_the_request_and_later_tokens_are_dropped(choice):
+    async def scenario():
+        async with connected() as (client, engine):
+            job = client.submit([choice("a", stop="!")])
+            wire.receive(engine)
+            engine.sendall(b"".join(wire.pack([EngineOutput("a", [token])]) for token in ids_of("hi!more")))
+
+            await job.finished()
+
+            assert job.choices[0].text == "hi"
+            assert wire.receive(engine) == wire.Abort(["a"])
+
+    asyncio.run(scenario())
+
+
+def test_error_in_one_request_spares_the_others(choice):
+    async def scenario():
+        async with connected() as (client, engine):
+            failing, sound = client.submit([choice("a")]), client.submit([choice("b")])
+            outputs = [
+                EngineOutput("a", [], finish_reason="error", error="Not finite."),
+                EngineOutput("b", ids_of("x"), finish_reason="length"),
+            ]
+            engine.sendall(wire.pack(outputs))
+
+            with pytest.raises(ApiError, match="Not finite"):
+                await failing.finished()
+            await sound.finished()
+            assert sound.choices[0].text == "x"
+
+    asyncio.run(scenario())

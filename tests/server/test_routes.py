@@ -1,0 +1,193 @@
+"""The routes of one running server."""
+
+import json
+
+import httpx
+import pytest
+from support.server import CHAT, COMPLETIONS, events, serving, streamed_text
+from support.toy import BOS, END, ids_of, only, save_toy_model
+
+HELLO = [{"role": "user", "content": "Hello"}]
+BODIES = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hello"}}
+CONTEXT = 1024
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    save_toy_model(folder, max_new_tokens=7)
+    flags = "--device=cpu", "--kv_cache_memory_bytes=8M", "--served-model-name", "toy", "alias"
+    with serving(folder / "log", folder, *flags) as running:
+        yield running
+
+
+def text_of(choice):
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+def test_lists_the_model_under_each_name(server):
+    cards = server.http.get("/v1/models").json()["data"]
+
+    assert [(card["id"], card["max_model_len"]) for card in cards] == [("toy", CONTEXT), ("alias", CONTEXT)]
+
+
+def test_completion_has_openais_shape(server):
+    reply = server.post(COMPLETIONS, model="alias", prompt="Hi", max_tokens=3, logit_bias=only("x"))
+
+    assert (reply["object"], reply["model"]) == ("text_completion", "toy")
+    assert [(c["index"], c["text"], c["finish_reason"]) for c in reply["choices"]] == [(0, "xxx", "length")]
+    assert [reply["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")] == [3, 3, 6]
+
+
+def test_openai_client_chats_whole_and_streamed(server):
+    openai = pytest.importorskip("openai")
+    body = {"model": "toy", "messages": HELLO, "max_completion_tokens": 2, "logit_bias": only("x")}
+    with openai.OpenAI(base_url=str(server.http.base_url.join("/v1")), api_key="none") as client:
+        message = client.chat.completions.create(**body).choices[0].message
+        deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**body, stream=True)]
+
+    assert (message.role, message.content) == ("assistant", "xx")
+    assert (deltas[0].role, "".join(delta.content for delta in deltas)) == ("assistant", "xx")
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_stream_joins_to_the_whole_reply(server, path):
+    body = BODIES[path] | {"n": 3, "seed": 5, "max_tokens": 40, "stop": ["e", "\ufffd\ufffd\ufffd"]}
+
+    whole = server.post(path, **body)
+    *chunks, last = server.stream(path, **body, stream_options={"include_usage": True})
+
+    assert [streamed_text(chunks, index) for index in range(3)] == list(map(text_of, whole["choices"]))
+    endings = {c["index"]: c["finish_reason"] for chunk in chunks for c in chunk["choices"]}
+    assert endings == {choice["index"]: choice["finish_reason"] for choice in whole["choices"]}
+    assert last["choices"] == []
+    assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
+
+
+def test_batches_of_text_and_of_ids_agree(server):
+    texts = ["one", "another"]
+    body = {"temperature": 0, "ignore_eos": True, "n": 2}
+
+    from_text = server.post(COMPLETIONS, prompt=texts, **body)
+    from_ids = server.post(COMPLETIONS, prompt=[[BOS, *ids_of(text)] for text in texts], **body)
+
+    assert [choice["index"] for choice in from_text["choices"]] == [0, 1, 2, 3]
+    assert from_text["choices"] == from_ids["choices"]
+    assert from_text["usage"]["prompt_tokens"] == 12
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_null_means_the_models_default(server, path):
+    reply = server.post(path, **BODIES[path], max_tokens=None, n=None, stream=None, ignore_eos=True)
+
+    assert reply["usage"]["completion_tokens"] == 7
+
+
+def test_end_of_turn_token_stops_a_chat(server):
+    (choice,) = server.post(CHAT, messages=HELLO, logit_bias={END: 100})["choices"]
+
+    assert (text_of(choice), choice["finish_reason"], choice["stop_reason"]) == ("", "stop", END)
+
+
+def test_template_kwargs_reach_the_template(server):
+    def prompt_tokens(**extra):
+        return server.post(CHAT, messages=HELLO, max_tokens=1, **extra)["usage"]["prompt_tokens"]
+
+    assert prompt_tokens(chat_template_kwargs={"shout": True}) == prompt_tokens() + 1
+
+
+def test_cached_tokens_are_reported_per_salt(server):
+    def cached(salt):
+        reply = server.post(COMPLETIONS, prompt="long " * 60, max_tokens=1, cache_salt=salt)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("a") > 0, cached("a") > 0, cached("b") > 0] == [False, True, False]
+
+
+def test_both_endpoints_report_the_same_logprobs(server):
+    body = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
+    rendered = "<bos>user: Hello<end>assistant: "
+
+    chat = server.post(CHAT, messages=HELLO, logprobs=True, top_logprobs=2, **body)
+    completion = server.post(COMPLETIONS, prompt=rendered, logprobs=2, **body)
+
+    positions, columns = chat["choices"][0]["logprobs"]["content"], completion["choices"][0]["logprobs"]
+    assert [position["token"] for position in positions] == columns["tokens"]
+    assert [position["logprob"] for position in positions] == pytest.approx(
+        columns["token_logprobs"], abs=1e-4
+    )
+    for position in positions:
+        best, second = position["top_logprobs"]
+        assert position["logprob"] == best["logprob"] >= second["logprob"]
+
+
+def test_prompt_logprobs_cover_the_prompt(server):
+    (choice,) = server.post(COMPLETIONS, prompt="Hi", max_tokens=1, prompt_logprobs=0)["choices"]
+
+    first, *rows = choice["prompt_logprobs"]
+    assert first is None
+    assert [entry["decoded_token"] for row in rows for entry in row.values()] == ["H", "i"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "named"),
+    [
+        (CHAT, {"model": "other"}, 404, "other"),
+        (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, {"messages": [{"content": "x"}]}, 400, "role"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
+        (CHAT, {"chat_template": "x"}, 400, "chat_template"),
+        (CHAT, {"top_logprobs": 2}, 400, "logprobs"),
+        (CHAT, {"temperature": float("nan")}, 400, "temperature"),
+        (CHAT, {"max_tokens": CONTEXT + 1}, 400, str(CONTEXT)),
+        (CHAT, {"n": 10**6}, 400, "sequences"),
+        (COMPLETIONS, {"prompt": "x" * CONTEXT, "stream": True}, 400, "maximum context length"),
+        (COMPLETIONS, {"prompt": []}, 400, "empty"),
+        (COMPLETIONS, {"prompt": [10**30]}, 400, "token id"),
+        (COMPLETIONS, {"prompt": "\ud800"}, 400, "Unicode"),
+        (COMPLETIONS, {"logit_bias": {"5000": 1}}, 400, "logit_bias"),
+        (COMPLETIONS, {"logprobs": 21}, 400, "max_logprobs"),
+        (COMPLETIONS, {"best_of": 2}, 400, "best_of"),
+        (COMPLETIONS, "{", 400, "JSON"),
+        (COMPLETIONS, "[]", 400, "JSON object"),
+        ("/v1/nothing", "{}", 404, "Not Found"),
+    ],
+)
+def test_bad_request_gets_an_error_and_harms_nothing(server, path, body, status, named):
+    content = body if isinstance(body, str) else json.dumps(BODIES[path] | body)
+
+    reply = server.http.post(path, content=content, headers={"content-type": "application/json"})
+
+    assert reply.status_code == reply.json()["error"]["code"] == status
+    assert named in reply.json()["error"]["message"]
+    assert server.post(COMPLETIONS, prompt="x", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        {"temperature": 1e-300},
+        {"top_p": 1e-300},
+        {"top_k": 10**30},
+        {"seed": -(10**30)},
+        {"repetition_penalty": 1e-9},
+    ],
+)
+def test_extreme_sampling_values_are_served(server, extreme):
+    reply = server.post(COMPLETIONS, prompt="x", max_tokens=2, ignore_eos=True, **extreme)
+
+    assert reply["usage"]["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_client_that_hangs_up_gives_way_to_the_next(server, stream):
+    millions_of_tokens = {"prompt": "x", "n": 4096, "max_tokens": CONTEXT, "ignore_eos": True}
+    if stream:
+        with server.http.stream("POST", COMPLETIONS, json=millions_of_tokens | {"stream": True}) as reply:
+            next(events(reply))
+    else:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post(COMPLETIONS, json=millions_of_tokens, timeout=httpx.Timeout(30, read=1))
+
+    assert server.http.post(COMPLETIONS, json={"prompt": "x"}, timeout=30).status_code == 200
+    assert "Traceback" not in server.log.read_text()
