@@ -7,9 +7,9 @@ from torch import Tensor
 from snugllm._models.load import Model
 from snugllm._ops.forward_pass import ForwardPass, Narrowing
 from snugllm._ops.interface import Batch, LayerCache
+from snugllm._ops.transfer import upload, upload_into
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
-from snugllm._runners.transfer import upload, upload_into
 from snugllm._step import LAST_SAMPLED, Ints
 
 

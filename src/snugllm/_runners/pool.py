@@ -6,8 +6,8 @@ import torch
 from snugllm._cache.layout import NULL_SLAB
 from snugllm._errors import ConfigError
 from snugllm._ops.interface import LayerCache
+from snugllm._ops.transfer import upload
 from snugllm._runners.protocol import RunnerSetup
-from snugllm._runners.transfer import upload
 from snugllm._step import Ints, Step
 
 

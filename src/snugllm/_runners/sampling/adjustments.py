@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugllm._runners.transfer import upload
+from snugllm._ops.transfer import upload
 from snugllm._step import Arrival, Ints
 
 _Offsets = tuple[NDArray[np.int64], NDArray[np.float32]]  # token ids, and what is added to their logits

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugllm._ops.transfer import download
 from snugllm._runners.sampling.logits import best, capped
-from snugllm._runners.transfer import download
 from snugllm._step import Ints, Logprobs
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugllm._ops.transfer import upload
 from snugllm._runners.sampling.adjustments import Adjustments
 from snugllm._runners.sampling.draws import Knobs, draw_ranked, draw_unranked, uniforms
 from snugllm._runners.sampling.logits import MAX_SHORTLIST, capped
 from snugllm._runners.sampling.logprobs import LogprobsReport
-from snugllm._runners.transfer import upload
 from snugllm._step import BAD_LOGITS, Arrival, Ints
 
 _SLICE_LOGITS = 2**23  # work that makes copies of whole rows takes this many logits at a time
