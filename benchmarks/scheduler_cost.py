@@ -84,7 +84,7 @@ def loaded_scheduler(layout: CacheLayout, load: Load, caching: bool) -> Schedule
 
 
 def drain(scheduler: Scheduler) -> Iterator[Sample]:
-    """Run as the engine does, one step ahead. The clock is this thread's, which other programs disturb less."""
+    """Run as the engine does, one step ahead. Other programs hardly disturb this thread's clock."""
     in_flight: deque[Plan] = deque()
     while scheduler.requests:
         began = thread_time()

@@ -6,9 +6,9 @@ import torch
 from snugllm._cache.formats import FORMATS
 from snugllm._cache.layout import plan_layout
 from snugllm._models.load import load_model
+from snugllm._ops.cpu import CpuOps
 from snugllm._ops.forward_pass import ForwardPass, Narrowing
 from snugllm._ops.interface import Batch, Chunk, LayerCache
-from snugllm._ops.reference import ReferenceOps
 from snugllm._spec.reader import read_spec
 
 
@@ -17,7 +17,7 @@ class ModelDriver:
         self, folder, *, length=128, seats=2, dtype="float32", compact=True, max_model_len=None, ops=None
     ):
         self.spec = spec = read_spec(folder, max_model_len)
-        self.model = load_model(spec, folder, ops or ReferenceOps(), "cpu", getattr(torch, dtype), seed=0)
+        self.model = load_model(spec, folder, ops or CpuOps(), "cpu", getattr(torch, dtype), seed=0)
         self.layout = layout = plan_layout(spec, FORMATS[dtype], compact)
         tables, slabs = [], 1
         for group in layout.groups:

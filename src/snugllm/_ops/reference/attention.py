@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
 from snugllm._ops.reference.rows import Addresses, Slots, gather_rows
 
-_GATHERED_VALUES = 2**19  # decode rows go in bundles whose keys and values stay in the CPU's cache
+_GATHERED_VALUES = 2**20  # decode rows go in bundles whose keys and values stay in the CPU's cache
 _SCORES = 2**24  # the most scores that one tile of a chunk's queries may have
 _TILE_ROWS = 256  # short tiles skip most of what causality and the window hide
 
