@@ -84,7 +84,8 @@ def randomize(model, seed=0):
         elif name.endswith("bias"):
             tensor.normal_(std=0.3, generator=generator)
         elif name.endswith("k_norm.weight"):
-            tensor.uniform_(0.1, 0.4, generator=generator)
+            # Gemma does not scale its scores, and a saturated softmax magnifies every rounding error.
+            tensor.uniform_(0.1, 0.4, generator=generator).mul_(min(64 / len(tensor), 1))
         else:
             tensor.uniform_(0.5, 1.5, generator=generator)
 

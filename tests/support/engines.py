@@ -1,0 +1,76 @@
+"""Runs whole engines on token ids, and checks their answers against transformers."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import torch
+
+from snugllm._config import EngineOptions
+from snugllm._engine.engine import Engine
+from snugllm._engine.messages import EngineRequest
+from snugllm._step import Sampling
+from support.random_models import oracle_logits
+
+# A GPU's kernels need 16 bits. float16 rounds the least, so the fewest faults can hide in its tolerance.
+DTYPES = {"cpu": "float32", "cuda": "float16"}
+TOLERANCES = {"cpu": 1e-4, "cuda": 0.06}
+_DEFAULTS = {
+    "max_model_len": 512,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 256,
+    "kv_cache_memory_bytes": 64 * 2**20,
+}
+
+
+@dataclass
+class Answer:
+    prompt: list[int]
+    tokens: list[int] = field(default_factory=list)
+    top_ids: list[list[int]] = field(default_factory=list)  # the token, then the best few, at each position
+    top_logprobs: list[list[float]] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+
+
+def engine_options(folder, device, **options):
+    return EngineOptions(str(folder), device=device, **{"dtype": DTYPES[device]} | _DEFAULTS | options)
+
+
+def open_engine(folder, device, overlap=None, **options):
+    """For use in a `with` statement."""
+    return closing(Engine(engine_options(folder, device, **options), overlap=overlap))
+
+
+def generate(engine, prompts, max_tokens, **sampling):
+    """Run the prompts as one batch, greedily unless told otherwise."""
+    for index, prompt in enumerate(prompts):
+        engine.add(EngineRequest(str(index), prompt, max_tokens, Sampling(logprobs=4, **sampling)))
+    answers = [Answer(prompt) for prompt in prompts]
+    while engine.has_work:
+        for output in engine.step():
+            answer = answers[int(output.request_id)]
+            answer.tokens += output.token_ids
+            answer.cached_tokens, answer.finish_reason = output.cached_tokens, output.finish_reason
+            if output.logprobs is not None:
+                answer.top_ids += output.logprobs.token_ids.tolist()
+                answer.top_logprobs += output.logprobs.values.tolist()
+    return answers
+
+
+def logprob_errors(answer, oracle):
+    """At each position, the error of every reported logprob, and last, how far the token is from the best.
+
+    The oracle is fed the engine's own tokens, so a near tie that rounding tips does not spoil what follows.
+    """
+    logits = oracle_logits(oracle, answer.prompt + answer.tokens[:-1])[len(answer.prompt) - 1 :]
+    logprobs = logits.log_softmax(-1)
+    expected = logprobs.gather(1, torch.tensor(answer.top_ids))
+    regret = logprobs.amax(-1, keepdim=True) - expected[:, :1]
+    return torch.cat([torch.tensor(answer.top_logprobs) - expected, regret], dim=1).abs()
+
+
+def assert_like_the_oracle(answers, oracle, device):
+    for answer in answers:
+        assert answer.finish_reason == "length"
+        error = logprob_errors(answer, oracle).max()
+        assert error < TOLERANCES[device], f"off by {error:.2g} after a prompt of {len(answer.prompt)} tokens"
