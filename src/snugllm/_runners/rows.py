@@ -27,6 +27,13 @@ class Rows:
         return self.chunks[0].first_row if self.chunks else len(self)
 
     @staticmethod
+    def padding(count: int, spare_seat: int) -> "Rows":
+        """Decode rows that touch only the null slab."""
+        return Rows(
+            np.zeros(count, np.int32), np.full(count, spare_seat, np.int32), np.zeros(count, np.int32)
+        )
+
+    @staticmethod
     def of(step: Step) -> "Rows":
         total = len(step.token_ids)
         if total == len(step.seats):

@@ -7,31 +7,40 @@ import torch
 from torch import Tensor
 
 from snugllm._models.load import load_model
+from snugllm._ops.cpu import CpuOps
 from snugllm._ops.interface import Ops
 from snugllm._ops.reference import ReferenceOps
+from snugllm._ops.transfer import download, fence, upload
 from snugllm._runners.forward import Forward
+from snugllm._runners.graphs import Graphs
+from snugllm._runners.memory import free_bytes, measure_cache_bytes
 from snugllm._runners.pool import Pool
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
 from snugllm._runners.sampling.logprobs import LogprobsReport
 from snugllm._runners.sampling.sampler import Sampler, row_slices
-from snugllm._runners.transfer import download, fence, upload
 from snugllm._step import Ints, PromptScoring, Step, StepResult
 
-_ACTIVATION_RESERVE = 3 * 2**30
+_TRIAL_SLABS = 2  # while memory is measured, every table points at the null slab
 
 
 class TorchRunner:
     """Owns the weights, the cache and the sampling state of one device."""
 
+    @torch.inference_mode()
     def __init__(self, setup: RunnerSetup) -> None:
         self._setup = setup
         self._device = torch.device(setup.device)
         dtype = getattr(torch, setup.dtype)
+        budget = setup.kv_cache_memory_bytes
+        free_at_start = free_bytes() if budget is None else 0
         self.model = load_model(setup.spec, setup.weights, self._ops(), self._device, dtype, setup.seed)
         self.forward = Forward(self.model, setup)
         self.sampler = Sampler(setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device)
-        self.pool = Pool(setup, setup.layout.slabs_in(self._cache_bytes()))
+        self.graphs: Graphs | None = None
+        if budget is None:
+            budget = self._measure_cache_bytes(free_at_start)
+        self._open_pool(setup.layout.slabs_in(budget))
 
     @property
     def num_slabs(self) -> int:
@@ -69,26 +78,42 @@ class TorchRunner:
 
     def close(self) -> None:
         if hasattr(self, "pool"):
+            self.graphs = None
             del self.model, self.forward, self.sampler, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
 
     def _ops(self) -> Ops:
         if self._setup.backend == "TRITON_ATTN":
+            from snugllm._ops.gpu.card import Card
             from snugllm._ops.gpu.ops import TritonOps
 
-            return TritonOps(self._device)
-        return ReferenceOps()
+            return TritonOps(Card.of(self._device))
+        return CpuOps() if self._device.type == "cpu" else ReferenceOps()
 
-    def _cache_bytes(self) -> int:
-        if self._setup.kv_cache_memory_bytes is not None:
-            return self._setup.kv_cache_memory_bytes
+    def _open_pool(self, slabs: int) -> None:
+        """Kernels and graphs are tied to a pool's addresses, so they are made ready with it."""
+        setup = self._setup
+        self.pool = Pool(setup, slabs)
+        if setup.backend == "TRITON_ATTN":
+            from snugllm._runners.warm_up import compile_kernels
+
+            compile_kernels(self.model, self.forward, self.pool.caches, setup)
+            if not setup.enforce_eager:
+                self.graphs = Graphs(self.forward, self.pool.caches, setup)
+
+    def _measure_cache_bytes(self, free_at_start: int) -> int:
+        self._open_pool(_TRIAL_SLABS)
+        budget = measure_cache_bytes(self._setup, free_at_start, lambda step: self.submit(step)())
+        self.graphs = None
+        del self.pool
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        allowed = int(total * self._setup.gpu_memory_utilization) - torch.cuda.memory_reserved()
-        return max(min(allowed, free) - _ACTIVATION_RESERVE, self._setup.layout.slab_bytes)
+        return max(budget, self._setup.layout.slab_bytes)
 
     def _hidden_states(self, rows: Rows, wanted: Ints | None) -> Tensor:
+        """At least the `wanted` rows' states: theirs alone, or everyone's."""
+        if self.graphs and self.graphs.suit(rows):
+            return self.graphs.run(rows)
         self.forward.load(rows)
         return self.forward.run(rows, self.pool.caches, wanted)
 

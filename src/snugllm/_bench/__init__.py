@@ -1,0 +1,1 @@
+"""What `snugllm bench` measures."""

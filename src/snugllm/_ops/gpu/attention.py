@@ -1,0 +1,84 @@
+"""Attention for the layers of one geometry: picks their kernels, and plans each batch once for them all."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+import triton
+from torch import Tensor
+
+from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.decode.portable import PortableDecode
+from snugllm._ops.gpu.decode.spans import Spans, empty_partials, merge_spans, plan_spans
+from snugllm._ops.gpu.decode.warp import WarpDecode
+from snugllm._ops.gpu.heads import Queries
+from snugllm._ops.gpu.prefill.hopper import HopperPrefill
+from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
+from snugllm._ops.gpu.prefill.portable import PortablePrefill
+from snugllm._ops.gpu.prefill.scratch import DevicePass, tile_elements, unpack
+from snugllm._ops.gpu.rows import operand_dtype
+from snugllm._ops.interface import AttentionLayer, Batch
+from snugllm._ops.transfer import upload
+
+SCRATCH_BYTES = 2**28  # or what one head of the longest context needs, if that is more
+
+
+class Attention:
+    """With `cuda`, the CUDA C++ kernels serve wherever they support the card and the geometry."""
+
+    def __init__(self, card: Card, layer: AttentionLayer, dtype: torch.dtype, cuda: bool) -> None:
+        spec, group = layer.spec, layer.cache.group
+        self._card, self._dtype = card, dtype
+        self._query_group = spec.q_heads // spec.kv_heads
+        self.decode: WarpDecode | PortableDecode = (
+            WarpDecode(card, group, self._query_group)
+            if cuda and WarpDecode.supports(card, group)
+            else PortableDecode(card, group)
+        )
+        self.prefill: HopperPrefill | PortablePrefill = (
+            HopperPrefill(card, spec, operand_dtype(group), dtype)
+            if cuda and HopperPrefill.supports(card, spec)
+            else PortablePrefill(card, spec)
+        )
+        self._spans: WeakKeyDictionary[Batch, Spans] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[Batch, list[DevicePass]] = WeakKeyDictionary()
+
+    def __call__(self, layer: AttentionLayer, batch: Batch, queries: Queries) -> Tensor:
+        out = queries.plain.new_empty(
+            (len(batch.positions), layer.spec.q_heads * layer.spec.head_dim), dtype=self._dtype
+        )
+        if batch.decode_rows:
+            self._attend_rows(layer, batch, queries.stored_basis, out)
+        if batch.chunks:
+            self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])
+        return out
+
+    def _attend_rows(self, layer: AttentionLayer, batch: Batch, queries: Tensor, out: Tensor) -> None:
+        group = layer.cache.group
+        if (plan := self._spans.get(batch)) is None:
+            plan = self._spans[batch] = plan_spans(self._card, batch, group.window, self.decode.target_spans)
+        partials = empty_partials(plan, layer.spec.q_heads, group.value_dim)
+        self.decode(layer, queries, plan, partials)
+        merge_spans(self._card, plan, partials, group, out)
+
+    def _attend_chunks(self, layer: AttentionLayer, batch: Batch, queries: Tensor, out: Tensor) -> None:
+        group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
+        # The scratch has one size whatever the batch, so that measuring memory with any prefill covers all.
+        longest = triton.cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
+        capacity = max(longest, SCRATCH_BYTES // (2 * elements))
+        if (passes := self._passes.get(batch)) is None:
+            planned = plan_passes(
+                batch.chunks,
+                group.window,
+                group.kv_heads,
+                self._query_group,
+                self.prefill.item_queries,
+                capacity,
+            )
+            passes = self._passes[batch] = [
+                DevicePass(heads, upload(tiles, out.device), upload(items, out.device))
+                for heads, tiles, items in planned
+            ]
+        scratch = queries.new_empty(capacity * elements)
+        for work in passes:
+            unpack(self._card, layer, work, scratch)
+            self.prefill(queries, scratch, work, out)

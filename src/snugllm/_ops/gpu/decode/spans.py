@@ -1,0 +1,149 @@
+"""Cuts the rows' contexts into spans, and merges what the spans found.
+
+The plan is made on the device, from the lengths there: a CUDA graph fixes only the greatest number of spans.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm._cache.layout import TOKEN_GRAIN, GroupLayout
+from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.rotation import unrotate
+from snugllm._ops.interface import Batch
+
+_GRAIN = tl.constexpr(TOKEN_GRAIN)
+_MIN_GRAINS = tl.constexpr(4)  # a shorter span costs more to merge than it saves
+_BLOCK = tl.constexpr(256)
+
+
+class Spans(NamedTuple):
+    """Spans begin on a multiple of 16 tokens, but for a row's first, which begins where its window does."""
+
+    spans: Tensor  # int32 [slots, 4]: row, seat, start, end. Unused slots are empty, and come last
+    by_row: Tensor  # int32 [rows, 2]: first slot, number of slots
+
+
+class Partials(NamedTuple):
+    """What each query head found in each span."""
+
+    means: Tensor  # float32 [slots, heads, head dim], in the basis of the stored codes
+    log_sums: Tensor  # float32 [slots, heads]: log2 of the sum of the softmax's terms
+
+
+@triton.jit
+def _extent(position, WINDOW: tl.constexpr):
+    """A row's first visible position, and how many grains its context touches."""
+    first = position * 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+    return first, position // _GRAIN + 1 - first // _GRAIN
+
+
+@triton.jit
+def _span_count(grains, spans_per_grain):
+    """A row's share of the spans, by its length. Rounding down keeps equal rows within one wave."""
+    share = (grains * spans_per_grain).to(tl.int32)
+    return tl.maximum(tl.minimum(share, (grains + _MIN_GRAINS - 1) // _MIN_GRAINS), 1)
+
+
+@triton.jit(do_not_specialize=["target", "slots"], do_not_specialize_on_alignment=["seats", "positions"])
+def _plan_spans(seats, positions, spans, by_row, target, slots, WINDOW: tl.constexpr, CHAINED: tl.constexpr):
+    row, rows, block = tl.program_id(0), tl.num_programs(0), tl.arange(0, _BLOCK)
+    await_inputs(CHAINED)
+    total = 0
+    for base in range(0, rows, _BLOCK):
+        _, others = _extent(tl.load(positions + base + block, mask=base + block < rows, other=0), WINDOW)
+        total += tl.sum(tl.where(base + block < rows, others, 0))
+    spans_per_grain = (target + 0.5) / total
+    first_slot = 0
+    for base in range(0, row, _BLOCK):
+        _, others = _extent(tl.load(positions + base + block, mask=base + block < row, other=0), WINDOW)
+        first_slot += tl.sum(tl.where(base + block < row, _span_count(others, spans_per_grain), 0))
+
+    position, seat = tl.load(positions + row), tl.load(seats + row)
+    first, grains = _extent(position, WINDOW)
+    count = _span_count(grains, spans_per_grain)
+    tl.store(by_row + 2 * row, first_slot)
+    tl.store(by_row + 2 * row + 1, count)
+    written = tl.where(
+        row == rows - 1, slots - first_slot, count
+    )  # the last row also empties the unused slots
+    for base in range(0, written, _BLOCK):
+        index = base + block
+        start = (first // _GRAIN + index * grains // count) * _GRAIN
+        end = (first // _GRAIN + (index + 1) * grains // count) * _GRAIN
+        slot, mask = spans + 4 * (first_slot + index), index < written
+        tl.store(slot, row, mask=mask)
+        tl.store(slot + 1, seat, mask=mask)
+        tl.store(slot + 2, tl.maximum(start, first), mask=mask)
+        tl.store(slot + 3, tl.where(index < count, tl.minimum(end, position + 1), 0), mask=mask)
+
+
+def plan_spans(card: Card, batch: Batch, window: int | None, target: int) -> Spans:
+    """Cut the decode rows' contexts into about `target` spans of similar length; at least one a row."""
+    rows = batch.decode_rows
+    slots = target + rows - 1
+    if window is not None:
+        slots = min(slots, rows * triton.cdiv(triton.cdiv(window, TOKEN_GRAIN) + 1, _MIN_GRAINS.value))
+    plan = Spans(batch.seats.new_empty((slots, 4)), batch.seats.new_empty((rows, 2)))
+    launch(card, _plan_spans, (rows,), batch.seats, batch.positions, *plan, target, slots, window)
+    return plan
+
+
+def empty_partials(plan: Spans, q_heads: int, head_dim: int) -> Partials:
+    shape = (len(plan.spans), q_heads)
+    return Partials(
+        *(plan.spans.new_empty(size, dtype=torch.float32) for size in ((*shape, head_dim), shape))
+    )
+
+
+@triton.jit
+def _merge_spans(
+    means, log_sums, by_row, out, HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(DIM))
+    await_inputs(CHAINED)
+    first_slot, count = tl.load(by_row + 2 * row), tl.load(by_row + 2 * row + 1)
+    # Each of BLOCK lanes merges every BLOCK-th span, so that the loop needs no reduction.
+    peaks = tl.full((BLOCK, 1), -1e30, tl.float32)
+    totals = tl.zeros((BLOCK, 1), tl.float32)
+    sums = tl.zeros((BLOCK, padded(DIM)), tl.float32)
+    for base in range(0, count, BLOCK):
+        index = base + tl.arange(0, BLOCK)[:, None]
+        slots = (first_slot + index) * HEADS + head
+        log_sum = tl.load(log_sums + slots, mask=index < count, other=-float("inf"))
+        mean = tl.load(
+            means + slots * DIM + dims[None, :], mask=(index < count) & (dims < DIM)[None, :], other=0.0
+        )
+        new_peaks = tl.maximum(peaks, log_sum)
+        decay, weight = tl.exp2(peaks - new_peaks), tl.exp2(log_sum - new_peaks)
+        peaks, totals, sums = new_peaks, totals * decay + weight, sums * decay + mean * weight
+    decay = tl.exp2(peaks - tl.max(peaks))
+    merged = tl.sum(sums * decay, 0, keep_dims=True) / tl.sum(totals * decay)
+    if ROTATED:
+        merged = unrotate(merged, DIM)
+    target = out + (row * HEADS + head) * DIM + dims[None, :]
+    tl.store(target, rounded(merged, out.dtype.element_ty), mask=(dims < DIM)[None, :])
+
+
+def merge_spans(card: Card, plan: Spans, partials: Partials, group: GroupLayout, out: Tensor) -> None:
+    """Write each decode row's attention to `out`, in the model's own basis."""
+    rows, heads = len(plan.by_row), partials.means.shape[1]
+    block, warps = (16, 8) if len(plan.spans) > 8 * rows else (2, 1)
+    launch(
+        card,
+        _merge_spans,
+        (rows, heads),
+        *partials,
+        plan.by_row,
+        out,
+        heads,
+        group.value_dim,
+        group.format.rotated,
+        block,
+        num_warps=warps,
+    )

@@ -1,0 +1,304 @@
+// Attends to spans with warps that run on their own: what portable.py computes, at the speed of memory.
+//
+// A warp streams tiles of 16 tokens through its own ring of shared memory, and meets no other warp until the
+// span ends. It loads codes as 16-bit words, masks them into float16 planes in registers (see rows.py), and
+// hands those to the tensor cores with the tokens on the long side. A head too wide for one warp's registers
+// is split between a *team* of two, which add up their scores. A block's teams take the span's tiles in turn.
+//
+// warp.py supplies the constants in capitals that are not defined here.
+
+enum Code { BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };
+
+constexpr Code CODE = Code(CODE_INDEX);
+constexpr bool BFLOAT = CODE == BFLOAT16, INTEGER = CODE >= UINT8, COMPACT = KEY_DIM < VALUE_DIM;
+constexpr int PLANES = CODE == UINT4 ? 4 : CODE >= E4M3 ? 2 : 1;
+constexpr int TILE = 16, WARPS = TEAMS * TEAM, HEAD_TILES = (GROUP + 7) / 8;
+constexpr int QUERY_DIM = KEY_DIM + (COMPACT ? VALUE_DIM : 0);
+constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr float NO_PEAK = -1e30f, NO_SCORE = -3e38f;
+constexpr float PEAK_SLACK = 6;  // the running peak may lag by this many powers of two, so it seldom moves
+
+// One warp's share of the keys or of the values.
+template <int DIM> struct Side {
+  static constexpr int ROW_BYTES = DIM * 2 / PLANES, DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM;
+  static constexpr int STEPS = (BYTES + 31) / 32;  // a step is 16 words
+  static constexpr int PITCH = STEPS * 32 + 16;    // an odd number of 16-byte units: no bank conflicts
+};
+using Keys = Side<KEY_DIM>;
+using Values = Side<VALUE_DIM>;
+
+struct Stage {
+  char keys[TILE * Keys::PITCH], values[TILE * Values::PITCH];
+  unsigned scales[2][TILE];
+};
+
+struct alignas(16) WarpMemory {
+  union {
+    Stage ring[STAGES];
+    float means[GROUP < 8 ? GROUP : 8][Values::DIMS + 4];
+  };
+  float4 scores[TEAM > 1 ? 2 : 1][32];  // by the tile's parity, so that one barrier a tile is enough
+  float peaks[8], totals[8];
+};
+static_assert(sizeof(WarpMemory) * WARPS <= SHARED_BYTES, "warp.py reserves too little shared memory");
+
+DEVICE unsigned plane_of(unsigned words, int plane) {
+  if (CODE == UINT4) return words >> (plane / 2 * 8) & 0x000f000f << (plane % 2 * 4);
+  if (CODE == UINT8) return plane ? __byte_perm(words, 0, 0x4341) : words & 0x00ff00ff;
+  if (CODE == E5M2) return plane ? words & 0xff00ff00 : __byte_perm(words, 0, 0x2404);
+  if (CODE != E4M3) return words;
+#ifdef NATIVE_FP8
+  return widen_e4m3(__byte_perm(words, 0, 0x3120) >> plane * 16);
+#else
+  words = plane ? words : words << 8;
+  return words & 0x80008000 | words >> 1 & 0x3f803f80;
+#endif
+}
+
+DEVICE constexpr float plane_unit(int plane) {
+#ifndef NATIVE_FP8
+  if (CODE == E4M3) return 0x1p8f;
+#endif
+  return CODE == UINT4 && plane % 2 ? 0x1p20f : INTEGER ? 0x1p24f : 1;
+}
+
+// A value is `code * step + low`.
+struct Scale { float step, low; };
+
+DEVICE Scale scale_of(unsigned bits, bool live) {
+  if (!SCALED || !live) return {1, 0};
+  if (!INTEGER) return {__uint_as_float(bits), 0};
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}
+
+template <class S> DEVICE void copy_rows(char* target, const char* source, int valid_rows, int lane) {
+  constexpr int PER_ROW = S::BYTES / 16, UNITS = TILE * PER_ROW;
+#pragma unroll
+  for (int first = 0; first < UNITS; first += 32) {
+    constexpr bool WHOLE_ROWS = 32 % PER_ROW == 0;  // spelled out so that the offsets fold into constants
+    const int row = WHOLE_ROWS ? first / PER_ROW + lane / PER_ROW : (first + lane) / PER_ROW;
+    const int byte = (WHOLE_ROWS ? lane : first + lane) % PER_ROW * 16;
+    // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
+    if (UNITS % 32 == 0 || first + lane < UNITS)
+      copy_async(target + row * S::PITCH + byte, source + row * S::ROW_BYTES + byte, INTEGER || row < valid_rows);
+  }
+}
+
+// The query heads' dims for one side, held as the second operand of every step and plane.
+template <class S> struct Query {
+  unsigned parts[S::STEPS][PLANES][2];
+  float sums[2];  // over the dims, for this lane's two heads
+
+  __device__ __forceinline__ void load(const unsigned short* head, bool live, int lane) {
+    struct alignas(4 * PLANES) Run { unsigned short dims[2][PLANES]; };
+    constexpr unsigned ONES = 0x3c003c00;
+    float total[4] = {};
+#pragma unroll
+    for (int step = 0; step < S::STEPS; step++) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const int dim = (step * 16 + half * 8 + lane % 4 * 2) * PLANES;
+        const Run run = live && dim < S::DIMS ? *(const Run*)(head + dim) : Run{};
+#pragma unroll
+        for (int plane = 0; plane < PLANES; plane++)
+          parts[step][plane][half] = run.dims[0][plane] | unsigned(run.dims[1][plane]) << 16;
+      }
+    }
+#pragma unroll
+    for (int part = 0; INTEGER && part < S::STEPS * PLANES; part++)
+      mma<false>(total, {ONES, ONES, ONES, ONES}, parts[part / PLANES][part % PLANES]);
+    sums[0] = total[0], sums[1] = total[1];
+  }
+
+  // Element i of `scores` is token lane / 4 + 8 * (i / 2), and head 2 * (lane % 4) + i % 2.
+  __device__ __forceinline__ void score(float (&scores)[4], const char* tile, const Scale (&scales)[2], int lane) const {
+    float dots[2][4] = {};  // two chains, which also keeps the planes of either unit apart
+#pragma unroll
+    for (int step = 0; step < S::STEPS; step++) {
+      unsigned w[4];
+      load_matrices<false>(w, tile + lane % 16 * S::PITCH + lane / 16 * 16 + step * 32);
+#pragma unroll
+      for (int p = 0; p < PLANES; p++)
+        mma<BFLOAT>(dots[(step * PLANES + p) % 2],
+                    {plane_of(w[0], p), plane_of(w[1], p), plane_of(w[2], p), plane_of(w[3], p)}, parts[step][p]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      scores[i] += (dots[0][i] + dots[1][i] * (plane_unit(1) / plane_unit(0))) * (plane_unit(0) * scales[i / 2].step);
+      if (INTEGER) scores[i] += scales[i / 2].low * sums[i % 2];
+    }
+  }
+};
+
+template <class Combine> DEVICE float over_tokens(float x, Combine combine) {
+  for (int distance = 4; distance < 32; distance *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  return x;
+}
+
+// The online softmax of one warp, for the two heads of each lane.
+struct Softmax {
+  float peaks[2] = {NO_PEAK, NO_PEAK}, weights[2] = {}, lows[2] = {};
+  float sums[Values::STEPS][PLANES][4] = {};
+
+  __device__ __forceinline__ void add(const float (&scores)[4], const char* tile, const Scale (&scales)[2], int lane) {
+    // The 16-bit operand is a probability times V's step. Track the peak of that, so it cannot underflow.
+    const float logs[2] = {SCALED ? fast_log2(scales[0].step) : 0, SCALED ? fast_log2(scales[1].step) : 0};
+    const float tops[2] = {fmaxf(scores[0] + logs[0], scores[2] + logs[1]), fmaxf(scores[1] + logs[0], scores[3] + logs[1])};
+    if (__any_sync(ALL_LANES, tops[0] > peaks[0] + PEAK_SLACK || tops[1] > peaks[1] + PEAK_SLACK)) raise_peaks(tops);
+    float operand[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float p = fast_exp2(scores[i] - peaks[i % 2]);
+      weights[i % 2] += p;
+      if (INTEGER) lows[i % 2] += p * scales[i / 2].low;
+      operand[i] = p * scales[i / 2].step;
+    }
+    const unsigned by_head[2] = {transpose(pack<BFLOAT>(operand[0], operand[1])), transpose(pack<BFLOAT>(operand[2], operand[3]))};
+#pragma unroll
+    for (int step = 0; step < Values::STEPS; step++) {
+      unsigned w[4];
+      load_matrices<true>(w, tile + lane % 16 * Values::PITCH + lane / 16 * 16 + step * 32);
+#pragma unroll
+      for (int p = 0; p < PLANES; p++)
+        mma<BFLOAT>(sums[step][p], {plane_of(w[0], p), plane_of(w[2], p), plane_of(w[1], p), plane_of(w[3], p)}, by_head);
+    }
+  }
+
+  __device__ __forceinline__ void raise_peaks(const float (&tops)[2]) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const float peak = over_tokens(fmaxf(tops[h], peaks[h]), [](float a, float b) { return fmaxf(a, b); });
+      const float decay = fast_exp2(peaks[h] - peak);
+      peaks[h] = peak, weights[h] *= decay, lows[h] *= decay;
+#pragma unroll
+      for (int part = 0; part < Values::STEPS * PLANES; part++)
+        sums[part / PLANES][part % PLANES][h] *= decay, sums[part / PLANES][part % PLANES][h + 2] *= decay;
+    }
+  }
+
+  // Merge the block's teams, and write the span's means and log-sums for `heads` heads.
+  __device__ __forceinline__ void finish(WarpMemory* memory, float* means, float* log_sums, int heads, int warp, int lane) {
+    const auto plus = [](float a, float b) { return a + b; };
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      weights[h] = over_tokens(weights[h], plus), lows[h] = over_tokens(lows[h], plus);
+      if (lane < 4) memory[warp].peaks[2 * lane + h] = peaks[h], memory[warp].totals[2 * lane + h] = weights[h];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const int head = lane % 4 * 2 + h;
+      if (head >= heads) continue;
+      float peak = NO_PEAK, total = 0;
+      for (int other = 0; other < WARPS; other += TEAM) peak = fmaxf(peak, memory[other].peaks[head]);
+      for (int other = 0; other < WARPS; other += TEAM)
+        total += memory[other].totals[head] * fast_exp2(memory[other].peaks[head] - peak);
+      if (threadIdx.x < 4) log_sums[head] = peak + fast_log2(total);
+      const float share = fast_exp2(peaks[h] - peak) / total;
+#pragma unroll
+      for (int part = 0; part < Values::STEPS * PLANES * 2; part++) {
+        const int step = part / (2 * PLANES), half = part / PLANES % 2, plane = part % PLANES;
+        const int dim = (step * 16 + half * 8 + lane / 4) * PLANES + plane;
+        if (dim < Values::DIMS)
+          memory[warp].means[head][dim] = (sums[step][plane][2 * half + h] * plane_unit(plane) + lows[h]) * share;
+      }
+    }
+    __syncthreads();
+    for (int at = threadIdx.x * 4; at < heads * VALUE_DIM; at += WARPS * 32 * 4) {
+      float4 mean = {};
+      for (int other = at % VALUE_DIM / Values::DIMS; other < WARPS; other += TEAM) {
+        const float4 part = *(const float4*)&memory[other].means[at / VALUE_DIM][at % Values::DIMS];
+        mean.x += part.x, mean.y += part.y, mean.z += part.z, mean.w += part.w;
+      }
+      *(float4*)(means + at) = mean;
+    }
+  }
+};
+
+KERNEL(WARPS * 32, BLOCKS_PER_SM)
+attend_spans(const unsigned short* queries, const int4* spans, float* means, float* log_sums, const char* codes,
+             const char* scales, const int* table, int table_stride, int slab_bytes, float score_scale) {
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int team = warp / TEAM, member = warp % TEAM;
+  const int slot = blockIdx.x / (KV_HEADS * HEAD_TILES), kv_head = blockIdx.x / HEAD_TILES % KV_HEADS;
+  const int heads = min(8, GROUP - int(blockIdx.x % HEAD_TILES) * 8);
+  const int first_head = kv_head * GROUP + blockIdx.x % HEAD_TILES * 8;
+  WarpMemory* memory = (WarpMemory*)shared_memory;
+  Stage* ring = memory[warp].ring;
+  if (!INTEGER && (Keys::BYTES % 32 || Values::BYTES % 32)) {  // the last step reads past the row
+    for (int word = lane; word < int(sizeof(Stage)) * STAGES / 4; word += 32) ((int*)ring)[word] = 0;
+    __syncwarp();
+  }
+  await_inputs();
+  const int4 span = spans[slot];
+  const int row = span.x, seat = span.y, start = span.z, end = span.w;
+  if (start >= end) return;
+  table += (long long)seat * table_stride;
+  codes += kv_head * SLAB_TOKENS * (Keys::ROW_BYTES + Values::ROW_BYTES);
+  scales += (kv_head * 2 + lane / 4 % 2) * SLAB_TOKENS * 4 + lane % 4 * 16;
+
+  // Copies run STAGES - 1 tiles ahead of the arithmetic, and the table is read one tile ahead of them.
+  const int first_tile = (start / TILE + team) * TILE;
+  unsigned ahead = first_tile;
+  const auto slab_at = [&](unsigned position) { return position < end ? table[position / SLAB_TOKENS] : 0; };
+  const auto copy_tile = [&](Stage& stage, int slab) {
+    if (ahead < end) {
+      const long long base = (long long)slab * slab_bytes;
+      const int place = ahead % SLAB_TOKENS, valid_rows = end - ahead;
+      const char* keys = codes + base + place * Keys::ROW_BYTES + member * Keys::BYTES;
+      const char* values = codes + base + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES + member * Values::BYTES;
+      copy_rows<Keys>(stage.keys, keys, valid_rows, lane);
+      copy_rows<Values>(stage.values, values, valid_rows, lane);
+      if (SCALED && lane < 8) copy_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
+    }
+    commit_copies();
+    ahead += TEAMS * TILE;
+  };
+  int first_slabs[STAGES];
+#pragma unroll
+  for (int stage = 0; stage < STAGES; stage++) first_slabs[stage] = slab_at(ahead + stage * TEAMS * TILE);
+#pragma unroll
+  for (int stage = 0; stage < STAGES - 1; stage++) copy_tile(ring[stage], first_slabs[stage]);
+  int next_slab = first_slabs[STAGES - 1];
+
+  const unsigned short* query = queries + (row * KV_HEADS * GROUP + first_head + lane / 4) * QUERY_DIM;
+  Query<Keys> key_query;
+  Query<Values> value_query;
+  key_query.load(query + member * Keys::DIMS, lane / 4 < heads, lane);
+  if (COMPACT) value_query.load(query + KEY_DIM + member * Values::DIMS, lane / 4 < heads, lane);
+
+  Softmax softmax;
+  for (int first = first_tile, current = 0, parity = 0; first < end; first += TEAMS * TILE, parity ^= 1) {
+    copy_tile(ring[current ? current - 1 : STAGES - 1], next_slab);
+    next_slab = slab_at(ahead);
+    await_copies<STAGES - 1>();
+    __syncwarp();
+    const Stage& stage = ring[current];
+    current = current + 1 < STAGES ? current + 1 : 0;
+
+    bool live[2];
+    Scale key_scales[2], value_scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int token = lane / 4 + half * 8;
+      live[half] = unsigned(first + token - start) < unsigned(end - start);
+      key_scales[half] = scale_of(stage.scales[0][token], true);
+      value_scales[half] = scale_of(stage.scales[1][token], live[half]);
+    }
+    float scores[4] = {};
+    key_query.score(scores, stage.keys, key_scales, lane);
+    if (COMPACT) value_query.score(scores, stage.values, value_scales, lane);
+    if (TEAM > 1) {
+      memory[warp].scores[parity][lane] = {scores[0], scores[1], scores[2], scores[3]};
+      sync_threads(1 + team, TEAM * 32);
+      const float4 other = memory[warp ^ 1].scores[parity][lane];
+      scores[0] += other.x, scores[1] += other.y, scores[2] += other.z, scores[3] += other.w;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) scores[i] = live[i / 2] ? scores[i] * score_scale : NO_SCORE;
+    softmax.add(scores, stage.values, value_scales, lane);
+    __syncwarp();
+  }
+  const int first_output = slot * KV_HEADS * GROUP + first_head;
+  softmax.finish(memory, means + (long long)first_output * VALUE_DIM, log_sums + first_output, heads, warp, lane);
+}

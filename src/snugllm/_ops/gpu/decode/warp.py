@@ -1,0 +1,107 @@
+"""Shapes and launches warp.cu, the decode kernel for SM 8.0 and later."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import triton
+from torch import Tensor
+
+from snugllm._cache.layout import TOKEN_GRAIN, GroupLayout
+from snugllm._ops.gpu import nvrtc
+from snugllm._ops.gpu.card import LOG2_E, Card
+from snugllm._ops.gpu.decode.spans import Partials, Spans
+from snugllm._ops.interface import AttentionLayer
+
+_CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4")  # in the order of the kernel's enum
+_WARP_DIMS = 256  # the most of a head that one warp's registers hold
+_WARPS_PER_SM = 12  # leaves each thread 168 registers
+_RESERVED_PER_BLOCK = 1024  # shared memory that the driver takes
+
+
+@dataclass(frozen=True)
+class WarpShape:
+    """How a block is organised."""
+
+    teams: int
+    stages: int
+    waves: float = 1  # how many times over the spans should fill the card
+
+
+def _team(group: GroupLayout) -> int:
+    return triton.cdiv(group.value_dim, _WARP_DIMS)
+
+
+def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int:
+    """The size of the kernel's WarpMemory, times the warps of a block."""
+    team = _team(group)
+    pitches = (
+        triton.cdiv(group.format.code_bytes(dim // team), 32) * 32 + 16
+        for dim in (group.key_dim, group.value_dim)
+    )
+    ring = shape.stages * TOKEN_GRAIN * (sum(pitches) + 8)
+    means = min(query_group, 8) * (group.value_dim // team + 4) * 4
+    return shape.teams * team * (max(ring, means) + team * 512 + 64)
+
+
+def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: WarpShape) -> int:
+    per_block = _shared_bytes(group, query_group, shape) + _RESERVED_PER_BLOCK
+    return min(
+        (card.shared_memory + _RESERVED_PER_BLOCK) // per_block, _WARPS_PER_SM // (shape.teams * _team(group))
+    )
+
+
+def choose_shape(card: Card, group: GroupLayout, query_group: int) -> WarpShape:
+    """The widest and deepest block of which a multiprocessor still holds three."""
+    shapes = [WarpShape(warps // _team(group), stages) for warps, stages in ((4, 4), (4, 3), (4, 2), (2, 2))]
+    return next(
+        (shape for shape in shapes if _blocks_per_sm(card, group, query_group, shape) >= 3), shapes[-1]
+    )
+
+
+class WarpDecode:
+    """The CUDA kernel, compiled for one group and card."""
+
+    @staticmethod
+    def supports(card: Card, group: GroupLayout) -> bool:
+        team = _team(group)
+        whole_copies = all(
+            group.format.code_bytes(dim) % (16 * team) == 0 for dim in (group.key_dim, group.value_dim)
+        )
+        return card.capability >= 80 and group.format.code in _CODES and team <= 2 and whole_copies
+
+    def __init__(
+        self, card: Card, group: GroupLayout, query_group: int, shape: WarpShape | None = None
+    ) -> None:
+        shape = shape or choose_shape(card, group, query_group)
+        shared_bytes = _shared_bytes(group, query_group, shape)
+        blocks_per_sm = _blocks_per_sm(card, group, query_group, shape)
+        constants = {
+            "CODE_INDEX": _CODES.index(group.format.code),
+            "SCALED": int(group.format.scaled),
+            "KEY_DIM": group.key_dim,
+            "VALUE_DIM": group.value_dim,
+            "SLAB_TOKENS": group.slab_tokens,
+            "KV_HEADS": group.kv_heads,
+            "GROUP": query_group,
+            "TEAM": _team(group),
+            "TEAMS": shape.teams,
+            "STAGES": shape.stages,
+            "BLOCKS_PER_SM": blocks_per_sm,
+            "SHARED_BYTES": shared_bytes,
+        }
+        source = nvrtc.source_of([Path(__file__).with_name("warp.cu")], constants)
+        self._kernel = nvrtc.CudaKernel(
+            card, source, "attend_spans", shape.teams * _team(group) * 32, shared_bytes
+        )
+        self._blocks_per_span = group.kv_heads * triton.cdiv(query_group, 8)
+        self.target_spans = max(
+            1, int(shape.waves * blocks_per_sm * card.multiprocessors / self._blocks_per_span)
+        )
+
+    def __call__(self, layer: AttentionLayer, queries: Tensor, plan: Spans, partials: Partials) -> None:
+        cache = layer.cache
+        self._kernel(
+            len(plan.spans) * self._blocks_per_span, queries, plan.spans, *partials, cache.keys,
+            cache.key_scales, cache.table, cache.table.stride(0),
+            cache.keys.stride(0) * cache.keys.element_size(), layer.spec.score_scale * LOG2_E,
+        )  # fmt: skip

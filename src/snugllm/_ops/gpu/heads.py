@@ -1,0 +1,190 @@
+"""One kernel makes attention's inputs of raw projections: norm, rope, rotation, quantization and write."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.rotation import rotate
+from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
+from snugllm._ops.interface import AttentionLayer, Batch
+
+_TILE_ELEMENTS = 2048
+
+
+class Queries(NamedTuple):
+    """A batch's queries, normalised and turned."""
+
+    # [decode rows, heads, dims], in the basis of the stored codes. For a compact row: the turned dims,
+    # which meet the stored part of K, and then the others times K's norm weight, which meet V.
+    stored_basis: Tensor
+    plain: Tensor  # [other rows, heads, head dim]
+
+
+@triton.jit
+def _load_heads(heads, live, weight, eps, NORM: tl.constexpr, DIM: tl.constexpr):
+    """[heads, dims] in float32, normalised if asked, and the factor that did it."""
+    dims = tl.arange(0, padded(DIM))
+    x = tl.load(heads[:, None] + dims[None, :], mask=live[:, None] & (dims < DIM)[None, :], other=0.0).to(
+        tl.float32
+    )
+    factor = tl.full(live.shape, 1.0, tl.float32)
+    if NORM:
+        factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)
+        x *= factor[:, None]
+    if weight is not None:
+        x *= tl.load(weight + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
+    return x, factor
+
+
+@triton.jit
+def _turned(
+    heads, live, factor, weight, rope, WIDTH: tl.constexpr, UPPER: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
+):  # fmt: skip
+    """The dims that rope turns, and where they are: the pairs' first dims at 0, and their second at UPPER."""
+    dims = tl.arange(0, padded(WIDTH))
+    pair = tl.where(dims < UPPER, dims, dims - UPPER)
+    turns = pair < PAIRS
+    mask = live[:, None] & turns[None, :]
+    first = tl.load(heads[:, None] + pair[None, :], mask=mask, other=0.0).to(tl.float32)
+    second = tl.load(heads[:, None] + DISTANCE + pair[None, :], mask=mask, other=0.0).to(tl.float32)
+    cos, sin = (
+        tl.load(rope + pair, mask=turns, other=0.0),
+        tl.load(rope + PAIRS + pair, mask=turns, other=0.0),
+    )
+    of_first, of_second = tl.where(dims < UPPER, cos, sin), tl.where(dims < UPPER, -sin, cos)
+    if weight is not None:
+        of_first *= tl.load(weight + pair, mask=turns, other=0.0).to(tl.float32)
+        of_second *= tl.load(weight + DISTANCE + pair, mask=turns, other=0.0).to(tl.float32)
+    return (first * of_first[None, :] + second * of_second[None, :]) * factor[:, None], turns[None, :]
+
+
+@triton.jit
+def _store_heads(x, heads, live, WIDTH: tl.constexpr, ROTATE: tl.constexpr):
+    if ROTATE:
+        x = rotate(x, WIDTH)
+    dims = tl.arange(0, x.shape[1])
+    mask = live[:, None] & (dims < WIDTH)[None, :]
+    tl.store(heads[:, None] + dims[None, :], rounded(x, heads.dtype.element_ty), mask=mask)
+
+
+@triton.jit(do_not_specialize=["decode_rows"], do_not_specialize_on_alignment=["seats", "positions"])
+def _prepare_heads(
+    q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, seats, positions, decode_rows, stored_basis,
+    plain, eps, keys, values, key_scales, value_scales, table, table_stride, ROWS: tl.constexpr,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, Q_TILE: tl.constexpr, KV_TILE: tl.constexpr,
+    VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A program takes some query heads of one row, or some KV heads."""
+    DIM: tl.constexpr = ROWS.value_dim
+    COMPACT: tl.constexpr = ROWS.key_dim < DIM
+    Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    await_inputs(CHAINED)
+    rope += row * 2 * PAIRS
+    if tile < Q_TILES:
+        if q is not None:
+            head = tile * Q_TILE + tl.arange(0, Q_TILE)
+            live = head < Q_HEADS
+            source = q + row * q_stride + head * DIM
+            x, factor = _load_heads(source, live, query_norm, eps, query_norm is not None, DIM)
+            turned, turns = _turned(source, live, factor, query_norm, rope, DIM, DISTANCE, PAIRS, DISTANCE)
+            if row >= decode_rows:
+                target = plain + ((row - decode_rows) * Q_HEADS + head) * DIM
+                _store_heads(tl.where(turns, turned, x), target, live, DIM, False)
+            elif COMPACT:
+                target = stored_basis + (row * Q_HEADS + head) * (ROWS.key_dim + DIM)
+                dense, _ = _turned(
+                    source, live, factor, query_norm, rope, ROWS.key_dim, PAIRS, PAIRS, DISTANCE
+                )
+                _store_heads(dense, target, live, ROWS.key_dim, ROWS.rotated)
+                dims = tl.arange(0, padded(DIM))
+                weight = tl.load(key_norm + dims, mask=dims < DIM, other=0.0).to(tl.float32)
+                _store_heads(
+                    tl.where(turns, 0.0, x * weight[None, :]), target + ROWS.key_dim, live, DIM, ROWS.rotated
+                )
+            else:
+                target = stored_basis + (row * Q_HEADS + head) * DIM
+                _store_heads(tl.where(turns, turned, x), target, live, DIM, ROWS.rotated)
+    elif k is not None:
+        _write_heads(
+            k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps,
+            (tile - Q_TILES) * KV_TILE + tl.arange(0, KV_TILE), table + tl.load(seats + row) * table_stride,
+            tl.load(positions + row), keys, values, key_scales, value_scales, ROWS, KV_HEADS, VALUE_NORM,
+            PAIRS, DISTANCE,
+        )  # fmt: skip
+
+
+@triton.jit
+def _write_heads(
+    k, v, key_norm, rope, eps, head, seat_table, position, keys, values, key_scales, value_scales,
+    ROWS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
+):  # fmt: skip
+    DIM: tl.constexpr = ROWS.value_dim
+    live = head < KV_HEADS
+    slab, place = locate(seat_table, position, position >= 0, ROWS)
+    value, _ = _load_heads(v + head * DIM, live, None, eps, VALUE_NORM, DIM)
+    key, factor = _load_heads(k + head * DIM, live, key_norm, eps, key_norm is not None, DIM)
+    if ROWS.key_dim < DIM:
+        key, _ = _turned(k + head * DIM, live, factor, key_norm, rope, ROWS.key_dim, PAIRS, PAIRS, DISTANCE)
+    else:
+        turned, turns = _turned(k + head * DIM, live, factor, key_norm, rope, DIM, DISTANCE, PAIRS, DISTANCE)
+        key = tl.where(turns, turned, key)
+    write_side(key, keys, key_scales, slab, place, head, live, ROWS.key_dim, ROWS)
+    write_side(value, values, value_scales, slab, place, head, live, DIM, ROWS)
+
+
+def prepare_heads(
+    card: Card,
+    layer: AttentionLayer,
+    batch: Batch,
+    rope: Tensor,
+    q: Tensor | None,
+    kv: tuple[Tensor, Tensor] | None,
+) -> Queries:
+    """Write `kv` to the cache and prepare the queries. Either may be absent."""
+    spec, group = layer.spec, layer.cache.group
+    rows = len(batch.positions)
+    q_heads, kv_heads = (0 if q is None else spec.q_heads), (0 if kv is None else spec.kv_heads)
+    stored_dim = group.value_dim + group.key_dim * group.compact
+    dtype = operand_dtype(group)
+    queries = Queries(
+        rope.new_empty((batch.decode_rows, q_heads, stored_dim), dtype=dtype),
+        rope.new_empty((rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
+    )
+    most_heads = max(1, _TILE_ELEMENTS // triton.next_power_of_2(spec.head_dim))
+    q_tile, kv_tile = (
+        min(most_heads, triton.next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads)
+    )
+    k, v = kv or (None, None)
+    launch(
+        card, _prepare_heads, (rows, triton.cdiv(q_heads, q_tile) + triton.cdiv(kv_heads, kv_tile)), q, k, v,
+        0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
+        rope, batch.seats, batch.positions, batch.decode_rows, *queries, layer.eps,
+        **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile,
+        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _rope_table(positions, frequencies, table, amplitude, PAIRS: tl.constexpr, CHAINED: tl.constexpr):
+    row, pairs = tl.program_id(0), tl.arange(0, padded(PAIRS))
+    await_inputs(CHAINED)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(
+        frequencies + pairs, mask=pairs < PAIRS, other=0.0
+    )
+    tl.store(table + row * 2 * PAIRS + pairs, tl.cos(angles) * amplitude, mask=pairs < PAIRS)
+    tl.store(table + (row * 2 + 1) * PAIRS + pairs, tl.sin(angles) * amplitude, mask=pairs < PAIRS)
+
+
+def rope_table(card: Card, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    table = torch.empty((len(positions), 2, len(frequencies)), dtype=torch.float32, device=positions.device)
+    launch(card, _rope_table, (len(positions),), positions, frequencies, table, amplitude, len(frequencies))
+    return table

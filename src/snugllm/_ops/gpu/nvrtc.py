@@ -1,0 +1,116 @@
+"""Compiles CUDA C++ at run time with NVRTC, which PyTorch's CUDA builds bring along, and launches it."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+
+from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.launch import current_rehearsal
+
+Argument = Tensor | int | float | None
+
+
+def available() -> bool:
+    return (
+        importlib.util.find_spec("cuda") is not None and importlib.util.find_spec("cuda.bindings") is not None
+    )
+
+
+def source_of(files: Sequence[Path], constants: Mapping[str, int]) -> str:
+    """One translation unit: ptx.cuh, the constants that shape the kernel, and then the files."""
+    definitions = (f"constexpr int {name} = {int(value)};\n" for name, value in constants.items())
+    header = Path(__file__).with_name("ptx.cuh").read_text()
+    return "".join((header, *definitions, *(file.read_text() for file in files)))
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    status, *values = returned
+    if status.value:
+        raise RuntimeError(f"A CUDA call failed with {status.name}.")
+    return values[0] if values else None
+
+
+def compile_cubin(source: str, capability: int) -> bytes:
+    """Machine code for one card. It is kept in Triton's cache folder, beside the other kernels."""
+    from cuda.bindings import nvrtc
+
+    target = f"sm_{capability}{'a' if capability == 90 else ''}"
+    cache = get_cache_manager(
+        hashlib.sha256(f"{target} {nvrtc.nvrtcVersion()} {source}".encode()).hexdigest()
+    )
+    if path := cache.get_file("kernel.cubin"):
+        return Path(path).read_bytes()
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        options = [f"--gpu-architecture={target}".encode(), b"--std=c++17"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0].value:
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC could not compile a kernel for {target}:\n{log.decode()}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    cache.put(cubin, "kernel.cubin")
+    return cubin
+
+
+def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
+    """Tensors become pointers, None a null pointer, and numbers 32-bit values."""
+
+    def convert(argument: Argument) -> Any:
+        if isinstance(argument, float):
+            return ctypes.c_float(argument)
+        if isinstance(argument, int):
+            return ctypes.c_int32(argument)
+        return ctypes.c_void_p(None if argument is None else argument.data_ptr())
+
+    return [convert(argument) for argument in arguments]
+
+
+@functools.cache
+def _load(source: str, name: str, capability: int, shared_bytes: int) -> Any:
+    from cuda.bindings import driver
+
+    module = _checked(driver.cuModuleLoadData(compile_cubin(source, capability)))
+    function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+class CudaKernel:
+    """One kernel, compiled when first needed. Like ours in Triton, it must call `await_inputs`."""
+
+    def __init__(self, card: Card, source: str, name: str, threads: int, shared_bytes: int) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self.compile = functools.partial(compile_cubin, source, card.capability)
+        self._function = functools.partial(_load, source, name, card.capability, shared_bytes)
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+        if card.chains_kernels:
+            chained = driver.CUlaunchAttribute()
+            chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            chained.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [chained], 1
+
+    def __call__(self, blocks: int, *arguments: Argument) -> None:
+        if (rehearsal := current_rehearsal.get()) is not None:
+            rehearsal.build(self.compile)
+            return
+        values = c_arguments(arguments)
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        self._config.gridDimX = blocks
+        self._config.hStream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        _checked(self._driver.cuLaunchKernelEx(self._config, self._function(), ctypes.addressof(pointers), 0))

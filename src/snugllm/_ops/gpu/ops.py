@@ -1,0 +1,70 @@
+"""The `Ops` protocol on a GPU. Products of several rows by a dense matrix are left to cuBLAS."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugllm._ops.gpu import heads, norms, nvrtc
+from snugllm._ops.gpu.activation import gated_product
+from snugllm._ops.gpu.attention import Attention
+from snugllm._ops.gpu.card import INTERPRETED, Card
+from snugllm._ops.gpu.experts import run_experts
+from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
+from snugllm._ops.gpu.routing import route
+from snugllm._ops.interface import AttentionLayer, Batch, Experts
+from snugllm._spec.model import Activation
+
+
+class TritonOps:
+    """Takes 16-bit activations. `cuda` allows the CUDA C++ kernels: by default, if NVRTC is installed."""
+
+    def __init__(self, card: Card, cuda: bool | None = None) -> None:
+        self._card = card
+        self._cuda = not INTERPRETED and nvrtc.available() if cuda is None else cuda
+        self._attention: dict[object, Attention] = {}
+        self.norm = partial(norms.norm, card)
+        self.add_norm = partial(norms.add_norm, card)
+        self.rope_table = partial(heads.rope_table, card)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None and _is_vector(x):
+            return matvec(self._card, x, weight)
+        return functional.linear(x, weight, bias)
+
+    def gated_linear(
+        self, x: Tensor, gate_up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Tensor:
+        if bias is None and _is_vector(x):
+            return matvec(self._card, x, gate_up, activation)
+        gate, up = functional.linear(x, gate_up, bias).chunk(2, dim=1)
+        return gated_product(self._card, gate, up, activation)
+
+    def gate(self, x: Tensor, weight: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+        if _is_vector(x):
+            return matvec(self._card, x, weight, activation, factors=gated)
+        return gated_product(self._card, functional.linear(x, weight), gated, activation)
+
+    def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
+        routes = route(self._card, self.linear(router_input, experts.router), experts)
+        return run_experts(self._card, x, routes, experts, activation)
+
+    def store(self, layer: AttentionLayer, batch: Batch, rope: Tensor, k: Tensor, v: Tensor) -> None:
+        heads.prepare_heads(self._card, layer, batch, rope, None, (k, v))
+
+    def attend(
+        self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        queries = heads.prepare_heads(self._card, layer, batch, rope, q, kv)
+        return self.attention(layer, q.dtype)(layer, batch, queries)
+
+    def attention(self, layer: AttentionLayer, dtype: torch.dtype) -> Attention:
+        key = layer.cache.group, layer.spec.q_heads, layer.spec.score_scale, dtype
+        if (attention := self._attention.get(key)) is None:
+            attention = self._attention[key] = Attention(self._card, layer, dtype, self._cuda)
+        return attention
+
+
+def _is_vector(x: Tensor) -> bool:
+    return len(x) == 1 and x.shape[1] <= MAX_INPUTS

@@ -1,0 +1,80 @@
+// Hopper's asynchronous hardware: bulk copies, the barriers that they signal, and warpgroup matrix products.
+
+struct Barrier {
+  unsigned long long state;
+
+  __device__ __forceinline__ void expect_threads(int count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(count) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive_if(bool chosen) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 :: "r"(shared_address(this)), "r"(int(chosen)) : "memory");
+  }
+
+  // Returns once the phase with this parity is complete. A new barrier has just completed an odd one.
+  __device__ __forceinline__ void wait(int parity) {
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni again;}"
+                 :: "r"(shared_address(this)), "r"(parity) : "memory");
+  }
+
+  // Start a copy to shared memory, which counts as one arrival when it lands.
+  __device__ __forceinline__ void copy(char* target, const char* source, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(this)) : "memory");
+  }
+};
+
+// Makes ordinary writes to shared memory visible to the asynchronous hardware.
+DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// A 64 x 64 result. Warp w holds rows 16w to 16w + 15, as eight of `mma`'s results side by side.
+using Product = float[32];
+
+// Keeps the compiler from moving a use of the result above the wait for it.
+DEVICE void pin(Product& c) {
+#pragma unroll
+  for (int i = 0; i < 32; i++) asm volatile("" : "+f"(c[i]) :: "memory");
+}
+
+// Keeps the compiler from hoisting all that follows from `x` out of a loop, and into scarce registers.
+DEVICE unsigned opaque(unsigned x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// Describes swizzled rows of 128 bytes. `units` is their shared address, divided by 16.
+DEVICE unsigned long long descriptor(unsigned units) { return 1ull << 62 | 64ull << 32 | units; }
+
+#define EIGHT(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
+#define WGMMA(type, accumulate, operands, ...)                                                                      \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulate ", 0;\n"                                                 \
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, %8, " \
+               "%9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "     \
+               "%28, %29, %30, %31}, " operands ";}"                                                                \
+               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : __VA_ARGS__)
+
+// c (+)= a[64 x 16] b[64 x 16]^T, with both in shared memory.
+template <bool BFLOAT> DEVICE void product_by_rows(Product& c, unsigned a, unsigned b, bool accumulate) {
+#define BY_ROWS(type) WGMMA(type, "%34", "%32, %33, p, 1, 1, 0, 0", "l"(descriptor(a)), "l"(descriptor(b)), "r"(int(accumulate)))
+  if (BFLOAT) BY_ROWS("bf16"); else BY_ROWS("f16");
+}
+
+// c += a[64 x 16] b[16 x 64], with `a` in registers as for `mma`.
+template <bool BFLOAT> DEVICE void product_by_columns(Product& c, const unsigned (&a)[4], unsigned b) {
+#define BY_COLUMNS(type) \
+  WGMMA(type, "1", "{%32, %33, %34, %35}, %36, p, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)))
+  if (BFLOAT) BY_COLUMNS("bf16"); else BY_COLUMNS("f16");
+}

@@ -1,0 +1,92 @@
+"""Unpacks contexts into 16-bit scratch memory, laid out as the tensor cores want to find it.
+
+    [kv head][tile][key panels | value panels][token][64 dims]
+
+Within a token's 128 bytes, each 16-byte unit is at its index XOR the token's. That is Hopper's 128-byte
+swizzle, so a panel reaches shared memory in one plain bulk copy. Keys are whole, and no row is rotated.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.prefill import passes
+from snugllm._ops.gpu.rows import cache_arguments, locate, read_side
+from snugllm._ops.interface import AttentionLayer
+
+TILE = tl.constexpr(passes.TILE)
+PANEL_DIMS = tl.constexpr(64)
+_PROGRAM_ELEMENTS = 4096
+
+
+class DevicePass(NamedTuple):
+    """A `Pass` whose tables are on the device."""
+
+    heads: range
+    tiles: Tensor
+    items: Tensor
+
+
+@triton.constexpr_function
+def tile_elements(head_dim):
+    return 2 * triton.cdiv(head_dim, PANEL_DIMS.value) * PANEL_DIMS.value * TILE.value
+
+
+@triton.jit
+def offsets_in_tile(tokens, dims):
+    """Where keys lie, for a column of tokens and a row of dims in runs of 8. Values lie half a tile on."""
+    units = (dims % PANEL_DIMS // 8) ^ (tokens % 8)
+    offsets = dims // PANEL_DIMS * (TILE * PANEL_DIMS) + tokens * PANEL_DIMS + units * 8 + dims % 8
+    return tl.max_contiguous(tl.multiple_of(offsets, [1, 8]), [1, 8])
+
+
+@triton.jit(do_not_specialize=["first_head"])
+def _unpack(
+    tiles, scratch, key_norm, first_head, keys, values, key_scales, value_scales, table, table_stride,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    DIM: tl.constexpr = ROWS.value_dim
+    PER_TILE: tl.constexpr = TILE // TOKENS
+    tile, head = tl.program_id(0) // PER_TILE, first_head + tl.program_id(1)
+    tokens = tl.program_id(0) % PER_TILE * TOKENS + tl.arange(0, TOKENS)
+    scratch += (tl.program_id(1) * (tl.num_programs(0) // PER_TILE) + tile).to(tl.int64) * tile_elements(DIM)
+    await_inputs(CHAINED)
+    positions = tl.load(tiles + 4 * tile + 1) + tokens
+    live = positions < tl.load(tiles + 4 * tile + 2)
+    slabs, places = locate(table + tl.load(tiles + 4 * tile) * table_stride, positions, live, ROWS)
+    key = read_side(keys, key_scales, slabs, places, head, live, ROWS.key_dim, ROWS)
+    value = read_side(values, value_scales, slabs, places, head, live, DIM, ROWS)
+
+    dims = tl.arange(0, padded(DIM))[None, :]
+    dtype: tl.constexpr = scratch.dtype.element_ty
+    target = scratch + offsets_in_tile(tokens[:, None], dims)
+    tl.store(target + tile_elements(DIM) // 2, rounded(value, dtype), mask=dims < DIM)
+    if ROWS.key_dim < DIM:
+        weight = tl.load(key_norm + dims, mask=dims < DIM, other=0.0).to(tl.float32)
+        still = (dims < DIM) & (dims >= PAIRS) & ((dims < DISTANCE) | (dims >= DISTANCE + PAIRS))
+        tl.store(target, rounded(value * weight, dtype), mask=still)
+        stored = tl.arange(0, padded(ROWS.key_dim))[None, :]
+        turned = stored // PAIRS * DISTANCE + stored % PAIRS
+        tl.store(
+            scratch + offsets_in_tile(tokens[:, None], turned),
+            rounded(key, dtype),
+            mask=stored < ROWS.key_dim,
+        )
+    else:
+        tl.store(target, rounded(key, dtype), mask=dims < DIM)
+
+
+def unpack(card: Card, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
+    """Tokens past a context's end become zeros."""
+    spec = layer.spec
+    tokens = min(_PROGRAM_ELEMENTS // triton.next_power_of_2(spec.head_dim), passes.TILE)
+    launch(
+        card, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
+        layer.key_norm, work.heads.start, **cache_arguments(layer.cache), TOKENS=tokens,
+        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance,
+    )  # fmt: skip

@@ -1,0 +1,83 @@
+// The few PTX instructions that the CUDA kernels are made of. NVRTC needs no other header.
+//
+// In an 8 x 8 matrix of 16-bit words, lane l holds words 2 * (l % 4) and 2 * (l % 4) + 1 of row l / 4.
+
+#define DEVICE static __device__ __forceinline__
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// Start copying 16 bytes to shared memory. Where `real` is false, zeros arrive and nothing is read.
+DEVICE void copy_async(char* target, const char* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+// Load four 8 x 8 matrices. Lane l names row l % 8 of matrix l / 8.
+template <bool TRANSPOSED> DEVICE void load_matrices(unsigned (&m)[4], const char* row) {
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
+}
+
+DEVICE unsigned transpose(unsigned matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// c[16 x 8] += a[16 x 16] b[16 x 8]. The quarters of `a` go down and then across; `b` is held transposed.
+template <bool BFLOAT> DEVICE void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+#define MMA(type)                                                                      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "          \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if (BFLOAT) MMA("bf16"); else MMA("f16");
+#undef MMA
+}
+
+template <bool BFLOAT> DEVICE unsigned pack(float low, float high) {
+  unsigned pair;
+  if (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define NATIVE_FP8
+// The two e4m3 codes in the low half of `codes`, as two float16.
+DEVICE unsigned widen_e4m3(unsigned codes) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"((unsigned short)codes));
+  return codes;
+}
+#endif
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+
+// See `await_inputs` in launch.py.
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -1,0 +1,88 @@
+"""Chooses each row's experts, and lists each expert's rows. A *pair* is one row with one of its experts."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm._ops.gpu.card import Card, padded
+from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.interface import Experts
+
+_SCAN_ROWS = 512
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # int32 [rows, experts per row]
+    shares: Tensor  # float32, of the same shape
+
+
+class Rosters(NamedTuple):
+    pairs: Tensor  # int32 [experts, rows]: indices into the flattened `Routes`
+    counts: Tensor  # int32 [experts]: how many of them are real
+
+
+@triton.jit
+def _route(
+    logits, scales, chosen, shares, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, CHAINED: tl.constexpr
+):
+    row, experts = tl.program_id(0), tl.arange(0, padded(EXPERTS))
+    scale = tl.load(scales + experts, mask=experts < EXPERTS, other=0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    scores = tl.load(logits + row * EXPERTS + experts, mask=experts < EXPERTS, other=0.0).to(tl.float32)
+    # The logits had 16 bits, which leaves room for the expert's index. So no two keys tie, even for NaN.
+    bits = scores.to(tl.int32, bitcast=True)
+    keys = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) & -4096 | 4095 - experts
+    keys = tl.where(experts < EXPERTS, keys, -(2**31))
+    ranks = tl.full(experts.shape, PER_ROW, tl.int32)
+    for rank in tl.static_range(PER_ROW):
+        best = keys == tl.max(keys)
+        ranks, keys = tl.where(best, rank, ranks), tl.where(best, -(2**31), keys)
+    taken = ranks < PER_ROW
+    weights = tl.where(taken, tl.exp(scores - tl.max(tl.where(taken, scores, -float("inf")))), 0.0)
+    tl.store(chosen + row * PER_ROW + ranks, experts, mask=taken)
+    tl.store(shares + row * PER_ROW + ranks, weights / tl.sum(weights) * scale, mask=taken)
+
+
+def route(card: Card, logits: Tensor, experts: Experts) -> Routes:
+    shape = (len(logits), experts.per_token)
+    routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
+    launch(
+        card,
+        _route,
+        shape[:1],
+        logits,
+        experts.scales,
+        *routes,
+        logits.shape[1],
+        experts.per_token,
+        num_warps=1,
+    )
+    return routes
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _list_pairs(
+    chosen, pairs, counts, rows, PER_ROW: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    expert, ranks = tl.program_id(0), tl.arange(0, padded(PER_ROW))[None, :]
+    await_inputs(CHAINED)
+    count = 0
+    for first in range(0, rows, BLOCK):
+        block = first + tl.arange(0, BLOCK)[:, None]
+        cells = block * PER_ROW + ranks
+        mine = tl.load(chosen + cells, mask=(block < rows) & (ranks < PER_ROW), other=-1) == expert
+        pair = tl.max(tl.where(mine, cells, -1), 1)
+        found = (pair >= 0).to(tl.int32)
+        tl.store(pairs + expert * rows + count + tl.cumsum(found) - 1, pair, mask=pair >= 0)
+        count += tl.sum(found)
+    tl.store(counts + expert, count)
+
+
+def list_pairs(card: Card, routes: Routes, experts: int) -> Rosters:
+    rows, per_row = routes.chosen.shape
+    rosters = Rosters(routes.chosen.new_empty((experts, rows)), routes.chosen.new_empty(experts))
+    launch(card, _list_pairs, (experts,), routes.chosen, *rosters, rows, per_row, _SCAN_ROWS, num_warps=8)
+    return rosters

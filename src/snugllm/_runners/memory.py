@@ -1,0 +1,75 @@
+"""Measures how much of a GPU is left for the cache, by running the heaviest step that the limits allow."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from snugllm._cache.capacity import format_bytes
+from snugllm._runners.protocol import RunnerSetup
+from snugllm._step import Arrival, PromptScoring, Sampling, Step
+
+logger = logging.getLogger(__name__)
+
+_TOP_LOGPROBS = 20
+_MARGIN = 2**28  # for fragmentation, and for library kernels that load on first use
+_GATHERED_BYTES = 12  # the reference attention holds about three float32 copies of a context
+
+
+def free_bytes() -> int:
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def measure_cache_bytes(setup: RunnerSetup, free_at_start: int, run: Callable[[Step], object]) -> int:
+    """Call this with everything but the cache in place. `gpu_memory_utilization` limits this engine alone."""
+    torch.cuda.reset_peak_memory_stats()
+    for step in heaviest_steps(setup):
+        run(step)
+    transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + _MARGIN
+    if setup.backend == "TORCH_SDPA":
+        widest = max(2 * layer.kv_heads * layer.head_dim for layer in setup.spec.layers)
+        transient += setup.max_model_len * widest * _GATHERED_BYTES
+    free, total = free_bytes(), torch.cuda.mem_get_info()[1]
+    resident = max(free_at_start - free, 0)
+    allowed = int(total * setup.gpu_memory_utilization) - resident
+    logger.info(
+        "Weights and graphs take %s of the GPU's %s, and the heaviest step needs %s more.",
+        *map(format_bytes, (resident, total, transient)),
+    )
+    if free < allowed:
+        logger.warning(
+            "Only %s of the GPU was free, less than gpu_memory_utilization asks for. "
+            "The cache takes what is left.",
+            format_bytes(free_at_start),
+        )
+    return min(allowed, free) - transient
+
+
+def heaviest_steps(setup: RunnerSetup) -> list[Step]:
+    """Every token and seat is in use, and the longest prompt is scored: once for each way to sample."""
+    seats = min(setup.max_num_seqs, setup.max_num_batched_tokens)
+    spare_tokens = setup.max_num_batched_tokens - seats
+    longest = max(setup.max_model_len - 1, 1)
+    counts = 1 + (spare_tokens - np.arange(seats)[::-1] * (longest - 1)).clip(0, longest - 1)
+    token_ids = np.arange(counts.sum(), dtype=np.int32) % setup.spec.vocab_size
+    ways = (
+        Sampling(temperature=1, top_k=256, top_p=0.9),
+        Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=_TOP_LOGPROBS),
+    )
+    return [
+        Step(
+            seats=np.arange(seats, dtype=np.int32),
+            starts=np.zeros(seats, np.int32),
+            counts=counts.astype(np.int32),
+            samples=np.ones(seats, np.bool_),
+            token_ids=token_ids,
+            table_updates=np.zeros((0, 4), np.int32),
+            slab_copies=np.zeros((0, 2), np.int32),
+            arrivals=tuple(Arrival(seat, sampling, token_ids[:1], 1) for seat in range(seats)),
+            scorings=(PromptScoring(seats - 1, token_ids[: counts[-1]], _TOP_LOGPROBS),),
+        )
+        for sampling in ways
+    ]

@@ -1,0 +1,34 @@
+"""Compiles every kernel at start-up, so that no request waits for one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from snugllm._models.load import Model
+from snugllm._ops.gpu.launch import rehearsing
+from snugllm._ops.interface import Chunk, LayerCache
+from snugllm._runners.forward import Forward
+from snugllm._runners.protocol import RunnerSetup
+from snugllm._runners.rows import MAX_DECODE_CHUNK, Rows
+from snugllm._step import Ints
+
+
+def compile_kernels(
+    model: Model, forward: Forward, caches: tuple[LayerCache, ...], setup: RunnerSetup
+) -> None:
+    with rehearsing():
+        for rows, wanted in passes_of_every_kind(setup):
+            forward.load(rows)
+            model.logits(forward.run(rows, caches, wanted)[:1])
+
+
+def passes_of_every_kind(setup: RunnerSetup) -> Iterator[tuple[Rows, Ints | None]]:
+    """A kernel's variant follows the number of rows, and serves at least a doubling of it."""
+    spare_seat, most = setup.max_num_seqs, setup.max_num_batched_tokens
+    for count in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
+        rows = Rows.padding(count, spare_seat)
+        if count <= setup.max_num_seqs * MAX_DECODE_CHUNK:
+            yield rows, None
+        if count > MAX_DECODE_CHUNK:
+            yield replace(rows, chunks=(Chunk(spare_seat, 0, 0, 1),)), np.zeros(1, np.int32)

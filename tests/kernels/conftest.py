@@ -1,0 +1,22 @@
+"""Kernel tests run for real where there is a GPU, and in Triton's interpreter elsewhere."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.ops import TritonOps
+
+HAS_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)] if HAS_GPU else ["interpreter"])
+def card(request):
+    """The interpreter gets a small card, so that a few programs fill it."""
+    return Card.of(torch.device("cuda")) if HAS_GPU else Card(multiprocessors=3)
+
+
+@pytest.fixture
+def ops(card):
+    return TritonOps(card)

@@ -1,0 +1,70 @@
+"""Attention kernels against float64 arithmetic on the same stored codes."""
+
+import itertools
+import shutil
+
+import pytest
+import torch
+from support.cuda_emulator import EmulatedKernel
+from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
+
+from snugllm._ops.gpu import attention, nvrtc
+from snugllm._ops.gpu.ops import TritonOps
+
+FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
+RARER_FORMATS = ["float16", "fp8_e4m3", "fp8_e5m2"]
+LAYERS = {
+    "64": layer_spec(64, q_heads=9, kv_heads=3),
+    "80 half turned": layer_spec(80, q_heads=2, kv_heads=1, pairs=20),
+    "96": layer_spec(96, q_heads=2, kv_heads=2, window=47),
+    "128 group of 12": layer_spec(128, q_heads=12, kv_heads=1),
+    "192": layer_spec(192, q_heads=2, kv_heads=1),
+    "256 sliding": layer_spec(256, window=70),
+    "512": layer_spec(512, q_heads=2, kv_heads=1, pairs=64),
+    "512 compact": layer_spec(512, q_heads=8, kv_heads=1, k_eq_v=True),
+    "32": layer_spec(32),
+}
+# Decode rows, then chunks: fresh and continued, on and off every border.
+SPANS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 19), (5, 77, 67)]
+LONG_SPANS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (5, 3001, 1300)]
+
+if DEVICE == "cuda":
+    CASES = [*itertools.product(LAYERS, FORMATS), *itertools.product(["96", "512 compact"], RARER_FORMATS)]
+else:  # every layer and every format once, and Gemma's own layers in both integer formats
+    CASES = [*zip(LAYERS, itertools.cycle([*FORMATS[::-1], *RARER_FORMATS]))]
+    CASES = sorted(
+        {*CASES, *itertools.product(["256 sliding", "512 compact"], FORMATS[1:3]), ("96", FORMATS[2])}
+    )
+
+
+@pytest.fixture(params=["triton", "cuda"])
+def ops(request, card, monkeypatch):
+    if request.param == "cuda" and DEVICE == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("emulating the CUDA kernels needs g++")
+        monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
+    return TritonOps(card, cuda=request.param == "cuda")
+
+
+@pytest.mark.parametrize(("layer", "fmt"), CASES)
+def test_ragged_batches_match_float64(ops, layer, fmt):
+    dtype = torch.float16 if fmt == "float16" else torch.bfloat16
+    for spans in [SPANS, LONG_SPANS] if DEVICE == "cuda" else [SPANS]:
+        length = max(start + count for _, start, count in spans)
+        rig = Rig(LAYERS[layer], fmt, len(spans), length, dtype, norms=layer != "64")
+        errors = rig.attention_errors(ops, spans)
+        assert all(error < BOUND for error in errors), errors
+
+
+def test_contexts_that_overflow_the_scratch_take_several_passes(ops, monkeypatch):
+    monkeypatch.setattr(attention, "SCRATCH_BYTES", 1)
+    rig = Rig(LAYERS["64"], "int8_per_token_head", 4, 256, norms=False)
+    errors = rig.attention_errors(ops, [(0, 0, 9), (1, 3, 12), (2, 100, 20), (3, 230, 26)])
+    assert all(error < BOUND for error in errors), errors
+
+
+def test_scores_that_grow_steeply_do_not_overflow(ops):
+    rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
+    rig.layer.query_norm.mul_(12)
+    errors = rig.attention_errors(ops, [(0, 150, 1), (1, 100, 40)])
+    assert all(error < BOUND for error in errors), errors

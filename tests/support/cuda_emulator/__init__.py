@@ -1,0 +1,40 @@
+"""Runs the CUDA C++ kernels on the CPU, by compiling them against device.h in place of their PTX headers."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from snugllm._ops.gpu import nvrtc
+
+HEADER = Path(__file__).with_name("device.h")
+
+
+@functools.cache
+def _build(source, name):
+    for header in Path(nvrtc.__file__).parent.rglob("*.cuh"):
+        source = source.replace(header.read_text(), "")
+    entry = f'extern "C" int run(int b, int t, void** values) {{ return run_grid({name}, b, t, values); }}'
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        text = HEADER.read_text() + re.sub(r"#pragma unroll.*", "", source) + entry
+        flags = ["-x", "c++", "-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-shared", "-fPIC"]
+        subprocess.run(["g++", *flags, "-", "-o", library], input=text.encode(), check=True)
+        return ctypes.CDLL(library)
+
+
+class EmulatedKernel:
+    """Stands in for `nvrtc.CudaKernel`."""
+
+    def __init__(self, card, source, name, threads, shared_bytes):
+        assert shared_bytes <= card.shared_memory
+        self.source, self.name, self.threads = source, name, threads
+
+    def __call__(self, blocks, *arguments):
+        values = nvrtc.c_arguments(arguments)
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        assert _build(self.source, self.name).run(blocks, self.threads, pointers) == 0, (
+            "the threads deadlocked"
+        )

@@ -1,0 +1,90 @@
+"""One attention layer on a shuffled pool, driven through the kernels and through the float64 reference."""
+
+import numpy as np
+import torch
+
+from snugllm._cache.formats import FORMATS
+from snugllm._cache.layout import plan_layout
+from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.reference import ReferenceOps
+from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BOUND = 5e-3
+
+
+def relative_error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def layer_spec(head_dim, q_heads=4, kv_heads=2, window=None, k_eq_v=False, pairs=None):
+    pairs = pairs or (head_dim // 8 if k_eq_v else head_dim // 2)
+    rope = RopeSpec(
+        tuple(10000 ** (-pair / pairs) for pair in range(pairs)), head_dim // 2 if k_eq_v else pairs
+    )
+    return LayerSpec(q_heads, kv_heads, head_dim, rope, head_dim**-0.5, 8, window, k_eq_v)
+
+
+class Rig:
+    """The second layer of two. The pool starts as NaN, so any read of an unwritten row shows."""
+
+    def __init__(self, spec, fmt, seats, length, dtype=torch.bfloat16, norms=True, compact=True):
+        torch.manual_seed(0)
+        model = ModelSpec("gemma4", (spec,) * 2, 8, 8, length, 1e-6, "silu", True, "bfloat16")
+        self.layout = plan_layout(model, FORMATS[fmt], compact)
+        columns = self.layout.groups[0].slabs_for(length)
+        self.pool = torch.full(
+            (seats * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8, device=DEVICE
+        )
+        table = (torch.randperm(seats * columns, device=DEVICE) + 1).int().view(seats, columns)
+        weights = (torch.rand(2, spec.head_dim, device=DEVICE) + 0.5).to(dtype) if norms else (None, None)
+        self.layer = AttentionLayer(
+            spec, LayerCache.of(self.pool, self.layout, 1, table), 1e-6, *weights, norms
+        )
+        self.spec, self.dtype = spec, dtype
+
+    def batch(self, spans):
+        """From (seat, start, length) spans. Those of one token must come first."""
+        seats = np.concatenate([np.full(length, seat, np.int32) for seat, _, length in spans])
+        positions = np.concatenate(
+            [np.arange(start, start + length, dtype=np.int32) for _, start, length in spans]
+        )
+        first_rows = np.cumsum([0] + [length for *_, length in spans]).tolist()
+        chunks = tuple(
+            Chunk(seat, row, start, n)
+            for (seat, start, n), row in zip(spans, first_rows, strict=False)
+            if n > 1
+        )
+        on_device = (torch.from_numpy(column).to(DEVICE) for column in (seats, positions))
+        return Batch(*on_device, len(spans) - len(chunks), chunks, seats, positions)
+
+    def projections(self, batch):
+        """Strided views of one product, as a model makes them. K and V lie off centre, as real ones do."""
+        widths = [
+            heads * self.spec.head_dim
+            for heads in (self.spec.q_heads, self.spec.kv_heads, self.spec.kv_heads)
+        ]
+        q, k, v = (
+            (torch.randn(len(batch.seats), sum(widths), device=DEVICE) + 0.25).to(self.dtype).split(widths, 1)
+        )
+        return q, (k, k if self.spec.k_eq_v else v)
+
+    def rope(self, ops, batch):
+        return ops.rope_table(batch.positions, torch.tensor(self.spec.rope.frequencies, device=DEVICE), 1.0)
+
+    def fill(self, spans):
+        """Write history with the reference ops."""
+        ops, batch = ReferenceOps(), self.batch(spans)
+        ops.store(self.layer, batch, self.rope(ops, batch), *self.projections(batch)[1])
+
+    def attention_errors(self, ops, spans):
+        """Each span's error against float64 attention over the codes that the kernels stored."""
+        self.fill([(seat, 0, start) for seat, start, _ in spans if start])
+        batch, oracle = self.batch(spans), ReferenceOps()
+        q, kv = self.projections(batch)
+        found = ops.attend(self.layer, batch, self.rope(ops, batch), q, kv)
+        expected = oracle.attend(self.layer, batch, self.rope(oracle, batch), q.double(), None)
+        lengths = [length for *_, length in spans]
+        return [
+            relative_error(*pair) for pair in zip(found.split(lengths), expected.split(lengths), strict=True)
+        ]

@@ -1,0 +1,22 @@
+"""Compiles kernels for a GPU that is not there, in place of launching them. Needs TRITON_INTERPRET unset."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from snugllm._ops.gpu.launch import rehearsing
+
+
+@contextmanager
+def compiling_for(card):
+    """Yields a Rehearsal, which on exit holds the compiled form of every kernel that was launched inside."""
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: card.capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+    )
+    with mock.patch.object(driver, "_active", absent_gpu), rehearsing(load=False) as rehearsal:
+        yield rehearsal
