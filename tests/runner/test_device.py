@@ -97,3 +97,12 @@ def test_what_cannot_run_is_refused_in_one_line(choose, gpu, options, cause):
     with pytest.raises(ConfigError, match=cause) as refusal:
         choose(gpu, **options)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("limit", "dtype"), [("max\n", "float32"), ("100000\n", "bfloat16")])
+def test_a_cpu_runs_in_float32_only_if_its_container_has_the_memory(
+    choose, monkeypatch, tmp_path, limit, dtype
+):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr(device, "_CONTAINER_MEMORY_LIMIT", tmp_path / "memory.max")
+    assert choose(None).dtype == dtype

@@ -1,6 +1,7 @@
 """Turns options into a RunnerSetup. Whatever can be refused without weights is refused here."""
 
 import logging
+import os
 from dataclasses import replace
 
 from snugllm import _hub
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 CPU_POOL_BYTES = 2**30
 _CPU_LEAST_LENGTH = 4096  # the default pool grows until it holds a request this long
 _SHORTEST_REQUEST = 2
+_SPINS_BEFORE_SLEEP = 5000  # about 0.1 ms, which spans the gap between two of a layer's products
 
 
 def plan_setup(options: EngineOptions) -> RunnerSetup:
@@ -25,6 +27,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     spec = read_spec(folder, options.fixed_model_len)
     length = resolve_max_model_len(options, spec)
 
+    _shorten_thread_spinning()
     # This imports torch, which the checks above need not wait for.
     from snugllm._runners.device import choose_platform
 
@@ -82,6 +85,15 @@ def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: 
         raise ConfigError(f"{shortfall} Lower max_model_len to {longest}, {remedy}.")
     logger.warning("%s So max_model_len is %d. For more, %s.", shortfall, longest, remedy)
     return longest
+
+
+def _shorten_thread_spinning() -> None:
+    """torch's idle threads spin for milliseconds, which starves its busy ones wherever cores are shared.
+
+    OpenMP reads this when torch is first imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS_BEFORE_SLEEP))
 
 
 def _cpu_budget(layout: CacheLayout, length: int, chunk: int) -> int:

@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -26,6 +27,7 @@ _VLLM_BACKENDS = frozenset({
 _BFLOAT16_CAPABILITY = (8, 0)
 _CPU_BYTES_PER_PARAMETER = 6  # float32, and the packed 16-bit copy that the CPU's matmul reads
 _CPU_MEMORY_SHARE = 0.75
+_CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,17 @@ def _gpu_dtype(spec: ModelSpec) -> str:
 
 def _cpu_dtype(spec: ModelSpec) -> str:
     """Most CPUs have no 16-bit arithmetic, so float32 is both the fastest and the most exact, if it fits."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= memory * _CPU_MEMORY_SHARE:
+    if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= _host_memory() * _CPU_MEMORY_SHARE:
         return "float32"
     return "float16" if spec.checkpoint_dtype == "float16" else "bfloat16"
+
+
+def _host_memory() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(memory, int(_CONTAINER_MEMORY_LIMIT.read_text()))
+    except (OSError, ValueError):  # there is no container, or its limit is "max"
+        return memory
 
 
 def _choose_backend(requested: str | None, device: str, dtype: str) -> tuple[Backend, str]:
