@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fake_runner import NullRunner
+from support.paths import shared
 from support.simulation import Simulation
 
 from snugllm._cache.capacity import budget_for, capacity, longest_request
 from snugllm._cache.formats import FORMATS
 from snugllm._cache.layout import TOKEN_GRAIN, plan_layout
 from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
+from snugllm._spec.reader import read_spec
 
 BUDGET = int(15.18 * 2**30)
 LENGTH = 32768
@@ -47,6 +49,11 @@ def test_the_allocator_holds_as_many_26b_requests_as_the_plan_says(name, least):
     sim.audit()
     sim.drain()
     assert sim.scheduler.stats().preemptions == 0
+
+
+def test_the_26b_of_these_tests_has_the_published_ones_layout():
+    published = read_spec(shared("gemma4/configs/gemma-4-26B-A4B-it"))
+    assert all(plan_layout(published, fmt) == plan_layout(spec_26b(), fmt) for fmt in FORMATS.values())
 
 
 def test_the_figures_are_the_layouts_own():

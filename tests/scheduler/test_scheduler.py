@@ -143,3 +143,14 @@ def test_each_turn_of_a_long_chat_runs_only_its_new_tokens():
         sim.run(str(turn), prompt, 20)
         assert sum(len(step.token_ids) for step in sim.runner.steps) < 100 + 20 + 16
         assert all(len(step.table_updates) <= 2 for step in sim.runner.steps[1:])
+
+
+@pytest.mark.parametrize(("prompt", "output"), [(1024, 256), (128, 1024)])
+def test_a_pool_with_room_for_half_the_requests_does_not_thrash(prompt, output):
+    room = 15
+    slabs = room * LLAMA.slabs_per_request(prompt + output) + 1
+    sim = Simulation(LLAMA, slabs, 2048, seqs=32, tokens=8192, caching=False, runner=NullRunner())
+    for index in range(32):
+        sim.add(str(index), [index] * prompt, output)
+    sim.drain()
+    assert sim.scheduler.stats().preemptions <= 32 - room
