@@ -72,6 +72,13 @@ def test_matrix_products(ops, rows, inputs, outputs, activation):
     assert relative_error(*both(ops, "gate", x, weight, activation, gated)) < BOUND
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_row_maxima_keep_nan(ops, dtype):
+    x = draw(2, 35, 64, dtype=dtype)
+    x[0, 1, 7], x[1, 2] = float("nan"), -float("inf")
+    torch.testing.assert_close(ops.row_maxima(x), x.amax(-1), rtol=0, atol=0, equal_nan=True)
+
+
 def experts_of(count, hidden, width, per_token):
     gate_up, down = draw(count, 2 * width, hidden, scale=hidden**-0.5), draw(count, hidden, width, scale=0.1)
     return Experts(torch.eye(count, hidden, device=DEVICE).bfloat16(), draw(count), gate_up, down, per_token)

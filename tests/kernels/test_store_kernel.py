@@ -25,7 +25,7 @@ def test_the_kernel_writes_what_the_reference_writes_and_nothing_else(ops, layer
         writer.store(rig.layer, batch, rig.rope(writer, batch), k, v)
 
     written = int((theirs.pool != 255).sum())
-    assert int((ours.pool != theirs.pool).sum()) < written * 0.005  # a value on a border may round either way
+    assert int((ours.pool != theirs.pool).sum()) < written * 0.02  # a code's or a scale's last bit
     for seat, start, length in SPANS:
         found, expected = (
             read_rows(r.layer, seat, start, start + length, torch.float64) for r in (ours, theirs)

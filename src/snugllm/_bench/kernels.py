@@ -44,7 +44,7 @@ class Case:
     def visible_pairs(self) -> int:
         """Of a query token and a token that it attends to."""
         lengths = np.arange(self.context - self.new_tokens, self.context) + 1
-        return self.requests * int(lengths.clip(max=self.window).sum())
+        return self.requests * int(lengths.clip(max=self.window or self.context).sum())
 
 
 CASES = (

@@ -32,9 +32,9 @@ class LayerCache:
         fmt, tokens = group.format, group.slab_tokens
 
         def sides(plane: Tensor, key_bytes: int, dtype: torch.dtype) -> list[Tensor]:
-            heads = plane.unflatten(1, (len(group.layers), group.kv_heads, -1))[:, place]
+            heads = torch.unflatten(plane, 1, (len(group.layers), group.kv_heads, -1))[:, place]
             parts = heads.tensor_split([tokens * key_bytes], dim=-1)
-            return [part.view(dtype).unflatten(-1, (tokens, -1)) for part in parts]
+            return [torch.unflatten(part.view(dtype), -1, (tokens, -1)) for part in parts]
 
         codes_end = tokens * group.code_bytes_per_token
         keys, values = sides(
@@ -142,7 +142,10 @@ class Ops(Protocol):
         """
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        """Route each row and run its experts. Returns [rows, parts, hidden], whose parts sum to the result."""
+        """Route each row and run its experts. Returns [rows, parts, hidden]: parts that sum to the result."""
+
+    def row_maxima(self, x: Tensor) -> Tensor:
+        """The maximum of a contiguous tensor's last dim, a short power of two. A NaN wins."""
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cos and sin of each row's angles, as float32 [rows, 2, pairs]."""

@@ -34,9 +34,16 @@ class TorchRunner:
         dtype = getattr(torch, setup.dtype)
         budget = setup.kv_cache_memory_bytes
         free_at_start = free_bytes() if budget is None else 0
-        self.model = load_model(setup.spec, setup.weights, self._ops(), self._device, dtype, setup.seed)
+        self._ops = self._choose_ops()
+        self.model = load_model(setup.spec, setup.weights, self._ops, self._device, dtype, setup.seed)
         self.forward = Forward(self.model, setup)
-        self.sampler = Sampler(setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device)
+        self.sampler = Sampler(
+            setup.max_num_seqs,
+            setup.spec.vocab_size,
+            setup.spec.logit_cap,
+            self._device,
+            self._ops.row_maxima,
+        )
         self.graphs: Graphs | None = None
         if budget is None:
             budget = self._measure_cache_bytes(free_at_start)
@@ -79,11 +86,11 @@ class TorchRunner:
     def close(self) -> None:
         if hasattr(self, "pool"):
             self.graphs = None
-            del self.model, self.forward, self.sampler, self.pool
+            del self._ops, self.model, self.forward, self.sampler, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
 
-    def _ops(self) -> Ops:
+    def _choose_ops(self) -> Ops:
         if self._setup.backend == "TRITON_ATTN":
             from snugllm._ops.gpu.card import Card
             from snugllm._ops.gpu.ops import TritonOps
@@ -98,7 +105,7 @@ class TorchRunner:
         if setup.backend == "TRITON_ATTN":
             from snugllm._runners.warm_up import compile_kernels
 
-            compile_kernels(self.model, self.forward, self.pool.caches, setup)
+            compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
             if not setup.enforce_eager:
                 self.graphs = Graphs(self.forward, self.pool.caches, setup)
 

@@ -7,20 +7,23 @@ import numpy as np
 
 from snugllm._models.load import Model
 from snugllm._ops.gpu.launch import rehearsing
-from snugllm._ops.interface import Chunk, LayerCache
+from snugllm._ops.interface import Chunk, LayerCache, Ops
 from snugllm._runners.forward import Forward
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import MAX_DECODE_CHUNK, Rows
+from snugllm._runners.sampling.logits import best
 from snugllm._step import Ints
 
 
 def compile_kernels(
-    model: Model, forward: Forward, caches: tuple[LayerCache, ...], setup: RunnerSetup
+    ops: Ops, model: Model, forward: Forward, caches: tuple[LayerCache, ...], setup: RunnerSetup
 ) -> None:
     with rehearsing():
         for rows, wanted in passes_of_every_kind(setup):
             forward.load(rows)
-            model.logits(forward.run(rows, caches, wanted)[:1])
+            logits = model.logits(forward.run(rows, caches, wanted)[:1])
+        for sampled in logits, logits.float():
+            best(sampled, 1, ops.row_maxima)
 
 
 def passes_of_every_kind(setup: RunnerSetup) -> Iterator[tuple[Rows, Ints | None]]:

@@ -115,6 +115,7 @@ static void copy_async(char* target, const char* source, bool real) {
   memset(target, 255, 16);
   threads[current].copies.add([=] { real ? memcpy(target, source, 16) : memset(target, 0, 16); });
 }
+#define stream_async copy_async
 static void commit_copies() { threads[current].copies.commit(); }
 template <int PENDING> static void await_copies() { threads[current].copies.finish(PENDING); }
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -25,7 +26,7 @@ class Card:
     def of(device: torch.device) -> "Card":
         if device.type != "cuda":
             return Card()
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return Card(
             found.major * 10 + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
         )
@@ -62,6 +63,6 @@ def rounded(x, dtype: tl.constexpr, SATURATE: tl.constexpr = True):
 
 
 @triton.constexpr_function
-def padded(width):
+def padded(width, least=1):
     """Triton's tiles are powers of two."""
-    return triton.next_power_of_2(width)
+    return triton.next_power_of_2(max(width, least))

@@ -28,9 +28,9 @@ class Tile:
 
 # The most pairs per expert, on average, and the tiles of the first and second product for that load.
 _TILES = (
-    (12, Tile(16, 64, 128, 4, 4), Tile(16, 128, 64, 4, 4)),
+    (12, Tile(16, 64, 256, 4, 3), Tile(16, 64, 128, 4, 4)),
     (64, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
-    (float("inf"), Tile(128, 128, 64, 4, 3), Tile(128, 128, 64, 4, 3)),
+    (float("inf"), Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
 )
 
 

@@ -17,7 +17,7 @@ from snugllm._spec.model import Activation
 
 MAX_INPUTS = 32768  # a longer row of weights does not fit in a program's registers
 _WARP_COLUMNS = 256  # 16 bytes for each lane
-_LOADS_PER_THREAD = 12
+_LOADS_PER_THREAD = 6
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.card import INTERPRETED, Card
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
+from snugllm._ops.gpu.maxima import row_maxima
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.interface import AttentionLayer, Batch, Experts
 from snugllm._spec.model import Activation
@@ -26,6 +27,7 @@ class TritonOps:
         self._attention: dict[object, Attention] = {}
         self.norm = partial(norms.norm, card)
         self.add_norm = partial(norms.add_norm, card)
+        self.row_maxima = partial(row_maxima, card)
         self.rope_table = partial(heads.rope_table, card)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -112,10 +112,12 @@ def locate(seat_table, positions, live, ROWS: tl.constexpr):
 
 
 @triton.jit
-def word_pointers(side, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
-    """Pointers [rows, words] to one side of some rows, and the mask to use with them."""
+def word_pointers(
+    side, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr
+):
+    """Pointers [rows, at least LEAST words] to one side of some rows, and the mask to use with them."""
     WORDS: tl.constexpr = DIM // ROWS.planes
-    words = tl.arange(0, padded(WORDS))
+    words = tl.arange(0, padded(WORDS, LEAST))
     starts = slabs + (head * ROWS.head_words + places * WORDS)
     return side + starts[:, None] + words[None, :], live[:, None] & (words[None, :] < WORDS)
 
@@ -126,9 +128,11 @@ def scale_pointers(side_scales, slabs, places, head, ROWS: tl.constexpr):
 
 
 @triton.jit
-def load_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
+def load_side(
+    side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr
+):
     """One side of some rows as (words, step, low): a value is `code * step + low`. Dead rows are zeros."""
-    pointers, mask = word_pointers(side, slabs, places, head, live, DIM, ROWS)
+    pointers, mask = word_pointers(side, slabs, places, head, live, DIM, ROWS, LEAST)
     words = tl.load(pointers, mask=mask, other=0)
     step = tl.full(live.shape, 1.0, tl.float32)
     low = tl.zeros(live.shape, tl.float32)
@@ -145,7 +149,7 @@ def load_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, R
 @triton.jit
 def read_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
     """One side of some rows as float32 [rows, dims], with any rotation undone."""
-    words, step, low = load_side(side, side_scales, slabs, places, head, live, DIM, ROWS)
+    words, step, low = load_side(side, side_scales, slabs, places, head, live, DIM, ROWS, 1)
     planes = ()
     for plane in tl.static_range(ROWS.planes):
         unit = step * plane_unit(ROWS.code, plane)
@@ -164,7 +168,7 @@ def read_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, R
 @triton.jit
 def write_side(x, side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
     """Rotate, quantize and store float32 rows. Codes and scales are only ever written together, here."""
-    pointers, mask = word_pointers(side, slabs, places, head, live, DIM, ROWS)
+    pointers, mask = word_pointers(side, slabs, places, head, live, DIM, ROWS, 1)
     if ROWS.planes == 1:
         tl.store(pointers, rounded(x, side.dtype.element_ty), mask=mask)
     else:

@@ -97,6 +97,9 @@ class ReferenceOps:
             output.index_add_(0, rows, self.linear(hidden, experts.down[expert]) * shares[rows, places, None])
         return cast(output, x.dtype)[:, None]
 
+    def row_maxima(self, x: Tensor) -> Tensor:
+        return x.amax(-1)
+
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)
 

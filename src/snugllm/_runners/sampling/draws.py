@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugllm._runners.sampling.logits import best, capped, in_blocks
+from snugllm._runners.sampling.logits import RowMaxima, best, capped, in_blocks
 from snugllm._step import Ints
 
 _BLOCK = 512
@@ -30,9 +30,11 @@ def uniforms(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float64]:
     return (_scramble(state) >> np.uint64(24)) * 2.0**-40
 
 
-def draw_ranked(logits: Tensor, cap: float | None, knobs: Knobs, width: int) -> tuple[Tensor, Tensor]:
+def draw_ranked(
+    logits: Tensor, cap: float | None, knobs: Knobs, width: int, row_maxima: RowMaxima
+) -> tuple[Tensor, Tensor]:
     """Draw among each row's `width` best, after min_p, top_k and top_p. Returns the ids and row maxima."""
-    values, ids, peaks = best(logits, width)
+    values, ids, peaks = best(logits, width, row_maxima)
     values = capped(values, cap)
     # Sums are float64, so that the order in which a device adds cannot tip a draw.
     weights = ((values - values[:, :1]) / knobs.temperature).exp_()

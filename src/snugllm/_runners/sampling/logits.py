@@ -1,11 +1,17 @@
 """Capping and ranking rows of logits."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 MAX_SHORTLIST = 256  # past this, a shortlist is hardly cheaper than a full sort
 _BLOCK = 64
+
+RowMaxima = Callable[[Tensor], Tensor]  # see `Ops.row_maxima`
+TORCH_MAXIMA: RowMaxima = partial(torch.amax, dim=-1)
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -21,7 +27,7 @@ def in_blocks(rows: Tensor, size: int, filler: float) -> Tensor:
     return torch.unflatten(rows, 1, (-1, size))
 
 
-def best(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def best(logits: Tensor, count: int, row_maxima: RowMaxima = TORCH_MAXIMA) -> tuple[Tensor, Tensor, Tensor]:
     """The `count` largest logits of each row, their ids, and each row's maximum, which shows any NaN.
 
     Among equals the lower id comes first, so a short list is always the start of a longer one. The largest
@@ -32,7 +38,7 @@ def best(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         return values[:, :count], ids[:, :count], logits.amax(-1)
 
     blocks = in_blocks(logits, _BLOCK, -torch.inf)
-    maxima = blocks.amax(-1)
+    maxima = row_maxima(blocks)
     chosen = maxima.argsort(descending=True, stable=True)[:, :count].sort().values
     candidates = blocks.gather(1, chosen[:, :, None].expand(-1, -1, _BLOCK)).flatten(1)
     values, places = candidates.sort(descending=True, stable=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from snugllm._ops.transfer import upload
 from snugllm._runners.sampling.adjustments import Adjustments
 from snugllm._runners.sampling.draws import Knobs, draw_ranked, draw_unranked, uniforms
-from snugllm._runners.sampling.logits import MAX_SHORTLIST, capped
+from snugllm._runners.sampling.logits import MAX_SHORTLIST, TORCH_MAXIMA, RowMaxima, capped
 from snugllm._runners.sampling.logprobs import LogprobsReport
 from snugllm._step import BAD_LOGITS, Arrival, Ints
 
@@ -39,7 +39,15 @@ def row_slices(rows: int, vocab_size: int) -> Iterator[slice]:
 class Sampler:
     """In order: the cap, logit_bias, min_tokens, penalties, temperature, min_p, top_k and top_p."""
 
-    def __init__(self, seats: int, vocab_size: int, cap: float | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        seats: int,
+        vocab_size: int,
+        cap: float | None,
+        device: torch.device,
+        row_maxima: RowMaxima = TORCH_MAXIMA,
+    ) -> None:
+        self._row_maxima = row_maxima
         self._vocab_size, self._cap, self._device = vocab_size, cap, device
         self._adjustments = Adjustments(seats, vocab_size, device)
         self._methods = np.zeros(seats, np.int8)
@@ -108,7 +116,7 @@ class Sampler:
         knobs = Knobs(*upload(host[:, :, None], self._device).unbind())
         if method == _Method.UNRANKED:
             return draw_unranked(logits, cap, knobs)
-        return draw_ranked(logits, cap, knobs, width=int(host[1].max()))
+        return draw_ranked(logits, cap, knobs, int(host[1].max()), self._row_maxima)
 
     def _report(self, logits: Tensor, seats: Ints, token_ids: Tensor) -> LogprobsReport | None:
         tops = self._logprobs[seats]

@@ -19,11 +19,13 @@ from snugllm._ops.gpu.rows import (
 )
 from snugllm._ops.interface import AttentionLayer
 
+_DEPTH = tl.constexpr(16)  # the shortest sum that a dot accepts
+
 
 @triton.jit
 def _load_query(query, live_heads, DIM: tl.constexpr, ROWS: tl.constexpr):
     """The query as one [words, heads] matrix for each plane, and each head's sum."""
-    words = tl.arange(0, padded(DIM // ROWS.planes))
+    words = tl.arange(0, padded(DIM // ROWS.planes, _DEPTH))
     mask = (words[:, None] < DIM // ROWS.planes) & live_heads[None, :]
     planes = ()
     total = tl.zeros(live_heads.shape, tl.float32)
@@ -55,7 +57,7 @@ def _attend_spans(
     """One span, for the query heads of one KV head. Tokens lie on the long side of both dots."""
     COMPACT: tl.constexpr = ROWS.key_dim < ROWS.value_dim
     QUERY_DIM: tl.constexpr = ROWS.key_dim + ROWS.value_dim * COMPACT
-    HEADS: tl.constexpr = padded(GROUP if GROUP > 8 else 8)
+    HEADS: tl.constexpr = padded(GROUP, 8)
     WORDS: tl.constexpr = ROWS.value_dim // ROWS.planes
     span, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     await_inputs(CHAINED)
@@ -76,13 +78,15 @@ def _attend_spans(
     lows = tl.zeros((TILE, HEADS), tl.float32)
     sums = ()
     for _plane in tl.static_range(ROWS.planes):
-        sums += (tl.zeros((padded(WORDS), HEADS), tl.float32),)
+        sums += (tl.zeros((padded(WORDS, _DEPTH), HEADS), tl.float32),)
     for first in range(start, end, TILE):
         positions = first + tl.arange(0, TILE)
         live = positions < end
         slabs, places = locate(table, positions, live, ROWS)
-        k, k_step, k_low = load_side(keys, key_scales, slabs, places, head, live, ROWS.key_dim, ROWS)
-        v, v_step, v_low = load_side(values, value_scales, slabs, places, head, live, ROWS.value_dim, ROWS)
+        k, k_step, k_low = load_side(keys, key_scales, slabs, places, head, live, ROWS.key_dim, ROWS, _DEPTH)
+        v, v_step, v_low = load_side(
+            values, value_scales, slabs, places, head, live, ROWS.value_dim, ROWS, _DEPTH
+        )
         scores = _scores(k, k_step, k_low, key_query, key_query_sum, ROWS)
         if COMPACT:
             scores += _scores(v, v_step, v_low, value_query, value_query_sum, ROWS)
@@ -106,7 +110,7 @@ def _attend_spans(
     total, low = tl.sum(weights, 0), tl.sum(lows, 0)
     slots = span * KV_HEADS * GROUP + q_heads
     tl.store(log_sums + slots, peak + tl.log2(total), mask=live_heads)
-    words = tl.arange(0, padded(WORDS))[:, None]
+    words = tl.arange(0, padded(WORDS, _DEPTH))[:, None]
     for plane in tl.static_range(ROWS.planes):
         mean = (sums[plane] * plane_unit(ROWS.code, plane) + low[None, :]) / total[None, :]
         target = means + slots[None, :] * ROWS.value_dim + words * ROWS.planes + plane

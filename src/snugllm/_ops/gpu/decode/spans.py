@@ -19,6 +19,8 @@ from snugllm._ops.interface import Batch
 _GRAIN = tl.constexpr(TOKEN_GRAIN)
 _MIN_GRAINS = tl.constexpr(4)  # a shorter span costs more to merge than it saves
 _BLOCK = tl.constexpr(256)
+# The most spans per row, on average; then how many a merge reads at once, and with how many warps.
+_MERGE_SHAPES = ((4, 4, 1), (24, 16, 4), (float("inf"), 64, 16))
 
 
 class Spans(NamedTuple):
@@ -108,22 +110,17 @@ def _merge_spans(
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(DIM))
     await_inputs(CHAINED)
     first_slot, count = tl.load(by_row + 2 * row), tl.load(by_row + 2 * row + 1)
-    # Each of BLOCK lanes merges every BLOCK-th span, so that the loop needs no reduction.
-    peaks = tl.full((BLOCK, 1), -1e30, tl.float32)
-    totals = tl.zeros((BLOCK, 1), tl.float32)
-    sums = tl.zeros((BLOCK, padded(DIM)), tl.float32)
+    peak, total, sums = -1e30, 0.0, tl.zeros((1, padded(DIM)), tl.float32)
     for base in range(0, count, BLOCK):
         index = base + tl.arange(0, BLOCK)[:, None]
-        slots = (first_slot + index) * HEADS + head
-        log_sum = tl.load(log_sums + slots, mask=index < count, other=-float("inf"))
-        mean = tl.load(
-            means + slots * DIM + dims[None, :], mask=(index < count) & (dims < DIM)[None, :], other=0.0
-        )
-        new_peaks = tl.maximum(peaks, log_sum)
-        decay, weight = tl.exp2(peaks - new_peaks), tl.exp2(log_sum - new_peaks)
-        peaks, totals, sums = new_peaks, totals * decay + weight, sums * decay + mean * weight
-    decay = tl.exp2(peaks - tl.max(peaks))
-    merged = tl.sum(sums * decay, 0, keep_dims=True) / tl.sum(totals * decay)
+        slots, live = (first_slot + index) * HEADS + head, index < count
+        mean = tl.load(means + slots * DIM + dims[None, :], mask=live & (dims < DIM)[None, :], other=0.0)
+        log_sum = tl.load(log_sums + slots, mask=live, other=-float("inf"))
+        new_peak = tl.maximum(peak, tl.max(log_sum))
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights)
+        sums = sums * decay + tl.sum(mean * weights, 0, keep_dims=True)
+    merged = sums / total
     if ROTATED:
         merged = unrotate(merged, DIM)
     target = out + (row * HEADS + head) * DIM + dims[None, :]
@@ -133,7 +130,7 @@ def _merge_spans(
 def merge_spans(card: Card, plan: Spans, partials: Partials, group: GroupLayout, out: Tensor) -> None:
     """Write each decode row's attention to `out`, in the model's own basis."""
     rows, heads = len(plan.by_row), partials.means.shape[1]
-    block, warps = (16, 8) if len(plan.spans) > 8 * rows else (2, 1)
+    block, warps = next(shape for most, *shape in _MERGE_SHAPES if len(plan.spans) <= most * rows)
     launch(
         card,
         _merge_spans,

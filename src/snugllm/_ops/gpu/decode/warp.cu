@@ -80,7 +80,7 @@ template <class S> DEVICE void copy_rows(char* target, const char* source, int v
     const int byte = (WHOLE_ROWS ? lane : first + lane) % PER_ROW * 16;
     // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
     if (UNITS % 32 == 0 || first + lane < UNITS)
-      copy_async(target + row * S::PITCH + byte, source + row * S::ROW_BYTES + byte, INTEGER || row < valid_rows);
+      stream_async(target + row * S::PITCH + byte, source + row * S::ROW_BYTES + byte, INTEGER || row < valid_rows);
   }
 }
 
@@ -249,7 +249,7 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
       const char* values = codes + base + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES + member * Values::BYTES;
       copy_rows<Keys>(stage.keys, keys, valid_rows, lane);
       copy_rows<Values>(stage.values, values, valid_rows, lane);
-      if (SCALED && lane < 8) copy_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
+      if (SCALED && lane < 8) stream_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
     }
     commit_copies();
     ahead += TEAMS * TILE;

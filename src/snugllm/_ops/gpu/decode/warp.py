@@ -28,7 +28,7 @@ class WarpShape:
 
 
 def _team(group: GroupLayout) -> int:
-    return triton.cdiv(group.value_dim, _WARP_DIMS)
+    return -(-group.value_dim // _WARP_DIMS)
 
 
 def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int:
