@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
 
 _HALF_RESOLUTION = 2.0**-25  # float16 holds the tiniest bfloat16 weights to within this, and the rest exactly
@@ -23,8 +24,10 @@ class CpuOps(ReferenceOps):
         # The weight is kept beside its packed copy, so that no other tensor can come to have its address.
         self._packed: dict[tuple[int, torch.Size], tuple[Tensor, torch.ScriptObject | None]] = {}
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         product: Tensor
+        if isinstance(weight, PackedMatrix):
+            return super().linear(x, weight, bias)
         if weight.dtype is torch.float32:
             if (packed := self._packed_copy(weight)) is None:
                 return super().linear(x, weight, bias)

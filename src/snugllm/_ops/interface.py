@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snugllm._cache.layout import CacheLayout, GroupLayout
+from snugllm._ops.packed import Matrix
 from snugllm._spec.model import Activation, LayerSpec
 from snugllm._step import Ints
 
@@ -92,10 +93,10 @@ class AttentionLayer:
 class Experts:
     """A layer's routed experts."""
 
-    router: Tensor  # [experts, hidden]
+    router: Matrix  # [experts, hidden]
     scales: Tensor  # [experts]: multiplies an expert's share after the top shares are renormalised
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Matrix  # [experts, 2 * width, hidden]
+    down: Matrix  # [experts, hidden, width]
     per_token: int
 
 
@@ -110,15 +111,15 @@ class SideBranch(NamedTuple):
 class Ops(Protocol):
     """Every norm is `x / rms(x) * weight`, computed in float32. Activations are [rows, features]."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`."""
 
     def gated_linear(
-        self, x: Tensor, gate_up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, x: Tensor, gate_up: Matrix, activation: Activation, bias: Tensor | None = None
     ) -> Tensor:
         """`activation(gate) * up`, where `gate_up` stacks the gate's rows above the up projection's."""
 
-    def gate(self, x: Tensor, weight: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+    def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         """`activation(x @ weight.T) * gated`. The rows of `gated` may be strided."""
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

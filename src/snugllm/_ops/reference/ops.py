@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugllm._ops.interface import AttentionLayer, Batch, Experts, LayerCache, SideBranch
+from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import GroupPlan
 from snugllm._ops.reference.numerics import cast, rms_norm, widen
+from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.rows import write_rows
 from snugllm._spec.model import Activation, LayerSpec
@@ -48,16 +50,18 @@ class ReferenceOps:
     def __init__(self) -> None:
         self._shared: WeakKeyDictionary[Batch, _SharedWork] = WeakKeyDictionary()
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, PackedMatrix):
+            weight = dequantize(weight, x.dtype)
         return functional.linear(x, weight, bias)
 
     def gated_linear(
-        self, x: Tensor, gate_up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, x: Tensor, gate_up: Matrix, activation: Activation, bias: Tensor | None = None
     ) -> Tensor:
         gate, up = widen(self.linear(x, gate_up, bias)).chunk(2, dim=-1)
         return cast(_ACTIVATIONS[activation](gate).mul_(up), x.dtype)
 
-    def gate(self, x: Tensor, weight: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+    def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         return cast(_ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -93,8 +97,9 @@ class ReferenceOps:
         output = shares.new_zeros(x.shape)
         for expert in chosen.flatten().bincount().nonzero().flatten().tolist():
             rows, places = torch.where(chosen == expert)
-            hidden = self.gated_linear(x[rows], experts.gate_up[expert], activation)
-            output.index_add_(0, rows, self.linear(hidden, experts.down[expert]) * shares[rows, places, None])
+            hidden = self.gated_linear(x[rows], expert_of(experts.gate_up, expert), activation)
+            result = self.linear(hidden, expert_of(experts.down, expert))
+            output.index_add_(0, rows, result * shares[rows, places, None])
         return cast(output, x.dtype)[:, None]
 
     def row_maxima(self, x: Tensor) -> Tensor:
