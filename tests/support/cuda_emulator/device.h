@@ -20,6 +20,7 @@ using std::min;
 
 struct Index { unsigned x; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
@@ -74,7 +75,17 @@ template <class T> static T __shfl_sync(unsigned, T x, int lane) { return exchan
 template <class T> static T __shfl_xor_sync(unsigned, T x, int mask) { return exchange(x)[current % 32 ^ mask]; }
 static bool __any_sync(unsigned, bool x) { const bool* all = exchange(x); return std::count(all, all + 32, true); }
 
+static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+static unsigned __ballot_sync(unsigned, bool x) {
+  const bool* all = exchange(x);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; lane++) bits |= unsigned(all[lane]) << lane;
+  return bits;
+}
+
 static float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
+static unsigned __float_as_uint(float x) { return *(unsigned*)&x; }
 static float __int_as_float(unsigned bits) { return __uint_as_float(bits); }
 static float fast_exp2(float x) { return exp2f(x); }
 static float fast_log2(float x) { return log2f(x); }
@@ -103,6 +114,12 @@ template <bool BFLOAT> static unsigned pack(float low, float high) {
   return narrow(low) | narrow(high) << 16;
 }
 
+template <bool BFLOAT> static unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  const auto half = [&](int shift) { return fmaf(widen<BFLOAT>(a >> shift), widen<BFLOAT>(b >> shift), widen<BFLOAT>(c >> shift)); };
+  return pack<BFLOAT>(half(0), half(16));
+}
+
+static unsigned mask_into(unsigned a, unsigned mask, unsigned b) { return a & mask | b; }
 static void await_inputs() {}
 static void publish_writes() {}
 static void begin_products() {}
@@ -115,7 +132,7 @@ static void copy_async(char* target, const char* source, bool real) {
   memset(target, 255, 16);
   threads[current].copies.add([=] { real ? memcpy(target, source, 16) : memset(target, 0, 16); });
 }
-#define stream_async copy_async
+static void stream_async(char* target, int offset, const char* source, bool real) { copy_async(target + offset, source, real); }
 static void commit_copies() { threads[current].copies.commit(); }
 template <int PENDING> static void await_copies() { threads[current].copies.finish(PENDING); }
 

@@ -16,13 +16,13 @@ DEVICE void copy_async(char* target, const char* source, bool real) {
 }
 
 // The same, for bytes that nobody will read again soon: they should not push others out of the L2 cache.
-DEVICE void stream_async(char* target, const char* source, bool real) {
+DEVICE void stream_async(char* target, int offset, const char* source, bool real) {
   unsigned long long policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   // The mask changes nothing, but it keeps ptxas from folding a uniform register into the address. Together
   // with a cache hint, CUDA 13.0 encodes that as an illegal instruction.
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-               :: "r"(shared_address(target) & 0xffffff), "l"(source), "r"(real ? 16 : 0), "l"(policy) : "memory");
+               :: "r"((shared_address(target) & 0xffffff) + offset), "l"(source), "r"(real ? 16 : 0), "l"(policy) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -60,6 +60,19 @@ template <bool BFLOAT> DEVICE unsigned pack(float low, float high) {
   if (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// a * b + c, for pairs of 16-bit floats.
+template <bool BFLOAT> DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  if (BFLOAT) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (a & mask) | b in one instruction, which the compiler does not find when both are constants.
+DEVICE unsigned mask_into(unsigned a, unsigned mask, unsigned b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
 }
 
 #if __CUDA_ARCH__ >= 890

@@ -18,21 +18,43 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr float NO_PEAK = -1e30f, NO_SCORE = -3e38f;
 constexpr float PEAK_SLACK = 6;  // the running peak may lag by this many powers of two, so it seldom moves
 
-// One warp's share of the keys or of the values.
+// One warp's share of a tile of keys or values. Its rows lie end to end in units of 16 bytes, and each row
+// has its units in an order of its own, so that reading a column of eight meets no bank conflict.
 template <int DIM> struct Side {
-  static constexpr int ROW_BYTES = DIM * 2 / PLANES, DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM;
-  static constexpr int STEPS = (BYTES + 31) / 32;  // a step is 16 words
-  static constexpr int PITCH = STEPS * 32 + 16;    // an odd number of 16-byte units: no bank conflicts
+  static constexpr int ROW_BYTES = DIM * 2 / PLANES, DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM, UNITS = BYTES / 16;
+  static constexpr int STEPS = (UNITS + 1) / 2;  // a step is 16 words
+  static constexpr int ORDERS = UNITS % 8 ? UNITS & -UNITS : 8;
+
+  DEVICE int order(int row) { return row / (8 / ORDERS) % ORDERS; }
+
+  // What this lane names for `load_matrices`. Half a step past the row's end repeats the last unit.
+  DEVICE const char* fragment(const char* tile, int step, int lane) {
+    const int row = lane % 16, unit = 2 * step + 1 < UNITS ? 2 * step + lane / 16 : 2 * step;
+    return tile + row * BYTES + (unit % 8 ^ order(row)) * 16 + step / 4 * 128;
+  }
+
+  DEVICE void copy(char* tile, const char* source, int valid_rows, int lane) {
+#pragma unroll
+    for (int first = 0; first < TILE * UNITS; first += 32) {
+      constexpr bool WHOLE_ROWS = 32 % UNITS == 0;  // spelled out so that the offsets fold into constants
+      const int row = WHOLE_ROWS ? first / UNITS + lane / UNITS : (first + lane) / UNITS;
+      const int byte = (WHOLE_ROWS ? lane : first + lane) % UNITS * 16;
+      const int place = lane ^ order(WHOLE_ROWS ? first / UNITS % 8 + lane / UNITS : row);
+      // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
+      if (UNITS % 2 == 0 || first + lane < TILE * UNITS)
+        stream_async(tile + place * 16, first * 16, source + row * ROW_BYTES + byte, INTEGER || row < valid_rows);
+    }
+  }
 };
 using Keys = Side<KEY_DIM>;
 using Values = Side<VALUE_DIM>;
 
 struct Stage {
-  char keys[TILE * Keys::PITCH], values[TILE * Values::PITCH];
+  char keys[TILE * Keys::BYTES], values[TILE * Values::BYTES];
   unsigned scales[2][TILE];
 };
 
-struct alignas(16) WarpMemory {
+struct alignas(128) WarpMemory {
   union {
     Stage ring[STAGES];
     float means[GROUP < 8 ? GROUP : 8][Values::DIMS + 4];
@@ -71,19 +93,6 @@ DEVICE Scale scale_of(unsigned bits, bool live) {
   return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
 }
 
-template <class S> DEVICE void copy_rows(char* target, const char* source, int valid_rows, int lane) {
-  constexpr int PER_ROW = S::BYTES / 16, UNITS = TILE * PER_ROW;
-#pragma unroll
-  for (int first = 0; first < UNITS; first += 32) {
-    constexpr bool WHOLE_ROWS = 32 % PER_ROW == 0;  // spelled out so that the offsets fold into constants
-    const int row = WHOLE_ROWS ? first / PER_ROW + lane / PER_ROW : (first + lane) / PER_ROW;
-    const int byte = (WHOLE_ROWS ? lane : first + lane) % PER_ROW * 16;
-    // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
-    if (UNITS % 32 == 0 || first + lane < UNITS)
-      stream_async(target + row * S::PITCH + byte, source + row * S::ROW_BYTES + byte, INTEGER || row < valid_rows);
-  }
-}
-
 // The query heads' dims for one side, held as the second operand of every step and plane.
 template <class S> struct Query {
   unsigned parts[S::STEPS][PLANES][2];
@@ -116,7 +125,7 @@ template <class S> struct Query {
 #pragma unroll
     for (int step = 0; step < S::STEPS; step++) {
       unsigned w[4];
-      load_matrices<false>(w, tile + lane % 16 * S::PITCH + lane / 16 * 16 + step * 32);
+      load_matrices<false>(w, S::fragment(tile, step, lane));
 #pragma unroll
       for (int p = 0; p < PLANES; p++)
         mma<BFLOAT>(dots[(step * PLANES + p) % 2],
@@ -157,7 +166,7 @@ struct Softmax {
 #pragma unroll
     for (int step = 0; step < Values::STEPS; step++) {
       unsigned w[4];
-      load_matrices<true>(w, tile + lane % 16 * Values::PITCH + lane / 16 * 16 + step * 32);
+      load_matrices<true>(w, Values::fragment(tile, step, lane));
 #pragma unroll
       for (int p = 0; p < PLANES; p++)
         mma<BFLOAT>(sums[step][p], {plane_of(w[0], p), plane_of(w[2], p), plane_of(w[1], p), plane_of(w[3], p)}, by_head);
@@ -225,10 +234,6 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   const int first_head = kv_head * GROUP + blockIdx.x % HEAD_TILES * 8;
   WarpMemory* memory = (WarpMemory*)shared_memory;
   Stage* ring = memory[warp].ring;
-  if (!INTEGER && (Keys::BYTES % 32 || Values::BYTES % 32)) {  // the last step reads past the row
-    for (int word = lane; word < int(sizeof(Stage)) * STAGES / 4; word += 32) ((int*)ring)[word] = 0;
-    __syncwarp();
-  }
   await_inputs();
   const int4 span = spans[slot];
   const int row = span.x, seat = span.y, start = span.z, end = span.w;
@@ -247,9 +252,9 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
       const int place = ahead % SLAB_TOKENS, valid_rows = end - ahead;
       const char* keys = codes + base + place * Keys::ROW_BYTES + member * Keys::BYTES;
       const char* values = codes + base + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES + member * Values::BYTES;
-      copy_rows<Keys>(stage.keys, keys, valid_rows, lane);
-      copy_rows<Values>(stage.values, values, valid_rows, lane);
-      if (SCALED && lane < 8) stream_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
+      Keys::copy(stage.keys, keys, valid_rows, lane);
+      Values::copy(stage.values, values, valid_rows, lane);
+      if (SCALED && lane < 8) stream_async((char*)stage.scales + lane * 16, 0, scales + base + place * 4, true);
     }
     commit_copies();
     ahead += TEAMS * TILE;

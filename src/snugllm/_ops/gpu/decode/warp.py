@@ -34,13 +34,10 @@ def _team(group: GroupLayout) -> int:
 def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int:
     """The size of the kernel's WarpMemory, times the warps of a block."""
     team = _team(group)
-    pitches = (
-        triton.cdiv(group.format.code_bytes(dim // team), 32) * 32 + 16
-        for dim in (group.key_dim, group.value_dim)
-    )
-    ring = shape.stages * TOKEN_GRAIN * (sum(pitches) + 8)
+    row_bytes = group.format.code_bytes(group.key_dim + group.value_dim) // team
+    ring = shape.stages * TOKEN_GRAIN * (row_bytes + 8)
     means = min(query_group, 8) * (group.value_dim // team + 4) * 4
-    return shape.teams * team * (max(ring, means) + team * 512 + 64)
+    return shape.teams * team * -(-(max(ring, means) + team * 512 + 64) // 128) * 128
 
 
 def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: WarpShape) -> int:
@@ -51,11 +48,10 @@ def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: Warp
 
 
 def choose_shape(card: Card, group: GroupLayout, query_group: int) -> WarpShape:
-    """The widest and deepest block of which a multiprocessor still holds three."""
-    shapes = [WarpShape(warps // _team(group), stages) for warps, stages in ((4, 4), (4, 3), (4, 2), (2, 2))]
-    return next(
-        (shape for shape in shapes if _blocks_per_sm(card, group, query_group, shape) >= 3), shapes[-1]
-    )
+    """The widest block that fits. Wide heads serve long contexts, where fewer spans mean less to merge."""
+    widest = 6 if group.value_dim >= _WARP_DIMS else 4
+    shapes = [WarpShape(teams, stages=2) for teams in (6, 4, 3, 2, 1) if teams <= widest]
+    return next(shape for shape in shapes if _blocks_per_sm(card, group, query_group, shape))
 
 
 class WarpDecode:
