@@ -1,15 +1,12 @@
 """Attention kernels against float64 arithmetic on the same stored codes."""
 
 import itertools
-import shutil
 
 import pytest
 import torch
-from support.cuda_emulator import EmulatedKernel
 from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
 
-from snugllm._ops.gpu import attention, nvrtc
-from snugllm._ops.gpu.ops import TritonOps
+from snugllm._ops.gpu import attention
 
 FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
 RARER_FORMATS = ["float16", "fp8_e4m3", "fp8_e5m2"]
@@ -37,13 +34,9 @@ else:  # every layer and every format once, and Gemma's own layers in both integ
     )
 
 
-@pytest.fixture(params=["triton", "cuda"])
-def ops(request, card, monkeypatch):
-    if request.param == "cuda" and DEVICE == "cpu":
-        if not shutil.which("g++"):
-            pytest.skip("emulating the CUDA kernels needs g++")
-        monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
-    return TritonOps(card, cuda=request.param == "cuda")
+@pytest.fixture
+def ops(either_ops):
+    return either_ops
 
 
 @pytest.mark.parametrize(("layer", "fmt"), CASES)

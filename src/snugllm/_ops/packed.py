@@ -28,6 +28,12 @@ class PackedMatrix:
     row_scales: Tensor | None = None  # float32 [rows]
     column_order: Tensor | None = None  # int32 [columns]
 
+    def __post_init__(self) -> None:
+        # In memory, one group's scales for neighbouring rows lie together, which is how kernels want them.
+        for name in "scales", "zeros":
+            if (by_row := getattr(self, name)) is not None:
+                object.__setattr__(self, name, by_row.mT.contiguous().mT)
+
     @property
     def bits(self) -> int:
         return 4 if self.code in ("uint4", "e2m1") else 8

@@ -10,8 +10,11 @@ from snugllm._ops.gpu.activation import activate
 from snugllm._ops.gpu.card import Card, dot, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.matvec import matvec
+from snugllm._ops.gpu.packed import fused
+from snugllm._ops.gpu.packed.unpack import load_packed, matrix_arguments
 from snugllm._ops.gpu.routing import Rosters, Routes, list_pairs
 from snugllm._ops.interface import Experts
+from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._spec.model import Activation
 
 
@@ -45,19 +48,17 @@ def choose_tiles(card: Card, pairs_per_expert: float) -> tuple[Tile, Tile]:
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_product(
-    x, weights, shares, out, rosters, counts, rows, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+    x, shares, out, rosters, counts, rows, column_order, words, scales, zeros, row_scales, CODE: tl.constexpr,
+    GROUP: tl.constexpr, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """With an activation, x has a row per token and the weights stack gate over up. Else, a row per pair."""
     STACK: tl.constexpr = 1 if ACTIVATION is None else 2
     COLUMNS: tl.constexpr = WIDTH // STACK
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    tile, block, experts = (
-        tl.program_id(0) // BLOCKS,
-        tl.program_id(0) % BLOCKS,
-        tl.arange(0, padded(EXPERTS)),
-    )
+    tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    experts = tl.arange(0, padded(EXPERTS))
     await_inputs(CHAINED)
     sizes = tl.load(counts + experts, mask=experts < EXPERTS, other=0)
     tiles = (sizes + PAIRS - 1) // PAIRS
@@ -72,36 +73,39 @@ def _grouped_product(
     # A gate's row lies next to its up row, so that one thread ends up with both results.
     lanes, depth = tl.arange(0, WIDTH), tl.arange(0, DEPTH)
     weight_rows = lanes % STACK * OUTPUTS + tl.minimum(block * COLUMNS + lanes // STACK, OUTPUTS - 1)
-    weights += expert.to(tl.int64) * (STACK * OUTPUTS * INPUTS)
-    right = weights + (weight_rows[None, :] * INPUTS + depth[:, None])
-    left = (
-        x
-        + (pairs if ACTIVATION is None else pairs // PER_ROW).to(tl.int64)[:, None] * INPUTS
-        + depth[None, :]
-    )
+    expert = expert.to(tl.int64)
+    x += (pairs if ACTIVATION is None else pairs // PER_ROW).to(tl.int64)[:, None] * INPUTS
     y = tl.zeros((PAIRS, WIDTH), tl.float32)
     for first in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH == 0:
-            y = dot(tl.load(left + first, mask=live[:, None], other=0.0), tl.load(right + first), y)
+        columns = (first + depth)[None, :]
+        real = depth[None, :] >= 0 if INPUTS % DEPTH == 0 else columns < INPUTS
+        if CODE is None:
+            cells = weight_rows[:, None] * INPUTS + columns
+            weights = tl.load(words + expert * (STACK * OUTPUTS * INPUTS) + cells, mask=real, other=0.0)
         else:
-            real = first + depth < INPUTS
-            a = tl.load(left + first, mask=live[:, None] & real[None, :], other=0.0)
-            y = dot(a, tl.load(right + first, mask=real[:, None], other=0.0), y)
+            unpacked = load_packed(
+                words, scales, zeros, row_scales, expert, weight_rows, first, STACK * OUTPUTS, INPUTS, CODE,
+                GROUP, DEPTH,
+            )  # fmt: skip
+            weights = rounded(unpacked, out.dtype.element_ty)
+        if column_order is not None:
+            columns = tl.load(column_order + expert * INPUTS + columns, mask=real, other=0)
+        y = dot(tl.load(x + columns, mask=live[:, None] & real, other=0.0), tl.trans(weights), y)
 
     if ACTIVATION is None:
         y *= tl.load(shares + pairs)[:, None]
     else:
         gate, up = tl.split(tl.reshape(y, (PAIRS, COLUMNS, 2)))
         y = activate(gate, ACTIVATION) * up
-    columns = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    target = out + pairs.to(tl.int64)[:, None] * OUTPUTS + columns
-    tl.store(target, rounded(y, out.dtype.element_ty), mask=live[:, None] & (columns < OUTPUTS))
+    outputs = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    target = out + pairs.to(tl.int64)[:, None] * OUTPUTS + outputs
+    tl.store(target, rounded(y, out.dtype.element_ty), mask=live[:, None] & (outputs < OUTPUTS))
 
 
 def grouped_product(
     card: Card,
     x: Tensor,
-    weights: Tensor,
+    weights: Matrix,
     activation: Activation | None,
     routes: Routes,
     rosters: Rosters,
@@ -109,25 +113,35 @@ def grouped_product(
 ) -> Tensor:
     """[pairs, outputs]"""
     (rows, per_row), (experts, weight_rows, inputs) = routes.chosen.shape, weights.shape
-    pairs = rows * per_row
-    out = x.new_empty((pairs, weight_rows // (1 if activation is None else 2)))
-    most_tiles = (pairs + min(pairs, experts) * (tile.pairs - 1)) // tile.pairs
+    out = x.new_empty((rows * per_row, weight_rows // (1 if activation is None else 2)))
+    order = weights.column_order if isinstance(weights, PackedMatrix) else None
     launch(
-        card, _grouped_product, (most_tiles * triton.cdiv(weight_rows, tile.width),), x, weights,
-        routes.shares, out, *rosters, rows, experts, per_row, inputs, out.shape[1], activation, tile.pairs,
-        tile.width, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        card, _grouped_product,
+        (routes.most_tiles(experts, tile.pairs) * triton.cdiv(weight_rows, tile.width),), x, routes.shares,
+        out, *rosters, rows, order, **matrix_arguments(weights), EXPERTS=experts, PER_ROW=per_row,
+        INPUTS=inputs, OUTPUTS=out.shape[1], ACTIVATION=activation, PAIRS=tile.pairs, WIDTH=tile.width,
+        DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
-def run_experts(card: Card, x: Tensor, routes: Routes, experts: Experts, activation: Activation) -> Tensor:
+def run_experts(
+    card: Card, cuda: bool, x: Tensor, routes: Routes, experts: Experts, activation: Activation
+) -> Tensor:
     """[rows, experts per row, hidden], each part already times its share."""
-    if len(x) == 1:
-        inner = matvec(card, x, experts.gate_up, activation, chosen=routes.chosen)
-        return matvec(card, inner, experts.down, chosen=routes.chosen, shares=routes.shares)[None]
-    rosters = list_pairs(card, routes, len(experts.down))
-    first, second = choose_tiles(card, routes.chosen.numel() / len(experts.down))
-    inner = grouped_product(card, x, experts.gate_up, activation, routes, rosters, first)
-    return grouped_product(card, inner, experts.down, None, routes, rosters, second).view(
-        *routes.chosen.shape, -1
-    )
+    gate_up, down = experts.gate_up, experts.down
+    if len(x) == 1 and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
+        inner = matvec(card, x, gate_up, activation, chosen=routes.chosen)
+        return matvec(card, inner, down, chosen=routes.chosen, shares=routes.shares)[None]
+    rosters = list_pairs(card, routes, len(experts.scales))
+
+    def product(x: Tensor, weights: Matrix, activation: Activation | None, tile: Tile) -> Tensor:
+        if isinstance(weights, PackedMatrix):
+            problem = fused.Problem.of(weights, x.dtype, activation)
+            if cuda and weights.column_order is None and fused.supports(card, problem):
+                return fused.expert_product(card, x, weights, problem, routes, rosters)
+            tile = Tile(min(tile.pairs, 64), 64, 64, 4, 2)  # unpacking takes registers
+        return grouped_product(card, x, weights, activation, routes, rosters, tile)
+
+    first, second = choose_tiles(card, routes.chosen.numel() / len(experts.scales))
+    return product(product(x, gate_up, activation, first), down, None, second).view(*routes.chosen.shape, -1)

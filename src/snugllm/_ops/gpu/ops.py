@@ -13,8 +13,10 @@ from snugllm._ops.gpu.card import INTERPRETED, Card
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.maxima import row_maxima
+from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.interface import AttentionLayer, Batch, Experts
+from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._spec.model import Activation
 
 
@@ -30,27 +32,32 @@ class TritonOps:
         self.row_maxima = partial(row_maxima, card)
         self.rope_table = partial(heads.rope_table, card)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, PackedMatrix):
+            out = packed_linear(self._card, self._cuda, x, weight, None)
+            return out if bias is None else out.add_(bias)
         if bias is None and _is_vector(x):
             return matvec(self._card, x, weight)
         return functional.linear(x, weight, bias)
 
     def gated_linear(
-        self, x: Tensor, gate_up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, x: Tensor, gate_up: Matrix, activation: Activation, bias: Tensor | None = None
     ) -> Tensor:
-        if bias is None and _is_vector(x):
+        if bias is None and isinstance(gate_up, PackedMatrix):
+            return packed_linear(self._card, self._cuda, x, gate_up, activation)
+        if bias is None and isinstance(gate_up, Tensor) and _is_vector(x):
             return matvec(self._card, x, gate_up, activation)
-        gate, up = functional.linear(x, gate_up, bias).chunk(2, dim=1)
+        gate, up = self.linear(x, gate_up, bias).chunk(2, dim=1)
         return gated_product(self._card, gate, up, activation)
 
-    def gate(self, x: Tensor, weight: Tensor, activation: Activation, gated: Tensor) -> Tensor:
-        if _is_vector(x):
+    def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
+        if isinstance(weight, Tensor) and _is_vector(x):
             return matvec(self._card, x, weight, activation, factors=gated)
-        return gated_product(self._card, functional.linear(x, weight), gated, activation)
+        return gated_product(self._card, self.linear(x, weight), gated, activation)
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
         routes = route(self._card, self.linear(router_input, experts.router), experts)
-        return run_experts(self._card, x, routes, experts, activation)
+        return run_experts(self._card, self._cuda, x, routes, experts, activation)
 
     def store(self, layer: AttentionLayer, batch: Batch, rope: Tensor, k: Tensor, v: Tensor) -> None:
         heads.prepare_heads(self._card, layer, batch, rope, None, (k, v))

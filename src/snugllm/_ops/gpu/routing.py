@@ -18,6 +18,11 @@ class Routes(NamedTuple):
     chosen: Tensor  # int32 [rows, experts per row]
     shares: Tensor  # float32, of the same shape
 
+    def most_tiles(self, experts: int, tile_pairs: int) -> int:
+        """How many tiles the pairs can need, where no tile mixes experts."""
+        pairs = self.chosen.numel()
+        return (pairs + min(pairs, experts) * (tile_pairs - 1)) // tile_pairs
+
 
 class Rosters(NamedTuple):
     pairs: Tensor  # int32 [experts, rows]: indices into the flattened `Routes`

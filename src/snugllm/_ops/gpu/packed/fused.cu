@@ -1,0 +1,254 @@
+// A few tokens times a quantized matrix (see packed.py), at the speed of memory.
+//
+// A block streams its rows of the matrix, their scales and the tokens' inputs through a ring of shared memory.
+// Each lane unpacks 16 bytes of a row at a time, and hands them to the tensor cores with the rows on the long
+// side. A sum does not care about the order of its terms, so the lane just reads the inputs that match its codes.
+//
+// fused.py supplies the constants in capitals that are not defined here.
+
+enum Code { UINT4, E2M1, UINT8, E4M3 };
+enum Activation { NO_ACTIVATION, GELU_TANH, SILU };
+
+constexpr Code CODE = Code(CODE_INDEX);
+constexpr int THREADS = WARPS_DOWN * WARPS_ACROSS * 32, ROWS = WARPS_DOWN * ROW_TILES * 16, TOKEN_TILES = (TOKENS + 7) / 8;
+constexpr int STACK = ACTIVATION ? 2 : 1, BLOCK_OUTPUTS = ROWS / STACK, ROW_BLOCKS = (OUTPUTS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS;
+constexpr int LANE_CODES = CODE < UINT8 ? 32 : 16, STEP = 4 * LANE_CODES, DEPTH = WARPS_ACROSS * STEPS * STEP;
+constexpr int SPLIT_STAGES = ((INPUTS + DEPTH - 1) / DEPTH + SPLITS - 1) / SPLITS;
+constexpr int GROUPS = (INPUTS + GROUP - 1) / GROUP, STAGE_GROUPS = (DEPTH + GROUP - 1) / GROUP;
+constexpr int SCALE_BYTES = CODE == E2M1 ? 1 : 2;
+constexpr unsigned ALL_LANES = 0xffffffff, ONES = BFLOAT ? 0x3f803f80 : 0x3c003c00, NEGATIVE_ZEROS = 0x80008000;
+constexpr unsigned MAGIC = BFLOAT ? 0x43004300 : 0x64006400;  // its last mantissa bit counts 1
+
+// Within a row, 16-byte units are placed so that the lanes of a quarter warp read different banks.
+struct Stage {
+  uint4 codes[ROWS][DEPTH / LANE_CODES], inputs[TOKENS][DEPTH / 8];
+  char scales[HAS_SCALES ? STAGE_GROUPS : 1][ROWS * SCALE_BYTES], zeros[HAS_ZEROS ? STAGE_GROUPS : 1][ROWS];
+  char alignment[128 - (sizeof scales + sizeof zeros) % 128];
+
+  DEVICE int code_place(int row, int unit) { return DEPTH > STEP ? unit ^ row % 2 * 4 : unit; }
+  DEVICE int input_place(int token, int unit) { return unit ^ (LANE_CODES == 32 ? unit / 8 % 2 + token % 2 * 2 : token % 2); }
+};
+
+struct Memory {
+  union {
+    Stage ring[STAGES];
+    float sums[WARPS_ACROSS][TOKENS][ROWS + 4];
+  };
+  int pairs[TOKENS];
+};
+static_assert(sizeof(Memory) <= SHARED_BYTES, "fused.py reserves too little shared memory");
+
+// Two floats with this many exponent bits, at the top of either half of `bits`. As in unpack.py.
+template <int EXPONENT_BITS, int MANTISSA_BITS> DEVICE unsigned small_floats(unsigned bits) {
+  constexpr int SHIFT = (BFLOAT ? 8 : 5) - EXPONENT_BITS, SIZE = EXPONENT_BITS + MANTISSA_BITS;
+  constexpr unsigned FIELDS = (((1 << SIZE) - 1) << (15 - SIZE - SHIFT)) * 0x10001;
+  constexpr unsigned UNIT = (BFLOAT ? (255 - (1 << (EXPONENT_BITS - 1))) << 7 : (31 - (1 << (EXPONENT_BITS - 1))) << 10) * 0x10001;
+  return fma_pairs<BFLOAT>(mask_into(bits >> SHIFT, FIELDS, bits & NEGATIVE_ZEROS), UNIT, NEGATIVE_ZEROS);
+}
+
+// What a lane knows about 16 bytes of one row.
+struct Codes {
+  static constexpr int SCALES = GROUP < LANE_CODES ? LANE_CODES / GROUP : 1;
+  unsigned words[4], scales[SCALES], zeros[SCALES];
+
+  __device__ __forceinline__ void load(const Stage& stage, int row, int unit) {
+    const uint4 codes = stage.codes[row][Stage::code_place(row, unit)];
+    words[0] = codes.x, words[1] = codes.y, words[2] = codes.z, words[3] = codes.w;
+#pragma unroll
+    for (int i = 0; i < SCALES; i++) {
+      const int group = unsigned(unit * LANE_CODES) / GROUP + i;
+      zeros[i] = HAS_ZEROS ? (unsigned char)stage.zeros[group][row] : CODE == UINT4 ? 8 : 128;
+      if (!HAS_SCALES) continue;
+      scales[i] = CODE == E2M1 ? small_floats<4, 3>((unsigned char)stage.scales[group][row] * 0x01000100u)
+                               : ((const unsigned short*)stage.scales[group])[row] * 0x10001u;
+    }
+  }
+
+  // Weights 2i and 2i + 1.
+  __device__ __forceinline__ unsigned pair(int i) const {
+    const int group = 2 * i * SCALES / LANE_CODES, byte = i % 2 * 2;
+    const unsigned word = words[i * 8 / LANE_CODES], offset = zeros[group] * 0x10001 + (MAGIC | NEGATIVE_ZEROS);
+    unsigned x;
+    if (CODE == UINT4) x = fma_pairs<BFLOAT>(mask_into(word >> i % 4 * 4, 0x000f000f, MAGIC), ONES, offset);
+    else if (CODE == E2M1) x = small_floats<2, 1>(word << (12 - i % 4 * 4));
+    else if (CODE == E4M3) x = small_floats<4, 3>(__byte_perm(word, 0, 0x1404 + byte * 0x1010));
+    else if (!BFLOAT) x = fma_pairs<false>(__byte_perm(word, MAGIC, 0x5150 + byte * 0x0101), ONES, offset);
+    else {  // a bfloat16 holds a byte minus its zero, but not a byte plus the magic number
+      const float zero = __uint_as_float(0x4b000000 | zeros[group]);
+      const float low = __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + byte)) - zero;
+      const float high = __uint_as_float(__byte_perm(word, 0x4b000000, 0x7441 + byte)) - zero;
+      x = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+    }
+    return HAS_SCALES ? fma_pairs<BFLOAT>(x, scales[group], NEGATIVE_ZEROS) : x;
+  }
+};
+
+// Calls `copy(row, unit)` for this thread's share of a table of 16-byte units.
+template <int HEIGHT, int UNITS, class Copy> DEVICE void for_units(Copy copy) {
+#pragma unroll
+  for (unsigned first = 0; first < HEIGHT * UNITS; first += THREADS) {
+    if (first + THREADS > HEIGHT * UNITS && first + threadIdx.x >= HEIGHT * UNITS) continue;
+    if (THREADS % UNITS == 0) copy(first / UNITS + threadIdx.x / UNITS, threadIdx.x % UNITS);
+    else copy((first + threadIdx.x) / UNITS, (first + threadIdx.x) % UNITS);
+  }
+}
+
+// This block's part of the matrix. With an activation, its first half is gates and its second their up rows.
+struct Weights {
+  const char *codes, *scales, *zeros;
+  int first_output;
+
+  // Rows past the end repeat the last 16.
+  __device__ __forceinline__ unsigned source(unsigned row) const {
+    const unsigned output = first_output + row % BLOCK_OUTPUTS;
+    return row / BLOCK_OUTPUTS * OUTPUTS + (OUTPUTS % BLOCK_OUTPUTS == 0 || output < OUTPUTS ? output : OUTPUTS - 16 + row % 16);
+  }
+
+  template <int BYTES> __device__ __forceinline__ void copy_groups(char* target, const char* table, unsigned column) const {
+    for_units<STAGE_GROUPS, ROWS * BYTES / 16>([&](unsigned group, unsigned unit) {
+      const unsigned index = column / GROUP + group;
+      copy_async(target + group * ROWS * BYTES + unit * 16, table + (index * (STACK * OUTPUTS) + source(unit * 16 / BYTES)) * BYTES, index < GROUPS);
+    });
+  }
+
+  __device__ __forceinline__ void copy(Stage& stage, unsigned column) const {
+    for_units<ROWS, DEPTH / LANE_CODES>([&](unsigned row, unsigned unit) {
+      const char* start = codes + ((long long)source(row) * (INPUTS / LANE_CODES) + unit) * 16;
+      copy_async((char*)&stage.codes[row][Stage::code_place(row, unit)], start + column / LANE_CODES * 16,
+                 INPUTS % DEPTH == 0 || column + unit * LANE_CODES < INPUTS);
+    });
+    if (HAS_SCALES) copy_groups<SCALE_BYTES>(stage.scales[0], scales, column);
+    if (HAS_ZEROS) copy_groups<1>(stage.zeros[0], zeros, column);
+  }
+};
+
+using Sums = float[ROW_TILES][TOKEN_TILES][4];
+
+DEVICE void multiply(Sums& sums, const Stage& stage, int first_row, int step, int lane) {
+  Codes codes[ROW_TILES][2];
+#pragma unroll
+  for (int i = 0; i < 2 * ROW_TILES; i++) codes[i / 2][i % 2].load(stage, first_row + i * 8 + lane / 4, step * 4 + lane % 4);
+#pragma unroll
+  for (int unit = 0; unit < LANE_CODES / 8; unit++) {
+    uint4 inputs[TOKEN_TILES];
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES; t++) {
+      const int token = TOKENS == 1 ? 0 : lane / 4;
+      inputs[t] = stage.inputs[t * 8 + token][step * (STEP / 8) + Stage::input_place(token, lane % 4 * (LANE_CODES / 8) + unit)];
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_TILES; i++) {
+      const int tile = i % ROW_TILES, half = i / ROW_TILES, first = unit * 4 + half * 2;
+      const unsigned weights[4] = {codes[tile][0].pair(first), codes[tile][1].pair(first), codes[tile][0].pair(first + 1), codes[tile][1].pair(first + 1)};
+#pragma unroll
+      for (int t = 0; t < TOKEN_TILES; t++)
+        mma<BFLOAT>(sums[tile][t], weights, {half ? inputs[t].z : inputs[t].x, half ? inputs[t].w : inputs[t].y});
+    }
+  }
+}
+
+// The expert that owns a tile, where each has as many tiles as its pairs fill. `tile` becomes the expert's own index.
+DEVICE int find_expert(const int* counts, int& tile, int lane) {
+  for (int first = 0; first < EXPERTS; first += 32) {
+    const int own = first + lane < EXPERTS ? (counts[first + lane] + TOKENS - 1) / TOKENS : 0;
+    int end = own;
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_sync(ALL_LANES, end, (lane - distance) & 31);
+      if (lane >= distance) end += before;
+    }
+    const int passed = __popc(__ballot_sync(ALL_LANES, end <= tile));
+    if (passed < 32) return tile -= __shfl_sync(ALL_LANES, end - own, passed), first + passed;
+    tile -= __shfl_sync(ALL_LANES, end, 31);
+  }
+  return EXPERTS;
+}
+
+DEVICE float activate(float x) {
+  const float inner = ACTIVATION == GELU_TANH ? x * (1.5957691216057308f + 0.07135481627260025f * x * x) : x;
+  return x / (1 + fast_exp2(-1.4426950408889634f * inner));
+}
+
+// With SPLITS, `out` is float32 [splits, tokens, outputs]. With EXPERTS, see `_grouped_product` in experts.py.
+KERNEL(THREADS, BLOCKS_PER_SM)
+fused_product(const char* inputs, const char* codes, const char* scales, const char* zeros, const float* row_scales,
+              char* out, int tokens, const int* rosters, const int* counts, const float* shares) {
+  Memory& memory = *(Memory*)shared_memory;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int split = blockIdx.x / ROW_BLOCKS % SPLITS, first_column = split * SPLIT_STAGES * DEPTH;
+  const int end_column = min(first_column + SPLIT_STAGES * DEPTH, INPUTS);
+  int tile = blockIdx.x / (ROW_BLOCKS * SPLITS), count = tokens - tile * TOKENS;
+  long long first_row = 0;
+  if (EXPERTS) {
+    await_inputs();
+    const int expert = find_expert(counts, tile, lane);
+    if (expert == EXPERTS) return;
+    first_row = (long long)expert * STACK * OUTPUTS, count = counts[expert] - tile * TOKENS;
+    if (threadIdx.x < min(count, TOKENS)) memory.pairs[threadIdx.x] = rosters[expert * tokens + tile * TOKENS + threadIdx.x];
+    __syncthreads();
+  }
+  const Weights weights{codes + first_row * (INPUTS / LANE_CODES * 16), scales + first_row * GROUPS * SCALE_BYTES,
+                        zeros + first_row * GROUPS, int(blockIdx.x % ROW_BLOCKS * BLOCK_OUTPUTS)};
+  const auto pair_of = [&](int token) { return EXPERTS ? memory.pairs[token] : tile * TOKENS + token; };
+  const auto copy_inputs = [&](Stage& stage, unsigned column) {
+    for_units<TOKENS, DEPTH / 8>([&](int token, unsigned unit) {
+      if (TOKENS > 1 && token >= count) return;  // whatever lies there only reaches sums that nobody reads
+      const long long source = pair_of(token) / PAIRS_PER_INPUT;
+      copy_async((char*)&stage.inputs[token][Stage::input_place(token, unit)], inputs + (source * INPUTS + unit * 8) * 2 + column * 2,
+                 INPUTS % DEPTH == 0 || column + unit * 8 < INPUTS);
+    });
+  };
+
+  for (int stage = 0; stage < STAGES - 1; stage++)
+    if (first_column + stage * DEPTH < end_column) weights.copy(memory.ring[stage], first_column + stage * DEPTH);
+  if (!EXPERTS) await_inputs();
+  for (int stage = 0; stage < STAGES - 1; stage++) {
+    if (first_column + stage * DEPTH < end_column) copy_inputs(memory.ring[stage], first_column + stage * DEPTH);
+    commit_copies();
+  }
+  const int warp_row = warp % WARPS_DOWN * ROW_TILES * 16, across = warp / WARPS_DOWN;
+  Sums sums = {};
+#pragma unroll 1
+  for (int column = first_column, current = 0; column < end_column; column += DEPTH) {
+    await_copies<STAGES - 2>();
+    __syncthreads();
+    if (const int ahead = column + (STAGES - 1) * DEPTH; ahead < end_column) {
+      Stage& stage = memory.ring[current ? current - 1 : STAGES - 1];
+      weights.copy(stage, ahead), copy_inputs(stage, ahead);
+    }
+    commit_copies();
+#pragma unroll
+    for (int step = 0; step < STEPS; step++)
+      if (INPUTS % DEPTH == 0 || column + (step * WARPS_ACROSS + across) * STEP < INPUTS)
+        multiply(sums, memory.ring[current], warp_row, step * WARPS_ACROSS + across, lane);
+    current = current + 1 < STAGES ? current + 1 : 0;
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ROW_TILES * TOKEN_TILES * 4; i++) {
+    const int row_tile = i / 4 / TOKEN_TILES, token_tile = i / 4 % TOKEN_TILES, token = token_tile * 8 + lane % 4 * 2 + i % 2;
+    if (token < TOKENS) memory.sums[across][token][warp_row + row_tile * 16 + i / 2 % 2 * 8 + lane / 4] = sums[row_tile][token_tile][i % 4];
+  }
+  __syncthreads();
+  const auto total = [&](int token, int row) {
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < WARPS_ACROSS; part++) sum += memory.sums[part][token][row];
+    return HAS_ROW_SCALES ? sum * row_scales[first_row + weights.source(row)] : sum;
+  };
+  for (int cell = threadIdx.x * 2; cell < min(count, TOKENS) * BLOCK_OUTPUTS; cell += THREADS * 2) {
+    const int token = cell / BLOCK_OUTPUTS, row = cell % BLOCK_OUTPUTS, pair = pair_of(token);
+    if (weights.first_output + row >= OUTPUTS) continue;
+    float y[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      y[i] = total(token, row + i);
+      if (ACTIVATION) y[i] = activate(y[i]) * total(token, BLOCK_OUTPUTS + row + i);
+      else if (EXPERTS) y[i] *= shares[pair];
+      if (!BFLOAT && SPLITS == 1 && fabsf(y[i]) > 65504) y[i] = copysignf(65504, y[i]);
+    }
+    const long long target = ((long long)split * tokens + pair) * OUTPUTS + weights.first_output + row;
+    if (SPLITS > 1) *(float2*)(out + target * 4) = {y[0], y[1]};
+    else *(unsigned*)(out + target * 2) = pack<BFLOAT>(y[0], y[1]);
+  }
+}

@@ -1,0 +1,177 @@
+"""Shapes and launches fused.cu, the product by quantized weights for SM 8.0 and later."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm._ops.gpu import nvrtc
+from snugllm._ops.gpu.card import Card, rounded
+from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.routing import Rosters, Routes
+from snugllm._ops.packed import PackedMatrix
+from snugllm._spec.model import Activation
+
+_CODES = ("uint4", "e2m1", "uint8", "e4m3")  # these two are in the order of the kernel's enums
+_ACTIVATIONS = (None, "gelu_tanh", "silu")
+_ONE_GROUP = 2**20
+_SUM_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class FusedShape:
+    """A warp takes `row_tiles` of 16 rows, and `steps` of 64 bytes a stage. `splits` blocks share a row."""
+
+    tokens: int
+    row_tiles: int
+    warps_down: int
+    warps_across: int
+    steps: int
+    stages: int
+    splits: int = 1
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles * self.warps_down
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the kernel is compiled for, but its shape."""
+
+    code: str
+    inputs: int
+    outputs: int
+    group: int
+    scales: bool
+    zeros: bool
+    row_scales: bool
+    bfloat: bool
+    activation: Activation | None
+    experts: int = 0
+    pairs_per_input: int = 1
+
+    @staticmethod
+    def of(matrix: PackedMatrix, dtype: torch.dtype, activation: Activation | None) -> "Problem":
+        *experts, rows, columns = matrix.shape
+        group = matrix.group if 0 < matrix.group < columns else _ONE_GROUP
+        present = (part is not None for part in (matrix.scales, matrix.zeros, matrix.row_scales))
+        scales, zeros, row_scales = present
+        outputs, bfloat = rows // (2 if activation else 1), dtype == torch.bfloat16
+        return Problem(
+            matrix.code, columns, outputs, group, scales, zeros, row_scales, bfloat, activation, *experts
+        )
+
+    @property
+    def lane_codes(self) -> int:
+        return 32 if self.code in _CODES[:2] else 16
+
+    def row_blocks(self, shape: FusedShape) -> int:
+        return -(-self.outputs * (2 if self.activation else 1) // shape.rows)
+
+    def depth(self, shape: FusedShape) -> int:
+        return shape.warps_across * shape.steps * 4 * self.lane_codes
+
+    def shared_bytes(self, shape: FusedShape) -> int:
+        """The size of the kernel's Memory."""
+        depth = self.depth(shape)
+        groups = -(-depth // self.group)
+        tables = (groups if self.scales else 1) * (1 if self.code == "e2m1" else 2) + (
+            groups if self.zeros else 1
+        )
+        stage = (
+            shape.rows * depth // self.lane_codes * 16 + shape.tokens * depth * 2 + tables * shape.rows + 128
+        )
+        return max(shape.stages * stage, shape.warps_across * shape.tokens * (shape.rows + 4) * 4) + 256 + 16
+
+
+def supports(card: Card, problem: Problem) -> bool:
+    whole_copies = problem.inputs % 32 == 0 and problem.outputs % 16 == 0
+    return card.capability >= 80 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
+
+
+_SHAPES = (
+    FusedShape(1, 2, 1, 8, 1, 3),
+    FusedShape(8, 2, 1, 4, 1, 4),
+    FusedShape(16, 2, 2, 2, 1, 4),
+    FusedShape(32, 2, 4, 1, 2, 3),
+    FusedShape(64, 2, 4, 1, 1, 4),
+)
+
+
+@functools.cache
+def choose_shape(card: Card, problem: Problem, tokens: int) -> FusedShape:
+    """More tokens need more rows in a block to pay for their inputs, and then splits to fill the card."""
+    shape = next((shape for shape in _SHAPES if tokens <= shape.tokens), _SHAPES[-1])
+    if shape.tokens == 1 and not problem.activation:
+        shape = replace(shape, row_tiles=1, stages=4)
+    if shape.tokens > 1 and not problem.activation and not problem.experts:
+        wanted = 3 * card.multiprocessors // problem.row_blocks(shape)
+        shape = replace(shape, splits=max(1, min(wanted, problem.inputs // (4 * problem.depth(shape)))))
+    while problem.shared_bytes(shape) > card.shared_memory:
+        shape = replace(shape, stages=shape.stages - 1)
+    return shape
+
+
+@functools.cache
+def _kernel(card: Card, problem: Problem, shape: FusedShape) -> nvrtc.CudaKernel:
+    threads, shared_bytes = shape.warps_down * shape.warps_across * 32, problem.shared_bytes(shape)
+    registers = 64 + shape.row_tiles * (16 + shape.tokens // 2) + shape.tokens // 2
+    constants = {
+        "CODE_INDEX": _CODES.index(problem.code),
+        "ACTIVATION": _ACTIVATIONS.index(problem.activation),
+        "HAS_SCALES": problem.scales,
+        "HAS_ZEROS": problem.zeros,
+        "HAS_ROW_SCALES": problem.row_scales,
+        "SHARED_BYTES": shared_bytes,
+        "BLOCKS_PER_SM": max(1, min(card.shared_memory // shared_bytes, 65536 // (threads * registers))),
+    }
+    for name in "inputs", "outputs", "group", "bfloat", "experts", "pairs_per_input":
+        constants[name.upper()] = getattr(problem, name)
+    constants |= {name.upper(): value for name, value in vars(shape).items()}
+    source = nvrtc.source_of([Path(__file__).with_name("fused.cu")], constants)
+    return nvrtc.CudaKernel(card, source, "fused_product", threads, shared_bytes)
+
+
+@triton.jit(do_not_specialize=["runs"])
+def _sum_splits(splits, out, runs, SPLITS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    cells, count = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), runs * 16
+    await_inputs(CHAINED)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(splits + split * count + cells, mask=cells < count, other=0.0)
+    tl.store(out + cells, rounded(total, out.dtype.element_ty), mask=cells < count)
+
+
+def dense_product(card: Card, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
+    shape = choose_shape(card, problem, len(x))
+    out = x.new_empty((len(x), problem.outputs))
+    splits = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
+    blocks = problem.row_blocks(shape) * shape.splits * triton.cdiv(len(x), shape.tokens)
+    _kernel(card, problem, shape)(blocks, x, *_tensors(matrix), splits, len(x), None, None, None)
+    if shape.splits > 1:
+        grid = (triton.cdiv(out.numel(), _SUM_BLOCK),)
+        launch(card, _sum_splits, grid, splits, out, out.numel() // 16, shape.splits, _SUM_BLOCK)
+    return out
+
+
+def expert_product(
+    card: Card, x: Tensor, matrix: PackedMatrix, problem: Problem, routes: Routes, rosters: Rosters
+) -> Tensor:
+    """[pairs, outputs], as `grouped_product` makes it."""
+    rows, pairs = len(routes.chosen), routes.chosen.numel()
+    problem = replace(problem, pairs_per_input=pairs // len(x))
+    load = pairs / problem.experts
+    shape = choose_shape(card, problem, 8 if load <= 4 else 16 if load <= 16 else 64)
+    out = x.new_empty((pairs, problem.outputs))
+    blocks = problem.row_blocks(shape) * routes.most_tiles(problem.experts, shape.tokens)
+    _kernel(card, problem, shape)(blocks, x, *_tensors(matrix), out, rows, *rosters, routes.shares)
+    return out
+
+
+def _tensors(matrix: PackedMatrix) -> tuple[Tensor | None, ...]:
+    return matrix.words, matrix.scales, matrix.zeros, matrix.row_scales

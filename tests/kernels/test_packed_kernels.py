@@ -1,0 +1,108 @@
+"""Products by quantized weights against float64 products by what the codes stand for."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.kernel_rig import BOUND, DEVICE, relative_error
+
+from snugllm._ops.gpu.packed import linear
+from snugllm._ops.interface import Experts
+from snugllm._ops.packed import PackedMatrix
+from snugllm._ops.reference import ReferenceOps
+from snugllm._ops.reference.packed import dequantize, pack_codes
+
+BF16, FP16 = torch.bfloat16, torch.float16
+# code, group, and what else the matrix has
+SCHEMES = {
+    "int4": ("uint4", 32, ""),
+    "int4 with zeros": ("uint4", 128, "zeros"),
+    "int4 reordered": ("uint4", 64, "order"),
+    "int4 in odd groups": ("uint4", 12, "zeros"),
+    "int8 with zeros": ("uint8", 64, "zeros"),
+    "int8 by row": ("uint8", 0, "rows"),
+    "fp8 by row": ("e4m3", 0, "rows"),
+    "fp8 in blocks": ("e4m3", 128, ""),
+    "nvfp4": ("e2m1", 16, "rows"),
+}
+TYPICAL_CODE = {"uint4": 5, "uint8": 80, "e2m1": 3, "e4m3": 100}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def draw(*shape, dtype=BF16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def random_matrix(scheme, *shape, dtype=BF16):
+    code, group, extras = SCHEMES[scheme]
+    bits, rows, columns = 4 if code in ("uint4", "e2m1") else 8, shape[:-1], shape[-1]
+
+    def integers(low, high, *size):
+        return torch.randint(low, high, size, dtype=torch.uint8, device=DEVICE)
+
+    def sizes(*size):
+        return (torch.rand(size, device=DEVICE) + 0.5) * columns**-0.5 / TYPICAL_CODE[code]
+
+    codes = integers(0, 2**bits, *shape)
+    codes[(codes & 127 == 127) & (code == "e4m3")] = 0  # NaN
+    matrix = PackedMatrix(code, pack_codes(codes, bits), group)
+    if group:
+        groups = (*rows, -(-columns // group))
+        matrix = replace(
+            matrix, scales=integers(0, 64, *groups) if code == "e2m1" else sizes(*groups).to(dtype)
+        )
+    if extras == "zeros":
+        return replace(matrix, zeros=integers(0, 2**bits, *groups))
+    if extras == "order":
+        return replace(matrix, column_order=torch.rand(*rows[:-1], columns, device=DEVICE).argsort().int())
+    return replace(matrix, row_scales=sizes(*rows)) if extras == "rows" else matrix
+
+
+def check_products(ops, x, matrix):
+    plain, oracle = dequantize(matrix, torch.float64), ReferenceOps()
+    assert relative_error(ops.linear(x, matrix), oracle.linear(x.double(), plain)) < BOUND
+    expected = oracle.gated_linear(x.double(), plain, "gelu_tanh")
+    assert relative_error(ops.gated_linear(x, matrix, "gelu_tanh"), expected) < 1.5 * BOUND
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [*((scheme, BF16) for scheme in SCHEMES), *((s, FP16) for s in ("int4", "int8 with zeros", "nvfp4"))],
+)
+def test_every_scheme(either_ops, scheme, dtype):
+    x, matrix = draw(3, 704, dtype=dtype), random_matrix(scheme, 96, 704, dtype=dtype)
+    assert (
+        relative_error(either_ops.linear(x, matrix), x.double() @ dequantize(matrix, torch.float64).T) < BOUND
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 13, 30, 70, 200])
+def test_every_number_of_rows(either_ops, rows, monkeypatch):
+    monkeypatch.setattr(linear, "UNPACKED_BYTES", 2**18)
+    height, width = (1568, 5376 + 64) if DEVICE == "cuda" else (96, 2112)
+    check_products(either_ops, draw(rows, width), random_matrix("int4 with zeros", height, width))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rows"), [("int4 with zeros", 1), ("nvfp4", 20), ("fp8 by row", 90), ("int4 reordered", 5)]
+)
+def test_experts(either_ops, scheme, rows):
+    count, hidden, width = (40, 2816, 704) if DEVICE == "cuda" else (5, 96, 32)
+    rows *= count // 5 if rows > 1 else 1
+    gate_up, down = (
+        random_matrix(scheme, count, 2 * width, hidden),
+        random_matrix(scheme, count, hidden, width),
+    )
+    router, scales, x = torch.eye(count, hidden, device=DEVICE), draw(count), draw(rows, hidden)
+    scores = torch.zeros(rows, hidden, device=DEVICE)
+    scores[:, :count] = (
+        torch.rand(rows, count, device=DEVICE).argsort() / 4 - 3
+    )  # exact in 16 bits, and distinct
+    found = either_ops.experts(x, scores.to(BF16), Experts(router.to(BF16), scales, gate_up, down, 2), "silu")
+    plain = Experts(router.double(), scales, *(dequantize(m, torch.float64) for m in (gate_up, down)), 2)
+    expected = ReferenceOps().experts(x.double(), scores.double(), plain, "silu")
+    assert relative_error(found.double().sum(1), expected.sum(1)) < 1.5 * BOUND
