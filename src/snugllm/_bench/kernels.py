@@ -135,13 +135,12 @@ def copy_bandwidth() -> float:
     )
 
 
-def measure(formats: Sequence[str], compact: bool = True) -> Iterator[dict[str, str | float]]:
+def measure(formats: Sequence[str], compact: bool, bandwidth: float) -> Iterator[dict[str, str | float]]:
     """A record for each case and format. Bytes are those that the cache really holds."""
     with rehearsing():
         for case in CASES:
             for name in formats:
                 AttentionCall(case, name, compact)()
-    bandwidth = copy_bandwidth()
     for case in CASES:
         for name in formats:
             call = AttentionCall(case, name, compact)
