@@ -8,6 +8,7 @@ from typing import Any, Literal
 from snugllm._cache.formats import FORMAT_CHOICES
 from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
+from snugllm._spec.quantization import QUANTIZATION_CHOICES
 
 DTYPE_CHOICES = ("auto", "half", "float16", "bfloat16", "float", "float32")
 LOAD_FORMAT_CHOICES = ("auto", "safetensors", "dummy")
@@ -25,6 +26,7 @@ class EngineOptions:
     model: str
     tokenizer: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None  # checked against the checkpoint; "fp8" quantizes a plain one
     kv_cache_dtype: str = "auto"
     max_model_len: int | Literal["auto"] | None = None  # "auto" or -1 is the longest that the cache holds
     max_num_seqs: int | None = None  # the default depends on the device
@@ -67,6 +69,8 @@ class EngineOptions:
                 raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         _check_choice("dtype", self.dtype, DTYPE_CHOICES)
         _check_choice("kv_cache_dtype", self.kv_cache_dtype, FORMAT_CHOICES)
+        if self.quantization is not None:
+            _check_choice("quantization", self.quantization, tuple(QUANTIZATION_CHOICES))
         _check_choice("load_format", self.load_format, LOAD_FORMAT_CHOICES)
         _check_choice("device", self.device, DEVICE_CHOICES)
         _check_integer("max_logprobs", self.max_logprobs, least=-1)
@@ -101,6 +105,9 @@ class EngineOptions:
                 settle(name, default)
         dtype = str(self.dtype).removeprefix("torch.")  # scripts also pass torch.bfloat16 itself
         settle("dtype", _DTYPE_ALIASES.get(dtype, dtype))
+        if isinstance(self.quantization, str):
+            name = self.quantization.lower().replace("compressed_", "compressed-")
+            settle("quantization", None if name == "none" else name)
         if self.max_model_len == -1:
             settle("max_model_len", "auto")
         settle("attention_backend", _backend(self.attention_config, self.attention_backend))

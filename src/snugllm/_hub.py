@@ -1,20 +1,22 @@
 """Turns a model's name into a local folder, downloading only the files that are asked for."""
 
 import logging
+import re
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from snugllm._errors import ConfigError
-from snugllm._spec.shards import INDEX_FILE, shard_names
+from snugllm._spec.quantization import MODELOPT_FILE
+from snugllm._spec.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names
 
 logger = logging.getLogger(__name__)
 
 Part = Literal["config", "tokenizer", "weights"]
 
 _SMALL_FILES = {
-    "config": ("config.json", "generation_config.json"),
+    "config": ("config.json", "generation_config.json", MODELOPT_FILE),
     "tokenizer": (
         "tokenizer.json",
         "tokenizer_config.json",
@@ -36,7 +38,9 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
     """A folder that holds this part of the model, which is a local folder or a name on the hub."""
     folder = Path(model).expanduser()
     if model and folder.is_dir():
+        _check_folder(folder, what)
         return folder
+    refuse_gguf(model, [model, re.sub(r"(?i)-gguf:.*", ".gguf", model)])  # a file, or "owner/name-GGUF:Q4_0"
     if folder.is_file():
         raise ConfigError(f"{model!r} is a file. Give the folder that holds config.json and the safetensors.")
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
@@ -51,6 +55,13 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
         raise ConfigError(_explain(listing, model, revision))
     logger.info("The hub did not list %s, so its cached %s will serve.", model, what)
     return cached
+
+
+def _check_folder(folder: Path, what: Part) -> None:
+    if what == "config" and not (folder / "config.json").exists():
+        refuse_gguf(str(folder), [path.name for path in folder.glob("*")])
+    for name in (INDEX_FILE,) if what == "weights" else _SMALL_FILES[what]:
+        refuse_lfs_pointer(folder / name)
 
 
 @cache
@@ -70,6 +81,7 @@ def _download(model: str, revision: str | None, listing: _Listing, what: Part, c
 
     def folder_with(names: Collection[str]) -> Path:
         if not names:
+            refuse_gguf(model, listing.files)
             needed = "safetensors weights" if what == "weights" else _SMALL_FILES[what][0]
             raise ConfigError(f"{model!r} has no {needed} on the hub. Use a repository that does.")
         paths = [try_to_load_from_cache(model, name, cache_dir, listing.commit) for name in names]

@@ -14,9 +14,18 @@ from snugllm._spec.reader import read_spec
 
 class ModelDriver:
     def __init__(
-        self, folder, *, length=128, seats=2, dtype="float32", compact=True, max_model_len=None, ops=None
+        self,
+        folder,
+        *,
+        length=128,
+        seats=2,
+        dtype="float32",
+        compact=True,
+        max_model_len=None,
+        ops=None,
+        quantization=None,
     ):
-        self.spec = spec = read_spec(folder, max_model_len)
+        self.spec = spec = read_spec(folder, max_model_len, quantization)
         self.model = load_model(spec, folder, ops or CpuOps(), "cpu", getattr(torch, dtype), seed=0)
         self.layout = layout = plan_layout(spec, FORMATS[dtype], compact)
         tables, slabs = [], 1

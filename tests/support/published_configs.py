@@ -8,6 +8,10 @@ SERVED = [
     "gemma-4-26B-A4B",
     "gemma-4-26B-A4B-it",
     "gemma-4-31B-it",
+    "gemma-4-E2B-it-qat-w4a16-ct",
+    "gemma-4-12B-it-qat-w4a16-ct",
+    "nvidia-Gemma-4-26B-A4B-NVFP4",
+    "nvidia-Gemma-4-31B-IT-NVFP4",
     "Phi-3-mini-4k-instruct",
     "Qwen2.5-1.5B-Instruct",
 ]
@@ -17,8 +21,4 @@ REFUSED = {
     "gemma-4-E2B-it-assistant": "'gemma4_assistant' is not supported",
     "gemma-4-E4B-it-assistant": "'gemma4_assistant' is not supported",
     "gemma-4-26B-A4B-it-assistant": "'gemma4_assistant' is not supported",
-    "gemma-4-E2B-it-qat-w4a16-ct": "quantized",
-    "gemma-4-12B-it-qat-w4a16-ct": "quantized",
-    "nvidia-Gemma-4-26B-A4B-NVFP4": "quantized",
-    "nvidia-Gemma-4-31B-IT-NVFP4": "quantized",
 }

@@ -43,7 +43,7 @@ def shards(tmp_path):
 
 def test_projections_are_fused_and_cast(tmp_path):
     theirs = save_random_model(tmp_path, "qwen2", max_shard_size="20KB").model.layers[1].self_attn
-    weight, bias = load(tmp_path, torch.bfloat16).layers[1].attention.qkv
+    [(weight, bias)] = load(tmp_path, torch.bfloat16).layers[1].attention.qkv.parts
     parts = (theirs.q_proj, theirs.k_proj, theirs.v_proj)
     assert torch.equal(weight, torch.cat([part.weight for part in parts]).bfloat16())
     assert torch.equal(bias, torch.cat([part.bias for part in parts]).bfloat16())
@@ -63,7 +63,7 @@ def test_projections_are_fused_and_cast(tmp_path):
             "unexpected .*v_proj",
         ),
         ("llama", {UP: torch.ones(64, 96)}, re.escape(f"{UP}, [64, 96] in place of [96, 64]")),
-        ("llama", {UP: torch.ones(96, 64, dtype=torch.int8)}, f"quantized tensor {UP}, of type I8"),
+        ("llama", {UP: torch.ones(96, 64, dtype=torch.int8)}, f"mistyped tensor {UP}, I8 in place of BF16"),
     ],
 )
 def test_a_wrong_tensor_is_named(tmp_path, shape, changes, message):
@@ -125,7 +125,7 @@ def test_dummy_weights_are_seeded_and_at_a_trained_scale(tmp_path):
     )
     assert torch.equal(first.experts.down, again.experts.down)
     assert not torch.equal(first.experts.down, other.experts.down)
-    for matrix in (first.attention.qkv[0], first.mlp.gate_up, first.experts.gate_up):
+    for matrix in (first.attention.qkv.parts[0].weight, first.mlp.down.weight, first.experts.gate_up):
         assert matrix.dtype == torch.bfloat16
         assert matrix.float().std() == pytest.approx(0.02, rel=0.05)
     for ones in (first.input_norm, first.attention.query_norm, first.scalar, first.experts.scales):

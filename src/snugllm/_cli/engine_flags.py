@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from snugllm._cache.formats import FORMAT_CHOICES
-from snugllm._cli.parsing import json_object, length, size
+from snugllm._cli.parsing import flag, json_object, length, size
 from snugllm._config import DEVICE_CHOICES, DTYPE_CHOICES, LOAD_FORMAT_CHOICES, EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._frontend.options import engine_options
@@ -32,6 +32,10 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "enable_prefix_caching": ("reuse the cache of prompts that begin alike", _SWITCH),
     "compact_kv_rows": ("where keys and values share a projection, store only what differs", _SWITCH),
     "dtype": (f"of weights and activations: {', '.join(DTYPE_CHOICES)}", {}),
+    "quantization": (
+        "fp8 quantizes a 16-bit checkpoint at load; a quantized one needs no flag, and is checked against it",
+        {"metavar": "METHOD"},
+    ),
     "device": (", ".join(DEVICE_CHOICES), {}),
     "attention_backend": ("TRITON_ATTN or TORCH_SDPA; by default, the best that the device runs", _NAME),
     "attention_config": ('the same, as {"backend": NAME}', {"type": json_object, "metavar": "JSON"}),
@@ -67,7 +71,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
     for name in names:
         text, reading = FLAGS[name]
         default = "" if _DEFAULTS[name] in (None, False) else f" (default: {_DEFAULTS[name]})"
-        group.add_argument(f"--{name.replace('_', '-')}", help=text + default, **reading)
+        short = ["-q"] if name == "quantization" else []
+        group.add_argument(flag(name), *short, help=text + default, **reading)
 
 
 def read_engine_flags(flags: dict[str, Any]) -> EngineOptions:
@@ -75,4 +80,4 @@ def read_engine_flags(flags: dict[str, Any]) -> EngineOptions:
     models = {flags.pop(name) for name in ("model", "model_flag") if name in flags}
     if len(models) != 1:
         raise ConfigError("Name one model: a folder, or a name on the Hugging Face hub.")
-    return engine_options(models.pop(), flags)
+    return engine_options(models.pop(), flags, flag)

@@ -15,7 +15,7 @@ from snugllm._config import EngineOptions, resolve_max_model_len
 from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.reader import read_spec
-from snugllm._spec.size import parameter_count
+from snugllm._spec.size import weight_bytes
 
 # For activations, CUDA graphs and the CUDA context. The engine measures these; a plan has to assume.
 ALLOWANCE_BYTES = 3 * 2**30
@@ -26,6 +26,7 @@ _ENGINE_FLAGS = (
     "max_model_len",
     "kv_cache_dtype",
     "dtype",
+    "quantization",
     "compact_kv_rows",
     "revision",
     "download_dir",
@@ -81,7 +82,7 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError("A plan needs a fixed length. Give --max-model-len a number, or leave it out.")
 
     folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
-    spec = read_spec(folder, options.fixed_model_len)
+    spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)
     dtype = _model_dtype(options, spec)
     card = None if gpu_memory is None else _divide_card(gpu_memory, options, spec, dtype)
@@ -119,7 +120,7 @@ def _model_dtype(options: EngineOptions, spec: ModelSpec) -> str:
 
 
 def _divide_card(gpu_memory: int, options: EngineOptions, spec: ModelSpec, dtype: str) -> Card:
-    card = Card(gpu_memory, options.gpu_memory_utilization, parameter_count(spec) * FORMATS[dtype].bits // 8)
+    card = Card(gpu_memory, options.gpu_memory_utilization, weight_bytes(spec, FORMATS[dtype].bits // 8))
     if card.cache_bytes <= 0:
         raise ConfigError(
             f"Nothing is left for the cache of {card.describe()}. Use a larger card or a smaller model."

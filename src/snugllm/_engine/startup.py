@@ -24,7 +24,7 @@ _SPINS_BEFORE_SLEEP = 5000  # about 0.1 ms, which spans the gap between two of a
 def plan_setup(options: EngineOptions) -> RunnerSetup:
     """Decide everything, and only then fetch the weights."""
     folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
-    spec = read_spec(folder, options.fixed_model_len)
+    spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)
 
     _shorten_thread_spinning()

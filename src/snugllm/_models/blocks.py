@@ -1,4 +1,4 @@
-"""The parts that all families share: rope tables, attention and the gated MLP."""
+"""The parts that all families share: embeddings, projections, rope tables, attention and the gated MLP."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,12 @@ from torch import Tensor
 
 from snugllm._ops.forward_pass import ForwardPass, Narrowing
 from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
+from snugllm._ops.packed import Matrix
+from snugllm._ops.reference.numerics import ACTIVATIONS
+from snugllm._ops.reference.packed import dequantize, map_rows
 from snugllm._spec.model import ModelSpec, RopeSpec
-from snugllm._weights.reader import Weights
+from snugllm._weights.matrices import reorder_rows, reordered, split_order
+from snugllm._weights.reader import Linear, Weights
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -23,6 +27,24 @@ class Context:
 
     def narrowed(self, narrowing: Narrowing) -> "Context":
         return Context(narrowing.batch, self.caches, tuple(t[narrowing.rows] for t in self.rope_tables))
+
+
+def embed(table: Matrix, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """The table's rows for these tokens. Of a packed table, only those rows are unpacked."""
+    return dequantize(map_rows(table, lambda tensor: tensor.index_select(0, token_ids)), dtype)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Modules that read one input, with their outputs side by side. Only unlike schemes split the product."""
+
+    ops: Ops
+    parts: list[Linear]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if len(self.parts) == 1:
+            return self.ops.linear(x, *self.parts[0])
+        return torch.cat([self.ops.linear(x, *part) for part in self.parts], dim=1)
 
 
 def distinct_ropes(spec: ModelSpec) -> list[RopeSpec]:
@@ -55,8 +77,8 @@ class Attention:
         self.eps = spec.norm_eps
         self.rope_index = distinct_ropes(spec).index(layer.rope)
         # Phi-3 ships the fused matrix. KV-shared layers have only Q, and k_eq_v layers have no V.
-        self.qkv = weights.linear("qkv_proj", "q_proj", "k_proj", "v_proj")
-        self.output = weights.linear("o_proj")
+        self.qkv = Projection(ops, weights.linears("qkv_proj", "q_proj", "k_proj", "v_proj"))
+        self.output = Projection(ops, weights.linears("o_proj"))
         self.value_norm = spec.family == "gemma4"
         self.query_norm = weights.read("q_norm.weight") if spec.qk_norm else None
         writer = index if layer.kv_source is None else layer.kv_source
@@ -65,7 +87,7 @@ class Attention:
     def project(self, x: Tensor) -> tuple[Tensor, KeysAndValues | None]:
         """Raw queries, keys and values: views of one product."""
         layer = self.spec
-        qkv = self.ops.linear(x, *self.qkv)
+        qkv = self.qkv(x)
         if layer.kv_source is not None:
             return qkv, None
         q_width, kv_width = layer.q_heads * layer.head_dim, layer.kv_heads * layer.head_dim
@@ -82,7 +104,7 @@ class Attention:
         """Store `kv` if given, attend, and project the heads back to the stream's width."""
         rope = context.rope_tables[self.rope_index]
         heads = self.ops.attend(self._layer(context), context.batch, rope, q, kv)
-        return self.ops.linear(heads, *self.output)
+        return self.output(heads)
 
     def _layer(self, context: Context) -> AttentionLayer:
         cache = context.caches[self.index]
@@ -95,9 +117,24 @@ class Mlp:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
         self.activation = spec.activation
-        self.gate_up, self.gate_up_bias = weights.linear("gate_up_proj", "gate_proj", "up_proj")
-        self.down = weights.linear("down_proj")
+        [(down, down_bias)] = weights.linears("down_proj")
+        # Gate and up can just as well give their outputs in the order in which down is stored.
+        down, order = split_order(down)
+        self.down = Linear(down, down_bias)
+        parts = [
+            Linear(
+                reorder_rows(weight, order), bias if bias is None or order is None else reordered(bias, order)
+            )
+            for weight, bias in weights.linears("gate_up_proj", "gate_proj", "up_proj")
+        ]
+        self.gate_up = Projection(ops, parts)
 
     def __call__(self, x: Tensor) -> Tensor:
-        inner = self.ops.gated_linear(x, self.gate_up, self.activation, self.gate_up_bias)
-        return self.ops.linear(inner, *self.down)
+        return self.ops.linear(self.inner(x), *self.down)
+
+    def inner(self, x: Tensor) -> Tensor:
+        if len(self.gate_up.parts) == 1:
+            weight, bias = self.gate_up.parts[0]
+            return self.ops.gated_linear(x, weight, self.activation, bias)
+        gate, up = self.gate_up(x).chunk(2, dim=1)
+        return ACTIVATIONS[self.activation](gate) * up

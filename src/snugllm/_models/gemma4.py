@@ -13,12 +13,12 @@ Every addition is fused with the norms around it, so a layer receives its input 
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
-from snugllm._models.blocks import Attention, Mlp, Ropes
+from snugllm._models.blocks import Attention, Mlp, Ropes, embed
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Experts, Ops, SideBranch
 from snugllm._spec.model import ModelSpec
+from snugllm._weights.matrices import reorder_rows, split_order
 from snugllm._weights.reader import Weights
 
 
@@ -26,10 +26,11 @@ class Gemma4:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
         self.eps = spec.norm_eps
+        self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
-        self.embedding = weights.read("model.embed_tokens.weight")
+        self.embedding = weights.matrix("model.embed_tokens")
         self.embedding_scale = _rounded(spec.hidden_size**0.5, weights.dtype)
-        self.head = self.embedding if spec.tied_head else weights.read("lm_head.weight")
+        self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops) if spec.per_layer_dim else None
         self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
         self.next_norms = [layer.input_norm for layer in self.layers[1:]]
@@ -38,7 +39,7 @@ class Gemma4:
 
     def forward(self, step: ForwardPass) -> Tensor:
         context = self.ropes.context(step)
-        stream = embedding(step.token_ids, self.embedding).mul_(self.embedding_scale)
+        stream = embed(self.embedding, step.token_ids, self.dtype).mul_(self.embedding_scale)
         per_layer = self.per_layer(step.token_ids, stream) if self.per_layer else None
         x = self.ops.norm(stream, self.layers[0].input_norm, self.eps)
 
@@ -75,11 +76,12 @@ class Layer:
 
         self.experts: Experts | None = None
         if spec.experts:
+            down, order = split_order(weights.matrix("experts.down_proj"))
             self.experts = Experts(
-                router=weights.read("router.proj.weight"),
+                router=weights.matrix("router.proj"),
                 scales=weights.read("router.per_expert_scale"),
-                gate_up=weights.read("experts.gate_up_proj"),
-                down=weights.read("experts.down_proj"),
+                gate_up=reorder_rows(weights.matrix("experts.gate_up_proj"), order),
+                down=down,
                 per_token=spec.experts.per_token,
             )
             self.post_dense_norm = weights.read("post_feedforward_layernorm_1.weight")
@@ -96,8 +98,8 @@ class Layer:
             self.mlp_norm = weights.read("pre_feedforward_layernorm.weight")
 
         if spec.per_layer_dim:
-            self.per_layer_gate = weights.read("per_layer_input_gate.weight")
-            self.per_layer_projection = weights.read("per_layer_projection.weight")
+            self.per_layer_gate = weights.matrix("per_layer_input_gate")
+            self.per_layer_projection = weights.matrix("per_layer_projection")
             self.post_per_layer_norm = weights.read("post_per_layer_input_norm.weight")
 
     def after_attention(
@@ -140,16 +142,16 @@ class PerLayerEmbedding:
         self.ops = ops
         self.dim = spec.per_layer_dim
         self.eps = spec.norm_eps * spec.hidden_size
-        self.table = weights.read("embed_tokens_per_layer.weight")
+        self.table = weights.matrix("embed_tokens_per_layer")
         self.table_scale = _rounded(self.dim**0.5, weights.dtype) * 2**-0.5
-        self.projection = weights.read("per_layer_model_projection.weight")
+        self.projection = weights.matrix("per_layer_model_projection")
         self.norm = weights.read("per_layer_projection_norm.weight", dtype=torch.float32) * 2**-0.5
 
     def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
         """[rows, layers, dim]"""
         projected = self.ops.linear(embedded, self.projection).reshape(-1, self.dim)
         inputs = self.ops.norm(projected, self.norm, self.eps)
-        inputs.add_(embedding(token_ids, self.table).view(-1, self.dim), alpha=self.table_scale)
+        inputs.add_(embed(self.table, token_ids, inputs.dtype).view(-1, self.dim), alpha=self.table_scale)
         return inputs.view(len(token_ids), -1, self.dim)
 
 

@@ -9,9 +9,8 @@ Every addition is fused with the norm that follows it, so a layer receives its i
 """
 
 from torch import Tensor
-from torch.nn.functional import embedding
 
-from snugllm._models.blocks import Attention, Mlp, Ropes
+from snugllm._models.blocks import Attention, Mlp, Ropes, embed
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
 from snugllm._spec.model import ModelSpec
@@ -31,9 +30,10 @@ class Llama:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
         self.eps = spec.norm_eps
+        self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
-        self.embedding = weights.read("model.embed_tokens.weight")
-        self.head = self.embedding if spec.tied_head else weights.read("lm_head.weight")
+        self.embedding = weights.matrix("model.embed_tokens")
+        self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
         self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
         self.next_norms = [layer.input_norm for layer in self.layers[1:]]
         self.next_norms.append(weights.read("model.norm.weight"))
@@ -42,7 +42,7 @@ class Llama:
     def forward(self, step: ForwardPass) -> Tensor:
         ops, eps = self.ops, self.eps
         context = self.ropes.context(step)
-        stream = embedding(step.token_ids, self.embedding)
+        stream = embed(self.embedding, step.token_ids, self.dtype)
         x = ops.norm(stream, self.layers[0].input_norm, eps)
 
         for layer, next_norm in zip(self.layers, self.next_norms, strict=True):

@@ -28,10 +28,16 @@ class Model(Protocol):
 
 
 def load_model(
-    spec: ModelSpec, weights: Path | None, ops: Ops, device: torch.device | str, dtype: torch.dtype, seed: int
+    spec: ModelSpec,
+    weights: Path | None,
+    ops: Ops,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    seed: int,
+    streamed: bool = False,
 ) -> Model:
     """Load a folder of safetensors or, with none, draw dummy weights from the seed."""
     device = torch.device(device)
-    source = DummyWeights(device, seed) if weights is None else Checkpoint(weights, spec)
+    source = DummyWeights(spec, device, seed) if weights is None else Checkpoint(weights, spec, streamed)
     family = Gemma4 if spec.family == "gemma4" else Llama
     return family(spec, Weights(source, needed_tensors(spec), device, dtype), ops)

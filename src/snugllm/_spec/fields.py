@@ -58,6 +58,16 @@ class Fields:
             raise self.invalid(name, f"a list of {length} positive numbers")
         return value
 
+    def counts(self, name: str, length: int) -> list[int]:
+        value = self._get(name, None)
+        if (
+            not isinstance(value, list)
+            or len(value) != length
+            or any(type(n) is not int or n < 1 for n in value)
+        ):
+            raise self.invalid(name, f"a list of {length} whole numbers of at least 1")
+        return value
+
     def flag(self, name: str, default: bool = False) -> bool:
         value = self._get(name, default)
         if not isinstance(value, bool):
@@ -68,6 +78,13 @@ class Fields:
         value = self._get(name, default)
         if not isinstance(value, str):
             raise self.invalid(name, "a string")
+        return value
+
+    def texts(self, name: str) -> list[str]:
+        """A list of strings, which is empty if absent."""
+        value = self._get(name, [])
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise self.invalid(name, "a list of strings")
         return value
 
     def choice(self, name: str, choices: tuple[str, ...], default: str) -> str:

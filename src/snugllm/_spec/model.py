@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from snugllm._spec.schemes import Quantization
+
 Activation = Literal["gelu_tanh", "silu"]
 
 
@@ -68,6 +70,7 @@ class ModelSpec:
     experts: ExpertsSpec | None = None
     per_layer_dim: int = 0  # width of the per-layer embeddings; 0 where there are none
     per_layer_vocab_size: int = 0
+    quantization: Quantization | None = None
 
     @property
     def last_writer(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from snugllm._errors import ConfigError
 from snugllm._spec.fields import Fields
 from snugllm._spec.model import Activation, ExpertsSpec, LayerSpec, ModelSpec
+from snugllm._spec.quantization import read_quantization
 from snugllm._spec.rope import read_rope
 
 Family = Literal["gemma4", "llama", "mistral", "qwen2", "qwen3", "phi3"]
@@ -58,7 +59,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
-def read_spec(folder: Path, max_model_len: int | None = None) -> ModelSpec:
+def read_spec(folder: Path, max_model_len: int | None = None, quantization: str | None = None) -> ModelSpec:
     """The model in a folder. `max_model_len` matters only to LongRoPE, whose factors depend on it."""
     whole = Fields.read(folder / "config.json")
     model_type = whole.text("model_type")
@@ -69,7 +70,6 @@ def read_spec(folder: Path, max_model_len: int | None = None) -> ModelSpec:
         )
     family, defaults = _MODEL_TYPES[model_type]
     given = whole.section("text_config") if "text_config" in whole else whole
-    _refuse_quantized_weights(whole, given)
     # An explicit null overrides a default: that is how Mistral turns its window off.
     config = replace(given, values={**defaults, **given.values})
 
@@ -92,18 +92,9 @@ def read_spec(folder: Path, max_model_len: int | None = None) -> ModelSpec:
         output_bias=biased,
         mlp_bias=family == "llama" and config.flag("mlp_bias"),
         qk_norm=family in ("gemma4", "qwen3"),
+        quantization=read_quantization(folder, (whole, given), quantization),
     )
     return _with_gemma4_parts(spec, config) if family == "gemma4" else spec
-
-
-def _refuse_quantized_weights(*configs: Fields) -> None:
-    for config in configs:
-        if "quantization_config" in config:
-            method = config.section("quantization_config").text("quant_method", "an unnamed method")
-            raise ConfigError(
-                f"This checkpoint's weights are quantized ({method!r}), which is not supported. "
-                "Use its bfloat16, float16 or float32 original."
-            )
 
 
 def _read_dtype(config: Fields, default: str) -> str:

@@ -1,8 +1,10 @@
 """Which of a repository's files hold the weights."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
+from snugllm._errors import ConfigError
 from snugllm._spec.fields import Fields
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -20,3 +22,18 @@ def shard_names(files: Collection[str], index: Path | None) -> list[str]:
         for name in files
         if name.endswith(".safetensors") and "/" not in name and not name.startswith("consolidated")
     )
+
+
+def refuse_gguf(model: str, files: Collection[str]) -> None:
+    if any(name.lower().endswith(".gguf") for name in files):
+        raise ConfigError(
+            f"{model!r} is in GGUF, which is not supported. "
+            "Use the model's safetensors: a W4A16, AWQ or GPTQ export is about as small."
+        )
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A file that cannot be read is left for its reader to report."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise ConfigError(f"{path} is a Git LFS pointer. Run 'git lfs pull' to get the file itself.")

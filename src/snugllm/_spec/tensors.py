@@ -6,7 +6,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def needed_tensors(spec: ModelSpec) -> Shapes:
-    """Everything that the model reads."""
+    """Everything that the model reads. Every matrix is called `weight`, even a stack of experts."""
     hidden = spec.hidden_size
     shapes: Shapes = {"model.embed_tokens.weight": (spec.vocab_size, hidden), "model.norm.weight": (hidden,)}
     if not spec.tied_head:
@@ -80,8 +80,8 @@ def _gemma4_parts(spec: ModelSpec) -> Shapes:
             "router.proj.weight": (count, hidden),
             "router.scale": (hidden,),
             "router.per_expert_scale": (count,),
-            "experts.gate_up_proj": (count, 2 * width, hidden),
-            "experts.down_proj": (count, hidden, width),
+            "experts.gate_up_proj.weight": (count, 2 * width, hidden),
+            "experts.down_proj.weight": (count, hidden, width),
         }
     return shapes
 

@@ -1,8 +1,6 @@
 """The `Ops` protocol in plain PyTorch. Each op computes in float32 or wider, and rounds its result once."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,16 +10,11 @@ from torch.nn import functional
 from snugllm._ops.interface import AttentionLayer, Batch, Experts, LayerCache, SideBranch
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import GroupPlan
-from snugllm._ops.reference.numerics import cast, rms_norm, widen
+from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.rows import write_rows
 from snugllm._spec.model import Activation, LayerSpec
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 
 @dataclass
@@ -59,10 +52,10 @@ class ReferenceOps:
         self, x: Tensor, gate_up: Matrix, activation: Activation, bias: Tensor | None = None
     ) -> Tensor:
         gate, up = widen(self.linear(x, gate_up, bias)).chunk(2, dim=-1)
-        return cast(_ACTIVATIONS[activation](gate).mul_(up), x.dtype)
+        return cast(ACTIVATIONS[activation](gate).mul_(up), x.dtype)
 
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
-        return cast(_ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
+        return cast(ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return cast(rms_norm(x, weight, eps), x.dtype)

@@ -1,11 +1,12 @@
 """What a PackedMatrix means, in plain PyTorch."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from snugllm._ops.packed import Matrix, PackedMatrix, WeightCode
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
+from snugllm._ops.packed import Matrix, PackedMatrix
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -26,14 +27,6 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
     return torch.stack([octets & 15, octets >> 4], dim=-2).flatten(-4)
 
 
-def code_values(code: WeightCode, device: torch.device) -> Tensor:
-    """The number that each code stands for, as float32."""
-    if code == "e2m1":
-        return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)
-    codes = torch.arange(16 if code == "uint4" else 256, device=device).to(torch.uint8)
-    return codes.view(torch.float8_e4m3fn).float() if code == "e4m3" else codes.float()
-
-
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """The weights, worked out in float32 and rounded once. A plain matrix is only cast."""
     if not isinstance(matrix, PackedMatrix):
@@ -41,18 +34,19 @@ def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     codes = unpack_codes(matrix.words, matrix.bits)
 
     def by_column(by_group: Tensor) -> Tensor:
-        return by_group.repeat_interleave(matrix.group, dim=-1)[..., : codes.shape[-1]]
+        return by_group[..., None].expand(*by_group.shape, matrix.group).flatten(-2)[..., : codes.shape[-1]]
 
     if matrix.code == "e2m1":
-        values = code_values("e2m1", codes.device)[codes.int()]
+        # With its sign at the top and the rest in the middle, a code is e4m3 for a 64th of its value.
+        values = _from_e4m3((codes & 8) << 4 | (codes & 7) << 2).mul_(64)
     elif matrix.code == "e4m3":
-        values = codes.view(torch.float8_e4m3fn).float()
+        values = _from_e4m3(codes)
     else:
         values = codes.float().sub_(
             2 ** (matrix.bits - 1) if matrix.zeros is None else by_column(matrix.zeros)
         )
     if (scales := matrix.scales) is not None:
-        values *= by_column((scales.view(torch.float8_e4m3fn) if matrix.code == "e2m1" else scales).float())
+        values *= by_column(_from_e4m3(scales) if matrix.code == "e2m1" else scales.float())
     if matrix.row_scales is not None:
         values *= matrix.row_scales[..., None]
     if matrix.column_order is not None:
@@ -61,14 +55,23 @@ def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return values.to(dtype)
 
 
+def map_rows(matrix: Matrix, select: Callable[[Tensor], Tensor]) -> Matrix:
+    """Make the same selection from every tensor that has an entry for each row."""
+    if not isinstance(matrix, PackedMatrix):
+        return select(matrix)
+    scales, zeros, row_scales = (
+        None if part is None else select(part) for part in (matrix.scales, matrix.zeros, matrix.row_scales)
+    )
+    return replace(matrix, words=select(matrix.words), scales=scales, zeros=zeros, row_scales=row_scales)
+
+
 def expert_of(stack: Matrix, expert: int) -> Matrix:
     """One matrix of a stack, as views."""
-    if not isinstance(stack, PackedMatrix):
-        return stack[expert]
-    parts = stack.scales, stack.zeros, stack.row_scales, stack.column_order
-    return PackedMatrix(
-        stack.code,
-        stack.words[expert],
-        stack.group,
-        *(None if part is None else part[expert] for part in parts),
-    )
+    matrix = map_rows(stack, lambda tensor: tensor[expert])
+    if isinstance(matrix, PackedMatrix) and matrix.column_order is not None:
+        return replace(matrix, column_order=matrix.column_order[expert])
+    return matrix
+
+
+def _from_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()

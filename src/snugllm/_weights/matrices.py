@@ -1,0 +1,107 @@
+"""Rearranging matrices at load, whether they are packed or plain."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.reference.packed import dequantize, map_rows
+
+logger = logging.getLogger(__name__)
+
+_E4M3_MAX = 448.0
+_BLOCK_WEIGHTS = 2**24  # bounds the float32 temporaries
+
+
+def can_join(first: Matrix, second: Matrix) -> bool:
+    """Whether one product can serve both."""
+    if not _same_layout(first, second):
+        return False
+    orders = [m.column_order for m in (first, second) if isinstance(m, PackedMatrix)]
+    given = [order for order in orders if order is not None]
+    return not given or (len(given) == 2 and torch.equal(*given))
+
+
+def join(matrices: Sequence[Matrix]) -> Matrix:
+    """The rows of matrices that `can_join`, in one."""
+    return matrices[0] if len(matrices) == 1 else _merged(matrices, torch.cat)
+
+
+def stack_experts(name: str, experts: Sequence[Sequence[Matrix]], dtype: torch.dtype) -> Matrix:
+    """Join each expert's matrices, and stack the experts. A stack has one layout, so a mix is unpacked."""
+    if not all(_same_layout(experts[0][0], own[0]) and can_join(own[0], own[-1]) for own in experts):
+        logger.warning("The parts of %s are not quantized alike, so they are held unpacked.", name)
+        return torch.stack([torch.cat([dequantize(part, dtype) for part in own]) for own in experts])
+    joined = [join(own) for own in experts]
+    stack = _merged(joined, torch.stack)
+    orders = [matrix.column_order for matrix in joined if isinstance(matrix, PackedMatrix)]
+    if isinstance(stack, Tensor) or all(order is None for order in orders):
+        return stack
+    natural = torch.arange(stack.shape[-1], dtype=torch.int32, device=stack.words.device)
+    return replace(stack, column_order=torch.stack([natural if o is None else o for o in orders]))
+
+
+def split_order(matrix: Matrix) -> tuple[Matrix, Tensor | None]:
+    """The matrix as it is stored, and the order in which it then wants its inputs."""
+    if isinstance(matrix, Tensor) or matrix.column_order is None:
+        return matrix, None
+    return replace(matrix, column_order=None), matrix.column_order
+
+
+def reorder_rows(matrix: Matrix, order: Tensor | None) -> Matrix:
+    """Make a matrix give its outputs in this order. Gate and up, if it holds both, are each reordered."""
+    if order is None:
+        return matrix
+    return map_rows(matrix, lambda tensor: reordered(tensor, order))
+
+
+def reordered(tensor: Tensor, order: Tensor) -> Tensor:
+    """`reorder_rows` for one tensor [..., rows, *], given an order [..., width]."""
+    rows, width = tensor.shape[order.ndim - 1], order.shape[-1]
+    places = torch.cat([order.long() + start for start in range(0, rows, width)], dim=-1)
+    if tensor.ndim > order.ndim:
+        places = places[..., None].expand_as(tensor)
+    return tensor.gather(order.ndim - 1, places)
+
+
+def quantize_to_fp8(weight: Tensor) -> PackedMatrix:
+    """Round to e4m3, with each row scaled to its range."""
+    codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
+    scales = weight.new_empty(weight.shape[:-1], dtype=torch.float32)
+    step = max(_BLOCK_WEIGHTS // weight.shape[-1], 1)
+    for start in range(0, scales.numel(), step):
+        rows = slice(start, start + step)
+        block = weight.flatten(0, -2)[rows].float()
+        scale = (block.abs().amax(-1) / _E4M3_MAX).clamp_(min=torch.finfo(torch.float32).tiny)
+        codes.flatten(0, -2)[rows] = (block / scale[:, None]).clamp_(-_E4M3_MAX, _E4M3_MAX)
+        scales.view(-1)[rows] = scale
+    return PackedMatrix("e4m3", codes.view(torch.int32), row_scales=scales)
+
+
+def _same_layout(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    layouts = {(m.code, m.group, m.zeros is None) for m in (first, second)}
+    return len(layouts) == 1
+
+
+def _merged(matrices: Sequence[Matrix], merge: Callable[[list[Tensor]], Tensor]) -> Matrix:
+    """Merge what the rows of alike matrices hold. The first one's column order stays."""
+    packed = [matrix for matrix in matrices if isinstance(matrix, PackedMatrix)]
+    if not packed:
+        return merge([matrix for matrix in matrices if isinstance(matrix, Tensor)])
+
+    def merged(parts: list[Tensor | None]) -> Tensor | None:
+        present = [part for part in parts if part is not None]
+        return merge(present) if present else None
+
+    return replace(
+        packed[0],
+        words=merge([matrix.words for matrix in packed]),
+        scales=merged([matrix.scales for matrix in packed]),
+        zeros=merged([matrix.zeros for matrix in packed]),
+        row_scales=merged([matrix.row_scales for matrix in packed]),
+    )
