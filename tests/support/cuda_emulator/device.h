@@ -75,6 +75,7 @@ template <class T> static T __shfl_sync(unsigned, T x, int lane) { return exchan
 template <class T> static T __shfl_xor_sync(unsigned, T x, int mask) { return exchange(x)[current % 32 ^ mask]; }
 static bool __any_sync(unsigned, bool x) { const bool* all = exchange(x); return std::count(all, all + 32, true); }
 
+template <class T> static T __ldcg(const T* pointer) { return *pointer; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 static unsigned __ballot_sync(unsigned, bool x) {
@@ -132,7 +133,6 @@ static void copy_async(char* target, const char* source, bool real) {
   memset(target, 255, 16);
   threads[current].copies.add([=] { real ? memcpy(target, source, 16) : memset(target, 0, 16); });
 }
-static void stream_async(char* target, int offset, const char* source, bool real) { copy_async(target + offset, source, real); }
 static void commit_copies() { threads[current].copies.commit(); }
 template <int PENDING> static void await_copies() { threads[current].copies.finish(PENDING); }
 

@@ -10,7 +10,7 @@ from snugllm._ops.gpu.card import Card
 from snugllm._ops.gpu.decode.portable import PortableDecode
 from snugllm._ops.gpu.decode.spans import Spans, empty_partials, merge_spans, plan_spans
 from snugllm._ops.gpu.decode.warp import WarpDecode
-from snugllm._ops.gpu.heads import Queries
+from snugllm._ops.gpu.heads import prepare_heads
 from snugllm._ops.gpu.prefill.hopper import HopperPrefill
 from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
 from snugllm._ops.gpu.prefill.portable import PortablePrefill
@@ -27,7 +27,7 @@ class Attention:
 
     def __init__(self, card: Card, layer: AttentionLayer, dtype: torch.dtype, cuda: bool) -> None:
         spec, group = layer.spec, layer.cache.group
-        self._card, self._dtype = card, dtype
+        self._card = card
         self._query_group = spec.q_heads // spec.kv_heads
         self.decode: WarpDecode | PortableDecode = (
             WarpDecode(card, group, self._query_group)
@@ -42,23 +42,23 @@ class Attention:
         self._spans: WeakKeyDictionary[Batch, Spans] = WeakKeyDictionary()
         self._passes: WeakKeyDictionary[Batch, list[DevicePass]] = WeakKeyDictionary()
 
-    def __call__(self, layer: AttentionLayer, batch: Batch, queries: Queries) -> Tensor:
-        out = queries.plain.new_empty(
-            (len(batch.positions), layer.spec.q_heads * layer.spec.head_dim), dtype=self._dtype
-        )
+    def __call__(
+        self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        spec, group = layer.spec, layer.cache.group
+        # The plan goes first: the decode kernel reads it while the heads are still being prepared.
+        if batch.decode_rows and batch not in self._spans:
+            self._spans[batch] = plan_spans(self._card, batch, group.window, self.decode.target_spans)
+        queries = prepare_heads(self._card, layer, batch, rope, q, kv)
+        out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:
-            self._attend_rows(layer, batch, queries.stored_basis, out)
+            plan = self._spans[batch]
+            partials = empty_partials(plan, spec.q_heads, group.value_dim)
+            self.decode(layer, queries.stored_basis, plan, partials)
+            merge_spans(self._card, plan, partials, group, out)
         if batch.chunks:
             self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])
         return out
-
-    def _attend_rows(self, layer: AttentionLayer, batch: Batch, queries: Tensor, out: Tensor) -> None:
-        group = layer.cache.group
-        if (plan := self._spans.get(batch)) is None:
-            plan = self._spans[batch] = plan_spans(self._card, batch, group.window, self.decode.target_spans)
-        partials = empty_partials(plan, layer.spec.q_heads, group.value_dim)
-        self.decode(layer, queries, plan, partials)
-        merge_spans(self._card, plan, partials, group, out)
 
     def _attend_chunks(self, layer: AttentionLayer, batch: Batch, queries: Tensor, out: Tensor) -> None:
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)

@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.card import Card, padded, rounded
-from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.gpu.rotation import rotate
 from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.interface import AttentionLayer, Batch
 
-_TILE_ELEMENTS = 2048
+_WARP_ELEMENTS = 512
+_FEW_ROWS = 512  # up to here latency counts, and a program of one warp needs no barrier
 
 
 class Queries(NamedTuple):
@@ -85,7 +86,7 @@ def _prepare_heads(
     COMPACT: tl.constexpr = ROWS.key_dim < DIM
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    await_inputs(CHAINED)
+    await_inputs_alone(CHAINED)
     rope += row * 2 * PAIRS
     if tile < Q_TILES:
         if q is not None:
@@ -158,7 +159,8 @@ def prepare_heads(
         rope.new_empty((batch.decode_rows, q_heads, stored_dim), dtype=dtype),
         rope.new_empty((rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
     )
-    most_heads = max(1, _TILE_ELEMENTS // triton.next_power_of_2(spec.head_dim))
+    warps = 1 if rows <= _FEW_ROWS else 4
+    most_heads = max(1, warps * _WARP_ELEMENTS // triton.next_power_of_2(spec.head_dim))
     q_tile, kv_tile = (
         min(most_heads, triton.next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads)
     )
@@ -168,7 +170,7 @@ def prepare_heads(
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
         rope, batch.seats, batch.positions, batch.decode_rows, *queries, layer.eps,
         **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile,
-        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance,
+        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
     )  # fmt: skip
     return queries
 

@@ -28,6 +28,14 @@ def await_inputs(CHAINED: tl.constexpr):
         gdc_wait()
 
 
+@triton.jit
+def await_inputs_alone(CHAINED: tl.constexpr):
+    """The same, but the next kernel starts up only after the wait. It may read all that came before."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
 class Rehearsal:
     """The kernels that would have been launched."""
 

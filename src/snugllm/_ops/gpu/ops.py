@@ -65,8 +65,7 @@ class TritonOps:
     def attend(
         self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
     ) -> Tensor:
-        queries = heads.prepare_heads(self._card, layer, batch, rope, q, kv)
-        return self.attention(layer, q.dtype)(layer, batch, queries)
+        return self.attention(layer, q.dtype)(layer, batch, rope, q, kv)
 
     def attention(self, layer: AttentionLayer, dtype: torch.dtype) -> Attention:
         key = layer.cache.group, layer.spec.q_heads, layer.spec.score_scale, dtype

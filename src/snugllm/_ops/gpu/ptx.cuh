@@ -15,16 +15,6 @@ DEVICE void copy_async(char* target, const char* source, bool real) {
                :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
 }
 
-// The same, for bytes that nobody will read again soon: they should not push others out of the L2 cache.
-DEVICE void stream_async(char* target, int offset, const char* source, bool real) {
-  unsigned long long policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  // The mask changes nothing, but it keeps ptxas from folding a uniform register into the address. Together
-  // with a cache hint, CUDA 13.0 encodes that as an illegal instruction.
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-               :: "r"((shared_address(target) & 0xffffff) + offset), "l"(source), "r"(real ? 16 : 0), "l"(policy) : "memory");
-}
-
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }

@@ -42,7 +42,7 @@ template <int DIM> struct Side {
       const int place = lane ^ order(WHOLE_ROWS ? first / UNITS % 8 + lane / UNITS : row);
       // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
       if (UNITS % 2 == 0 || first + lane < TILE * UNITS)
-        stream_async(tile + place * 16, first * 16, source + row * ROW_BYTES + byte, INTEGER || row < valid_rows);
+        copy_async(tile + place * 16 + first * 16, source + row * ROW_BYTES + byte, INTEGER || row < valid_rows);
     }
   }
 };
@@ -75,6 +75,12 @@ DEVICE unsigned plane_of(unsigned words, int plane) {
   words = plane ? words : words << 8;
   return words & 0x80008000 | words >> 1 & 0x3f803f80;
 #endif
+}
+
+// For the sums of V, plane 2 of 4-bit codes keeps plane 3 above it. That saves a mask, and `finish` takes it out.
+DEVICE unsigned summed_plane(unsigned words, int plane) {
+  if (CODE != UINT4 || plane < 2) return plane_of(words, plane);
+  return __byte_perm(words, 0, 0x4341) & (plane == 2 ? 0xffffffff : 0x00f000f0);
 }
 
 DEVICE constexpr float plane_unit(int plane) {
@@ -169,7 +175,7 @@ struct Softmax {
       load_matrices<true>(w, Values::fragment(tile, step, lane));
 #pragma unroll
       for (int p = 0; p < PLANES; p++)
-        mma<BFLOAT>(sums[step][p], {plane_of(w[0], p), plane_of(w[2], p), plane_of(w[1], p), plane_of(w[3], p)}, by_head);
+        mma<BFLOAT>(sums[step][p], {summed_plane(w[0], p), summed_plane(w[2], p), summed_plane(w[1], p), summed_plane(w[3], p)}, by_head);
     }
   }
 
@@ -208,8 +214,8 @@ struct Softmax {
       for (int part = 0; part < Values::STEPS * PLANES * 2; part++) {
         const int step = part / (2 * PLANES), half = part / PLANES % 2, plane = part % PLANES;
         const int dim = (step * 16 + half * 8 + lane / 4) * PLANES + plane;
-        if (dim < Values::DIMS)
-          memory[warp].means[head][dim] = (sums[step][plane][2 * half + h] * plane_unit(plane) + lows[h]) * share;
+        const float sum = sums[step][plane][2 * half + h] - (plane == 2 ? sums[step][PLANES - 1][2 * half + h] : 0);
+        if (dim < Values::DIMS) memory[warp].means[head][dim] = (sum * plane_unit(plane) + lows[h]) * share;
       }
     }
     __syncthreads();
@@ -234,8 +240,8 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   const int first_head = kv_head * GROUP + blockIdx.x % HEAD_TILES * 8;
   WarpMemory* memory = (WarpMemory*)shared_memory;
   Stage* ring = memory[warp].ring;
-  await_inputs();
-  const int4 span = spans[slot];
+  // The spans and the table are settled before the kernel in heads.py lets this one start.
+  const int4 span = __ldcg(spans + slot);
   const int row = span.x, seat = span.y, start = span.z, end = span.w;
   if (start >= end) return;
   table += (long long)seat * table_stride;
@@ -254,7 +260,7 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
       const char* values = codes + base + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES + member * Values::BYTES;
       Keys::copy(stage.keys, keys, valid_rows, lane);
       Values::copy(stage.values, values, valid_rows, lane);
-      if (SCALED && lane < 8) stream_async((char*)stage.scales + lane * 16, 0, scales + base + place * 4, true);
+      if (SCALED && lane < 8) copy_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
     }
     commit_copies();
     ahead += TEAMS * TILE;
@@ -262,6 +268,7 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   int first_slabs[STAGES];
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) first_slabs[stage] = slab_at(ahead + stage * TEAMS * TILE);
+  await_inputs();
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; stage++) copy_tile(ring[stage], first_slabs[stage]);
   int next_slab = first_slabs[STAGES - 1];

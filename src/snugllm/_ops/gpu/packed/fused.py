@@ -95,23 +95,28 @@ def supports(card: Card, problem: Problem) -> bool:
 
 
 _SHAPES = (
-    FusedShape(1, 2, 1, 8, 1, 3),
+    FusedShape(1, 2, 2, 4, 1, 4),
     FusedShape(8, 2, 1, 4, 1, 4),
-    FusedShape(16, 2, 2, 2, 1, 4),
+    FusedShape(16, 4, 2, 2, 1, 3),
     FusedShape(32, 2, 4, 1, 2, 3),
-    FusedShape(64, 2, 4, 1, 1, 4),
+    FusedShape(64, 2, 4, 1, 1, 3),
 )
+_GATED_VECTOR = FusedShape(1, 2, 1, 4, 2, 3)
+_SMALL_VECTOR = FusedShape(1, 1, 1, 8, 2, 3)  # a kernel to sum splits would cost more than it saves
+_SMALL_WEIGHTS = 2**26
 
 
 @functools.cache
 def choose_shape(card: Card, problem: Problem, tokens: int) -> FusedShape:
     """More tokens need more rows in a block to pay for their inputs, and then splits to fill the card."""
     shape = next((shape for shape in _SHAPES if tokens <= shape.tokens), _SHAPES[-1])
-    if shape.tokens == 1 and not problem.activation:
-        shape = replace(shape, row_tiles=1, stages=4)
-    if shape.tokens > 1 and not problem.activation and not problem.experts:
-        wanted = 3 * card.multiprocessors // problem.row_blocks(shape)
-        shape = replace(shape, splits=max(1, min(wanted, problem.inputs // (4 * problem.depth(shape)))))
+    if tokens == 1 and problem.activation:
+        shape = _GATED_VECTOR
+    elif tokens == 1 and problem.inputs * problem.outputs < _SMALL_WEIGHTS:
+        shape = _SMALL_VECTOR
+    elif not problem.activation and not problem.experts:
+        wanted = 2 * card.multiprocessors // problem.row_blocks(shape)
+        shape = replace(shape, splits=max(1, min(wanted, problem.inputs // (2 * problem.depth(shape)))))
     while problem.shared_bytes(shape) > card.shared_memory:
         shape = replace(shape, stages=shape.stages - 1)
     return shape

@@ -10,7 +10,7 @@ from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
 from snugllm._spec.model import Activation
 
-MAX_FUSED_ROWS = 192
+MAX_FUSED_ROWS = 128
 UNPACKED_BYTES = 2**28  # the most of a matrix that is held in 16 bits at once
 
 
