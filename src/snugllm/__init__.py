@@ -4,7 +4,7 @@ from snugllm._version import __version__
 from snugllm.inputs import TextPrompt, TokensPrompt
 from snugllm.llm import LLM
 from snugllm.outputs import CompletionOutput, Logprob, RequestOutput
-from snugllm.sampling_params import SamplingParams
+from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -12,6 +12,7 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

@@ -73,6 +73,16 @@ class Step:
     slab_copies: Ints  # rows of (source, target); all sources are read before any target is written
     arrivals: tuple[Arrival, ...] = ()
     scorings: tuple[PromptScoring, ...] = ()
+    # A grammar's mask follows from the token before, so sampling must wait until the runner is given them.
+    awaits_masks: bool = False
+
+
+@dataclass(frozen=True)
+class TokenMasks:
+    """The only tokens that some of a step's samples may be."""
+
+    rows: Ints  # counted among the chunks that sample
+    bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from snugllm._engine.engine import Engine
 from snugllm._errors import RequestError
 from snugllm._frontend.batch import ProgressBar, run_batch
 from snugllm._frontend.choice import Choice
+from snugllm._frontend.grammars import LocalGrammars, grammar_of
 from snugllm._frontend.intake import Intake, TextFiles
 from snugllm._frontend.options import engine_options
 from snugllm._logging import set_up_logging
@@ -46,6 +47,7 @@ class LLM:
         self._engine = Engine(settings)
         weakref.finalize(self, self._engine.close).atexit = False
         self._intake = Intake(settings, files, self._engine.spec, self._engine.max_model_len)
+        self._grammars = LocalGrammars(files)
         self._request_numbers = itertools.count()
         self._one_batch_at_a_time = threading.Lock()
 
@@ -144,7 +146,10 @@ class LLM:
                 raise RequestError("A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.")
             token_ids = self._intake.tokenizer.encode(text)
         request_id = str(next(self._request_numbers))
-        choices = self._intake.choices(request_id, token_ids, params, fields.get("cache_salt"))
+        choices = self._intake.choices(
+            request_id, token_ids, params, fields.get("cache_salt"), grammar_of(params)
+        )
+        self._grammars.compile(choices)
         return _Request(request_id, text, choices)
 
 

@@ -5,12 +5,46 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import Any
 
 from snugllm._errors import RequestError
 
-__all__ = ["SamplingParams"]
+__all__ = ["SamplingParams", "StructuredOutputsParams"]
 
 _LARGEST = 1e9  # leaves room for float32 arithmetic on the logits
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must have. Give exactly one of the first five fields."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
+    json_object: bool | None = None  # any JSON object
+    disable_any_whitespace: bool = False  # by default, JSON may have one space after a comma or colon
+    whitespace_pattern: str | None = None  # or else what this regex matches, between any two of its tokens
+
+    def __post_init__(self) -> None:
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if not isinstance(getattr(self, name), str | None):
+                raise _refusal(name, "a string", getattr(self, name))
+        for name in ("json_object", "disable_any_whitespace"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise _refusal(name, "True or False", getattr(self, name))
+        if not isinstance(self.json, str | dict | None):
+            raise _refusal("json", "a JSON schema, as a dict or a string", self.json)
+        if self.choice is not None:
+            options = _list("choice", self.choice)
+            self.choice = [option for option in options if isinstance(option, str)]
+            if not options or options != self.choice:
+                raise _refusal("choice", "a list of one or more strings", options)
+        forms = self.json, self.regex, self.choice, self.grammar, self.json_object or None
+        if sum(form is not None for form in forms) != 1:
+            raise RequestError(
+                "Structured output needs exactly one of json, regex, choice, grammar and json_object."
+            )
 
 
 @dataclass(kw_only=True)
@@ -37,6 +71,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self.n = _integer("n", self.n, 1)
@@ -63,6 +98,10 @@ class SamplingParams:
         for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
             if not isinstance(getattr(self, name), bool):
                 raise _refusal(name, "True or False", getattr(self, name))
+        if self.structured_outputs is not None:
+            if not isinstance(self.structured_outputs, StructuredOutputsParams):
+                raise _refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+            self.structured_outputs = replace(self.structured_outputs)
 
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)

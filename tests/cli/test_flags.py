@@ -9,7 +9,7 @@ from snugllm._cli import main
 from snugllm._cli.engine_flags import FLAGS
 from snugllm._cli.parsing import size
 from snugllm._config import EngineOptions
-from snugllm._server.serve import ServerOptions
+from snugllm._server.options import ServerOptions
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_sizes(text, value):
         ("serve", "Name one model"),
         ("serve a/b --enable-lora", "--enable-lora is not supported"),
         ("serve --max-loras 2 a/b", "--max-loras is not supported"),
-        ("serve a/b -tp 2", "tensor_parallel_size"),
+        ("serve a/b -tp 2", "--tensor-parallel-size=2"),
         ("serve a/b --kv-cache-dtype int3", "int8_per_token_head"),
         ("serve a/b --max-model-len lots", "--max-model-len"),
         ("serve a/b --attention-config {", "JSON object"),

@@ -8,13 +8,20 @@ import pytest
 from support.toy import ids_of, save_toy_tokenizer
 
 from snugllm import SamplingParams
-from snugllm._engine.messages import EngineOutput, EngineRequest
+from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._frontend.choice import Choice
 from snugllm._server import wire
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import ApiError
+from snugllm._server.metrics import Metrics
 from snugllm._step import Sampling
 from snugllm._text.tokenizer import Tokenizer
+
+STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
+
+
+def progress(*outputs):
+    return wire.pack(wire.Progress(outputs, STATS))
 
 
 @pytest.fixture
@@ -31,7 +38,7 @@ async def connected():
     ours, engine = socket.socketpair()
     engine.settimeout(10)
     reader, writer = await asyncio.open_connection(sock=ours)
-    client = EngineClient(reader, writer)
+    client = EngineClient(reader, writer, Metrics("toy", {}, STATS), most_open=8)
     relay = asyncio.create_task(client.relay())
     with engine:
         yield client, engine
@@ -42,10 +49,10 @@ async def connected():
 def test_cancelling_aborts_only_what_still_runs(choice):
     async def scenario():
         async with connected() as (client, engine):
-            job = client.submit([choice("a"), choice("b")])
+            job = client.submit([choice("a"), choice("b")], True, 0)
             assert [request.request_id for request in wire.receive(engine).requests] == ["a", "b"]
-            engine.sendall(wire.pack([EngineOutput("a", ids_of("x"), finish_reason="length")]))
-            assert await anext(job.changes()) == 0
+            engine.sendall(progress(EngineOutput("a", ids_of("x"), finish_reason="length")))
+            assert await job.changes() == [0]
 
             client.cancel(job, ApiError(400, "gone"))
 
@@ -57,11 +64,11 @@ def test_cancelling_aborts_only_what_still_runs(choice):
 def test_stop_string_aborts_the_request_and_later_tokens_are_dropped(choice):
     async def scenario():
         async with connected() as (client, engine):
-            job = client.submit([choice("a", stop="!")])
+            job = client.submit([choice("a", stop="!")], False, 0)
             wire.receive(engine)
-            engine.sendall(b"".join(wire.pack([EngineOutput("a", [token])]) for token in ids_of("hi!more")))
+            engine.sendall(b"".join(progress(EngineOutput("a", [token])) for token in ids_of("hi!more")))
 
-            await job.finished()
+            await job.changes()
 
             assert job.choices[0].text == "hi"
             assert wire.receive(engine) == wire.Abort(["a"])
@@ -72,16 +79,16 @@ def test_stop_string_aborts_the_request_and_later_tokens_are_dropped(choice):
 def test_error_in_one_request_spares_the_others(choice):
     async def scenario():
         async with connected() as (client, engine):
-            failing, sound = client.submit([choice("a")]), client.submit([choice("b")])
+            failing, sound = (client.submit([choice(name)], False, 0) for name in "ab")
             outputs = [
                 EngineOutput("a", [], finish_reason="error", error="Not finite."),
                 EngineOutput("b", ids_of("x"), finish_reason="length"),
             ]
-            engine.sendall(wire.pack(outputs))
+            engine.sendall(progress(*outputs))
 
-            with pytest.raises(ApiError, match="Not finite"):
-                await failing.finished()
-            await sound.finished()
+            await sound.changes()
+
+            assert (failing.error.detail, sound.error) == ("Not finite.", None)
             assert sound.choices[0].text == "x"
 
     asyncio.run(scenario())

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from snugllm._errors import ConfigError
 
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?) ?(?:([kmgtKMGT])(i?[bB])?)?")
 
 
@@ -22,13 +23,39 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def standard_spelling(arguments: Sequence[str]) -> list[str]:
-    """Turn the underscores in flags' names into dashes."""
-    spelled = []
-    for argument in arguments:
+    """Turn the underscores in flags' names into dashes, and `--a.b 1 --a.c 2` into one JSON object."""
+    spelled: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    rest = iter(arguments)
+    for argument in rest:
         name, equals, value = argument.partition("=")
-        spelled.append(f"{name.replace('_', '-')}{equals}{value}" if name.startswith("--") else argument)
-    return spelled
+        if not _FLAG.fullmatch(name):
+            spelled.append(argument)
+            continue
+        name, *path = name.split(".")
+        name = name.replace("_", "-")
+        if not path:
+            spelled.append(f"{name}{equals}{value}")
+            continue
+        inner = objects.setdefault(name, {})
+        for key in path[:-1]:
+            if not isinstance(inner.get(key), dict):
+                inner[key] = {}
+            inner = inner[key]
+        inner[path[-1]] = json_or_text(value if equals else next(rest, ""))
+    return [*spelled, *(f"{name}={json.dumps(fields)}" for name, fields in objects.items())]
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
 
 
 def size(text: str) -> int:
@@ -48,10 +75,6 @@ def length(text: str) -> int | str:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
+    if not isinstance(value := json_or_text(text), dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
     return value

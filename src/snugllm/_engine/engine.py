@@ -13,6 +13,7 @@ from snugllm._engine.startup import fit_length, plan_setup
 from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import ConfigError
+from snugllm._grammar.guide import token_masks
 from snugllm._runners.protocol import Runner, RunnerSetup
 from snugllm._scheduler.plan import Plan
 from snugllm._scheduler.scheduler import Limits, Scheduler, Totals
@@ -34,6 +35,8 @@ class Engine:
     """Once made, it has already generated tokens. One thread at a time may use it.
 
     With `overlap`, which is the default on a GPU, a step is scheduled while the one before it runs.
+    Where a grammar is in it, its forward pass is queued as early, and only its sampling waits for the
+    tokens of the step before. So the masks are worked out while the device is busy.
     """
 
     def __init__(
@@ -111,10 +114,22 @@ class Engine:
     def _advance(self) -> list[EngineOutput]:
         while len(self._in_flight) < self._depth and (plan := self._scheduler.schedule()):
             self._in_flight.append((plan, self.runner.submit(plan.step)))
+            if len(self._in_flight) == 1:
+                self._give_masks(plan)
         if not self._in_flight:
             return []
         plan, wait = self._in_flight.popleft()
-        return self._scheduler.update(plan, wait())
+        outputs = self._scheduler.update(plan, wait())
+        if self._in_flight:
+            self._give_masks(self._in_flight[0][0])
+        return outputs
+
+    def _give_masks(self, plan: Plan) -> None:
+        """Called as a step becomes the oldest in flight, when every token before it is known."""
+        if plan.step.awaits_masks:
+            live = ((row, request.guide) for row, request in enumerate(plan.sampled) if not request.finished)
+            guides = [(row, guide) for row, guide in live if guide is not None]
+            self.runner.sample(token_masks(guides, self.spec.vocab_size))
 
     def _discard_steps(self) -> None:
         while self._in_flight:

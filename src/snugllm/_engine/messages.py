@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from snugllm._grammar.guide import Guide
 from snugllm._step import Logprobs, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -17,6 +18,7 @@ class EngineRequest:
     max_tokens: int  # at least 1; generation also ends at max_model_len
     sampling: Sampling
     cache_salt: str | None = None
+    guide: Guide | None = None  # which a compiler must have prepared by the time the engine gets it
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class EngineOutput:
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     finish_reason: FinishReason | None = None
     error: str | None = None  # the cause, where `finish_reason` is "error"
+    queue_seconds: float = 0.0  # from `add` until it first took a seat
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from snugllm._engine.messages import EngineStats
 
 logger = logging.getLogger(__name__)
 
-INTERVAL_SECONDS = 10.0
+INTERVAL_SECONDS = 5.0
 
 
 class StatsLog:

@@ -19,11 +19,11 @@ class Choice:
         params: SamplingParams,
         tokenizer: Tokenizer | None,
         plain_eos: int | None,
+        markers: tuple[str, ...] = (),
     ) -> None:
         self.request = request
         self.token_ids: list[int] = []
         self.logprobs: list[LogprobRow] | None = None if params.logprobs is None else []
-        self.prompt_logprobs: list[LogprobRow | None] | None = None
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None  # the stop token or string, or the error
@@ -31,13 +31,14 @@ class Choice:
         self._params = params
         self._tokenizer = tokenizer
         self._plain_eos = plain_eos
+        self._prompt_scores: Logprobs | None = None
         self._tokens_in_text = 0
         self._hides_last_token = False
         self._detokenizer = (
             None
             if tokenizer is None
             else Detokenizer(
-                tokenizer.token_bytes(params.skip_special_tokens),
+                tokenizer.token_bytes(params.skip_special_tokens, markers),
                 params.stop or (),
                 params.include_stop_str_in_output,
             )
@@ -46,7 +47,7 @@ class Choice:
     def absorb(self, output: EngineOutput) -> bool:
         """Take one step's output. True means that a stop string came, so the request needs aborting."""
         if not self.token_ids:
-            self._begin(output)
+            self.cached_tokens, self._prompt_scores = output.cached_tokens, output.prompt_logprobs
         self.token_ids += output.token_ids
         if self.logprobs is not None and output.logprobs is not None:
             self.logprobs += self._rows(output.logprobs)
@@ -62,13 +63,15 @@ class Choice:
         end = len(self.token_ids) - self._hides_last_token
         self._detokenizer.extend(self.token_ids[self._tokens_in_text : end])
         self._tokens_in_text = end
-        return self._detokenizer.text if self.finish_reason else self._detokenizer.settled_text
+        may_stop = self._params.stop and not self.finish_reason
+        return self._detokenizer.settled_text if may_stop else self._detokenizer.text
 
-    def _begin(self, output: EngineOutput) -> None:
-        self.cached_tokens = output.cached_tokens
-        if self.request.sampling.prompt_logprobs is not None:
-            scored = output.prompt_logprobs
-            self.prompt_logprobs = [None, *(() if scored is None else self._rows(scored))]
+    @property
+    def prompt_logprobs(self) -> list[LogprobRow | None] | None:
+        """Made afresh on each read, which takes a while for a long prompt."""
+        if self.request.sampling.prompt_logprobs is None:
+            return None
+        return [None, *(() if self._prompt_scores is None else self._rows(self._prompt_scores))]
 
     def _finish(self, output: EngineOutput) -> None:
         self.finish_reason = output.finish_reason
@@ -84,9 +87,9 @@ class Choice:
             if self._tokens_in_text <= self._params.min_tokens:
                 self._detokenizer.extend((token,))
             elif stop := self._detokenizer.extend_until_stop(token):
+                if self.logprobs is not None:  # a stream takes rows away as it sends them
+                    del self.logprobs[len(self.logprobs) - len(self.token_ids) + self._tokens_in_text :]
                 del self.token_ids[self._tokens_in_text :]
-                if self.logprobs is not None:
-                    del self.logprobs[self._tokens_in_text :]
                 self.finish_reason, self.stop_reason, self._hides_last_token = "stop", stop, False
                 return True
         return False
@@ -99,13 +102,13 @@ class Choice:
             ranks = [own_rank, *range(1, len(ids))]
             rows.append(
                 {
-                    token: Logprob(value, rank, self._spelling(token))
+                    token: Logprob(value, rank, self.spelling(token))
                     for token, value, rank in zip(ids, values, ranks, strict=True)
                 }
             )
         return rows
 
-    def _spelling(self, token: int) -> str | None:
+    def spelling(self, token: int) -> str | None:
         if self._tokenizer is None:
             return None
         return self._tokenizer.token_bytes()[token].decode(errors="replace")

@@ -27,13 +27,24 @@ class GenerationDefaults:
     suppressed_token_ids: tuple[int, ...]
 
 
-def read_defaults(model_folder: Path, source: str = "auto") -> GenerationDefaults:
+def read_defaults(
+    model_folder: Path, source: str = "auto", overrides: Mapping[str, Any] | None = None
+) -> GenerationDefaults:
     """`source` says where sampling defaults come from: "auto" (the model), "vllm" (nowhere) or a folder.
 
-    The token ids are always the model's own, since it cannot end an answer without them.
+    `overrides` stand in for entries of the file. The token ids are always the model's own, since it
+    cannot end an answer without them.
     """
     own = model_folder / _FILE
-    params = {} if source == "vllm" else _read_params(own if source == "auto" else _file_in(source))
+    params: dict[str, Any] = {}
+    if source != "vllm":
+        path = own if source == "auto" else _file_in(source)
+        params = _read_params(read_json(path), path)
+    if unknown := sorted((overrides or {}).keys() - _PARAM_NAMES.keys()):
+        raise ConfigError(
+            f"override_generation_config takes {', '.join(_PARAM_NAMES)}, but not {unknown[0]}."
+        )
+    params |= _read_params(overrides or {}, "override_generation_config")
     return GenerationDefaults(params, _read_ids(own, "eos_token_id"), _read_ids(own, "suppress_tokens"))
 
 
@@ -45,13 +56,12 @@ def _file_in(folder: str) -> Path:
     return path
 
 
-def _read_params(path: Path) -> dict[str, Any]:
-    config = read_json(path)
+def _read_params(config: Mapping[str, Any], place: object) -> dict[str, Any]:
     params = {ours: config[theirs] for theirs, ours in _PARAM_NAMES.items() if config.get(theirs) is not None}
     try:
         SamplingParams(**params)
     except RequestError as error:
-        raise ConfigError(f"In {path}, {error}") from None
+        raise ConfigError(f"In {place}, {error}") from None
     return params
 
 

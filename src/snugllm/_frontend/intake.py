@@ -5,8 +5,8 @@ import math
 import operator
 import random
 import reprlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snugllm import _hub
@@ -16,8 +16,10 @@ from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import RequestError
 from snugllm._frontend.choice import Choice
 from snugllm._frontend.defaults import GenerationDefaults, read_defaults
+from snugllm._grammar.guide import Grammar, Guide, Thought, Vocabulary
 from snugllm._spec.model import ModelSpec
 from snugllm._step import Sampling
+from snugllm._text.markup import Markup, Thinking
 from snugllm._text.tokenizer import Tokenizer
 from snugllm.sampling_params import SamplingParams
 
@@ -32,9 +34,9 @@ class TextFiles:
     defaults: GenerationDefaults
 
     @classmethod
-    def load(cls, options: EngineOptions) -> "TextFiles":
+    def load(cls, options: EngineOptions, overrides: Mapping[str, Any] | None = None) -> "TextFiles":
         folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
-        defaults = read_defaults(folder, options.generation_config)
+        defaults = read_defaults(folder, options.generation_config, overrides)
         if defaults.params:
             logger.info("Sampling defaults from generation_config.json: %s", defaults.params)
         if options.skip_tokenizer_init:
@@ -44,14 +46,31 @@ class TextFiles:
         folder = _hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir)
         return cls(Tokenizer(folder), defaults)
 
+    def vocabulary(self) -> Vocabulary | None:
+        """What grammars are compiled for."""
+        if self.tokenizer is None:
+            return None
+        listed = dict.fromkeys((self.tokenizer.eos_token_id, *self.defaults.eos_token_ids))
+        end_ids = tuple(token for token in listed if token is not None and token < len(self.tokenizer))
+        return Vocabulary(self.tokenizer.to_json(), end_ids)
+
 
 class Intake:
     """Nothing that passes here can harm the engine."""
 
-    def __init__(self, options: EngineOptions, files: TextFiles, spec: ModelSpec, max_model_len: int) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        files: TextFiles,
+        spec: ModelSpec,
+        max_model_len: int,
+        markup: Markup | None = None,
+    ) -> None:
         self.max_model_len = max_model_len
+        self.vocab_size = spec.vocab_size
         self.default_params = files.defaults.params
         self._tokenizer = files.tokenizer
+        self._markup = markup or (None if files.tokenizer is None else Markup(files.tokenizer))
         self._vocabulary = range(spec.vocab_size)
         self._seeds = random.Random(options.seed)
         self._limits = RequestLimits(spec.vocab_size, max_model_len, options.max_logprobs)
@@ -67,10 +86,24 @@ class Intake:
             raise RequestError("Text needs a tokenizer. Send token ids, or leave skip_tokenizer_init off.")
         return self._tokenizer
 
+    @property
+    def markup(self) -> Markup:
+        return self._markup or Markup(self.tokenizer)
+
     def choices(
-        self, request_id: str, prompt: Iterable[Any], params: SamplingParams, cache_salt: object = None
+        self,
+        request_id: str,
+        prompt: Iterable[Any],
+        params: SamplingParams,
+        cache_salt: object = None,
+        grammar: Grammar | None = None,
+        markers: tuple[str, ...] = (),
     ) -> list[Choice]:
-        """The `params.n` sequences that answer a prompt of token ids."""
+        """The `params.n` sequences that answer a prompt of token ids.
+
+        `grammar` is written by the caller, from `params.structured_outputs` or from tools. `markers` are
+        special tokens that must stay in the text, for a parser.
+        """
         token_ids = _as_token_ids(prompt)
         if not isinstance(cache_salt, str | None):
             raise RequestError(f"cache_salt must be a string, not {reprlib.repr(cache_salt)}.")
@@ -81,16 +114,32 @@ class Intake:
         seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
         plain_eos = self._eos_ids[0] if self._eos_ids and not params.ignore_eos else None
 
+        sampling = self._sampling(params, max_tokens)
+        validate_request(EngineRequest(request_id, token_ids, max_tokens, sampling), self._limits)
+        thought = None if grammar is None else self._thought(token_ids)
+
         choices = []
         for index in range(params.n):
-            sampling = self._sampling(params, seeds.getrandbits(63), max_tokens, score_prompt=index == 0)
-            request = EngineRequest(f"{request_id}-{index}", token_ids, max_tokens, sampling, cache_salt)
-            if index == 0:  # the others ask for no more
-                validate_request(request, self._limits)
-            choices.append(Choice(request, params, tokenizer, plain_eos))
+            scores = None if index else params.prompt_logprobs
+            own = replace(sampling, seed=seeds.getrandbits(63), prompt_logprobs=scores)
+            guide = None if grammar is None else Guide(grammar, thought)
+            request = EngineRequest(f"{request_id}-{index}", token_ids, max_tokens, own, cache_salt, guide)
+            choices.append(Choice(request, params, tokenizer, plain_eos, markers))
         return choices
 
-    def _sampling(self, params: SamplingParams, seed: int, max_tokens: int, score_prompt: bool) -> Sampling:
+    def _thought(self, prompt: Sequence[int]) -> Thought | None:
+        """The thought that a grammar must wait for."""
+        markup, token_id = self.markup, self.tokenizer.token_id
+        if markup.thoughts is None or (thinking := markup.thinking(prompt)) is Thinking.NO:
+            return None
+        opener, closer = token_id(markup.thoughts.opener), token_id(markup.thoughts.closer)
+        if opener is None or closer is None:
+            return None
+        call = token_id(markup.calls.opener) if markup.calls else None
+        banned = (*self._eos_ids, *([] if call is None else [call]))
+        return Thought(opener, closer, banned, has_begun=thinking is Thinking.BEGUN)
+
+    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
         return Sampling(
             temperature=params.temperature,
             top_k=params.top_k if params.top_k in self._vocabulary else 0,
@@ -99,14 +148,13 @@ class Intake:
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            seed=seed,
             logit_bias=(params.logit_bias or {}) | self._banned,
             stop_token_ids=frozenset(params.stop_token_ids or ()).union(
                 () if params.ignore_eos else self._eos_ids
             ),
             min_tokens=min(params.min_tokens, max_tokens),
             logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs if score_prompt else None,
+            prompt_logprobs=params.prompt_logprobs,
         )
 
 

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from snugllm._cache.layout import CacheLayout
 from snugllm._spec.model import ModelSpec
-from snugllm._step import Step, StepResult
+from snugllm._step import Step, StepResult, TokenMasks
 
 Backend = Literal["TRITON_ATTN", "TORCH_SDPA"]
 
@@ -40,6 +40,9 @@ class Runner(Protocol):
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
         """Start a step, and return a function that waits for its result. At most two are outstanding."""
+
+    def sample(self, masks: TokenMasks) -> None:
+        """Complete the last step, which `awaits_masks`. This comes before its wait and the next `submit`."""
 
     def close(self) -> None:
         """Free the device's memory."""

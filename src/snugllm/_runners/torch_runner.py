@@ -19,7 +19,7 @@ from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
 from snugllm._runners.sampling.logprobs import LogprobsReport
 from snugllm._runners.sampling.sampler import Sampler, row_slices
-from snugllm._step import Ints, PromptScoring, Step, StepResult
+from snugllm._step import Ints, PromptScoring, Step, StepResult, TokenMasks
 
 _TRIAL_SLABS = 2  # while memory is measured, every table points at the null slab
 
@@ -45,6 +45,7 @@ class TorchRunner:
             self._ops.row_maxima,
         )
         self.graphs: Graphs | None = None
+        self._unsampled: Callable[[TokenMasks], None] | None = None
         if budget is None:
             budget = self._measure_cache_bytes(free_at_start)
         self._open_pool(setup.layout.slabs_in(budget))
@@ -68,12 +69,14 @@ class TorchRunner:
         scorings = [self._score(hidden[ends[s.chunk] - step.counts[s.chunk] :], s) for s in step.scorings]
         if len(hidden) > len(sampling_rows):
             hidden = hidden.index_select(0, upload(sampling_rows, self._device))
-        token_ids, logprobs = self._sample(
-            hidden, rows.seats[sampling_rows], rows.positions[sampling_rows] + 1
-        )
-        wait = fence(self._device)
+        seats, positions = rows.seats[sampling_rows], rows.positions[sampling_rows] + 1
+        sampled: list[tuple[Tensor, LogprobsReport | None, Callable[[], None]]] = []
+
+        def sample(masks: TokenMasks | None) -> None:
+            sampled.append((*self._sample(hidden, seats, positions, masks), fence(self._device)))
 
         def result() -> StepResult:
+            ((token_ids, logprobs, wait),) = sampled
             wait()
             return StepResult(
                 token_ids.numpy().copy(),
@@ -81,11 +84,21 @@ class TorchRunner:
                 tuple(scoring.collect() for scoring in scorings),
             )
 
+        if step.awaits_masks:
+            self._unsampled = sample
+        else:
+            sample(None)
         return result
+
+    @torch.inference_mode()
+    def sample(self, masks: TokenMasks) -> None:
+        sample, self._unsampled = self._unsampled, None
+        assert sample is not None
+        sample(masks)
 
     def close(self) -> None:
         if hasattr(self, "pool"):
-            self.graphs = None
+            self.graphs = self._unsampled = None
             del self._ops, self.model, self.forward, self.sampler, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
@@ -124,11 +137,13 @@ class TorchRunner:
         self.forward.load(rows)
         return self.forward.run(rows, self.pool.caches, wanted)
 
-    def _sample(self, hidden: Tensor, seats: Ints, positions: Ints) -> tuple[Tensor, LogprobsReport | None]:
+    def _sample(
+        self, hidden: Tensor, seats: Ints, positions: Ints, masks: TokenMasks | None
+    ) -> tuple[Tensor, LogprobsReport | None]:
         """Pick the tokens at `positions`, and leave them on the device for the next step."""
         if not len(seats):
             return torch.empty(0, dtype=torch.int32), None
-        token_ids, logprobs = self.sampler.sample(self.model.logits(hidden), seats, positions)
+        token_ids, logprobs = self.sampler.sample(self.model.logits(hidden), seats, positions, masks)
         # A failed row may run once more before the host learns of it, so it too needs a real id.
         self.forward.last_sampled[upload(seats.astype(np.int64), self._device)] = token_ids.clamp(min=0)
         return download(token_ids), logprobs

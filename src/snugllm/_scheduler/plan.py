@@ -2,12 +2,15 @@
 
 from array import array
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from snugllm._scheduler.request import Request
 from snugllm._step import Arrival, Ints, PromptScoring, Step
+
+_GUIDE = attrgetter("guide")
 
 
 @dataclass(frozen=True)
@@ -66,5 +69,6 @@ class Draft:
             slab_copies=slab_copies,
             arrivals=tuple(self.arrivals),
             scorings=tuple(scorings),
+            awaits_masks=any(map(_GUIDE, sampled)),
         )
         return Plan(step, sampled, scored)

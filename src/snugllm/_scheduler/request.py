@@ -1,6 +1,7 @@
 """One sequence's progress. Only the scheduler changes it."""
 
 from array import array
+from time import monotonic
 
 import numpy as np
 
@@ -15,6 +16,7 @@ class Request:
     def __init__(self, message: EngineRequest, max_model_len: int, link: int) -> None:
         self.id = message.request_id
         self.sampling = message.sampling
+        self.guide = message.guide
         self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back
         self.chain = HashChain(self.tokens, link, message.cache_salt)
         self.prompt_length = len(self.tokens)
@@ -25,8 +27,14 @@ class Request:
         self.cached_tokens = 0
         self.started = False  # stays true through preemption
         self.finished = False
+        self.queue_seconds = 0.0
+        self._arrival = monotonic()
         self._scored = 0
         self._scores: list[Logprobs] = []
+
+    def start(self, cached_tokens: int) -> None:
+        self.started, self.cached_tokens = True, cached_tokens
+        self.queue_seconds = monotonic() - self._arrival
 
     def add_scores(self, start: int, scores: Logprobs) -> None:
         """Keep a chunk's prompt logprobs, bar those from before a preemption made it run again."""
@@ -41,8 +49,12 @@ class Request:
 
     def add_token(self, token: int, logprobs: Logprobs | None, row: int) -> EngineOutput:
         self.tokens.append(token)
+        if self.guide is not None and (error := self.guide.advance(token)):
+            return EngineOutput(self.id, [], finish_reason="error", error=error)
         sampling = self.sampling
-        output = EngineOutput(self.id, [token], None, None, self.cached_tokens)
+        output = EngineOutput(
+            self.id, [token], None, None, self.cached_tokens, None, None, self.queue_seconds
+        )
         if logprobs is not None and sampling.logprobs is not None:
             output.logprobs = _rows(logprobs, slice(row, row + 1), sampling.logprobs)
         if sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length + 1:

@@ -211,7 +211,7 @@ class Scheduler:
         tokens = np.array(request.tokens, np.int32)
         draft.arrivals.append(Arrival(table.seat, request.sampling, tokens, request.prompt_length))
         if not request.started:
-            request.started, request.cached_tokens = True, hit.length
+            request.start(hit.length)
             self.totals.prompt_tokens += request.prompt_length
             if self._reads_cache(request):
                 self.totals.prefix_queried_tokens += request.prompt_length

@@ -2,45 +2,89 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.types import Receive, Scope, Send
 
-from snugllm._frontend.intake import Intake
+from snugllm._grammar.trial import try_grammar
+from snugllm._server import limits
 from snugllm._server.chat import ChatReply
 from snugllm._server.completions import CompletionReply
 from snugllm._server.engine_client import EngineClient, Job
 from snugllm._server.errors import ApiError, add_error_handlers
-from snugllm._server.reply import Json, Reply
-from snugllm._server.schemas import ChatRequest, CompletionRequest
+from snugllm._server.guards import BoundedRoute, RequireKey
+from snugllm._server.prompts import Prompts
+from snugllm._server.reply import Json, Reply, to_json
+from snugllm._server.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    ModelRequest,
+    TokenizeRequest,
+)
 from snugllm._version import __version__
 
+_TRIALS_AT_ONCE = 4
 
-def build_app(engine: EngineClient, intake: Intake, model: str, served_names: Sequence[str]) -> FastAPI:
-    app = FastAPI(title="snugllm", version=__version__)
+
+def build_app(engine: EngineClient, prompts: Prompts, model: str) -> FastAPI:
+    options = prompts.options
+    openapi_url = None if options.disable_fastapi_docs else "/openapi.json"
+    app = FastAPI(title="snugllm", version=__version__, openapi_url=openapi_url, redoc_url=None)
+    app.router.route_class = BoundedRoute
     add_error_handlers(app)
-    api = _Api(engine, intake, model, served_names)
-    app.get("/health")(api.health)
-    app.get("/v1/models")(api.list_models)
-    app.post("/v1/completions")(api.create_completion)
+    if options.api_key:
+        app.add_middleware(RequireKey, keys=options.api_key)
+    if options.allowed_origins:  # added last, so it comes first: a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+        )
+    api = _Api(engine, prompts, model)
     app.post("/v1/chat/completions")(api.create_chat_completion)
+    app.post("/v1/completions")(api.create_completion)
+    app.get("/v1/models")(api.list_models)
+    app.post("/tokenize")(api.tokenize)
+    app.post("/detokenize")(api.detokenize)
+    app.get("/health")(api.health)
+    app.get("/version")(api.version)
+    app.get("/metrics")(api.metrics)
     return app
 
 
 class _Api:
-    def __init__(self, engine: EngineClient, intake: Intake, model: str, served_names: Sequence[str]) -> None:
+    """FastAPI runs the routes that are not async in a thread."""
+
+    def __init__(self, engine: EngineClient, prompts: Prompts, model: str) -> None:
         self._engine = engine
-        self._intake = intake
+        self._prompts = prompts
+        self._intake = prompts.intake
         self._model = model
-        self._served_names = served_names
+        self._served_names = prompts.options.served_model_name or (model,)
         self._started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+        self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE)  # their own, so they hold up no tokenising
 
     async def health(self) -> Response:
         """200 while the engine runs."""
         self._engine.check_alive()
         return Response()
+
+    async def version(self) -> Json:
+        """The release of snugllm."""
+        return {"version": __version__}
+
+    async def metrics(self) -> Response:
+        """Load, cache use and latencies for Prometheus, under vLLM's names."""
+        return Response(self._engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def list_models(self) -> Json:
         """The model, once under each name that it is served as."""
@@ -54,35 +98,89 @@ class _Api:
         }
         return {"object": "list", "data": [{"id": name, **card} for name in self._served_names]}
 
+    def tokenize(self, body: TokenizeRequest) -> Response:
+        """The token ids that a prompt or a conversation would reach the model as."""
+        self._served_name(body)
+        if (body.prompt is None) == (not body.messages):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        if body.prompt is None:
+            tokens = self._prompts.encode_chat(body, most=limits.MAX_TOKENIZED)
+        else:
+            tokens = self._prompts.encode(body.prompt, body.add_special_tokens, most=limits.MAX_TOKENIZED)
+        pieces = self._intake.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        length = self._intake.max_model_len
+        return _json({"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": pieces})
+
+    def detokenize(self, body: DetokenizeRequest) -> Response:
+        """The text of token ids, special tokens included."""
+        self._served_name(body)
+        tokenizer = self._intake.tokenizer
+        known = range(max(len(tokenizer), self._intake.vocab_size))
+        if not all(token in known for token in body.tokens):
+            raise ApiError(400, f"tokens must be token ids from 0 to {known[-1]}.", "tokens")
+        return _json({"prompt": tokenizer.decode(body.tokens)})
+
     async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
         """Continue a prompt, or a batch of them, given as text or token ids."""
-        reply = await asyncio.to_thread(CompletionReply, body, self._served_name(body.model), self._intake)
-        return await self._answer(reply, request, body.stream)
+        return await self._answer(body, request, lambda name: CompletionReply(body, name, self._prompts))
 
     async def create_chat_completion(self, body: ChatRequest, request: Request) -> Response:
         """Write a conversation's next message."""
-        reply = await asyncio.to_thread(ChatReply, body, self._served_name(body.model), self._intake)
-        return await self._answer(reply, request, body.stream)
+        return await self._answer(body, request, lambda name: ChatReply(body, name, self._prompts))
 
-    def _served_name(self, asked: str | None) -> str:
-        if asked and asked not in self._served_names:
+    def _served_name(self, body: ModelRequest) -> str:
+        if body.model and body.model not in self._served_names:
             raise ApiError(
-                404, f"The model `{asked[:200]}` does not exist. Use `{self._served_names[0]}`.", "model"
+                404, f"The model `{body.model[:200]}` does not exist. Use `{self._served_names[0]}`.", "model"
             )
         return self._served_names[0]
 
-    async def _answer(self, reply: Reply, request: Request, stream: bool) -> Response:
-        job = self._engine.submit(reply.choices)
+    async def _answer(
+        self, body: GenerationRequest, request: Request, make_reply: Callable[[str], Reply]
+    ) -> Response:
+        arrival, name = time.monotonic(), self._served_name(body)
+        self._engine.check_room(1)
+        reply = await asyncio.to_thread(make_reply, name)
+        if reply.grammar is not None:
+            await asyncio.wrap_future(self._trials.submit(try_grammar, reply.grammar.source))
+        job = self._engine.submit(reply.choices, body.stream, arrival)
         watcher = asyncio.create_task(self._cancel_on_disconnect(job, request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        if stream:
-            return StreamingResponse(reply.events(job), media_type="text/event-stream")
-        await job.finished()
-        return JSONResponse(reply.whole())
+        if body.stream:
+            return _EventStream(reply, job)
+        await job.changes()
+        if job.error is not None:
+            return job.error.response()
+        return await asyncio.to_thread(lambda: _json(reply.whole()))
 
     async def _cancel_on_disconnect(self, job: Job, request: Request) -> None:
         # A completed response counts as a disconnect too, so this always ends.
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._engine.cancel(job, ApiError(400, "The client closed the connection."))
+
+
+def _json(body: Json) -> Response:
+    return Response(to_json(body), media_type="application/json")
+
+
+class _EventStream(Response):
+    """While a write waits for the client, tokens gather in the job, and then leave as one chunk."""
+
+    def __init__(self, reply: Reply, job: Job) -> None:
+        super().__init__()
+        self._reply, self._job = reply, job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply, job = self._reply, self._job
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        more = True
+        while more:
+            changed = await job.changes()
+            events, more = "" if job.error else reply.events(changed), not job.is_over
+            if not more:
+                events += reply.last_events(job.error)
+            if events:
+                await send({"type": "http.response.body", "body": events.encode(), "more_body": more})

@@ -1,72 +1,107 @@
 """The server's side of the engine: sends it requests, and hands each output to the reply that awaits it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic
 
 from snugllm._engine.messages import EngineOutput
 from snugllm._frontend.choice import Choice
-from snugllm._server import wire
+from snugllm._grammar.guide import FAILURE
+from snugllm._server import limits, wire
 from snugllm._server.errors import ApiError
+from snugllm._server.metrics import Metrics
 
 
 class Job:
     """The choices of one HTTP request. Outputs pile up in the choices, so a slow reader holds up nobody."""
 
-    def __init__(self, choices: Sequence[Choice]) -> None:
+    def __init__(self, choices: Sequence[Choice], streamed: bool, arrival: float) -> None:
         self.choices = choices
+        self.streamed = streamed
+        self.arrival = arrival
+        self.is_over = False
+        self.error: ApiError | None = None
+        top = choices[0].request.sampling.logprobs
+        weight = 1 if top is None else 1 + (top + 1) * limits.TOKENS_PER_LOGPROB
+        self.most_unsent = (limits.MAX_UNSENT_STREAMED if streamed else limits.MAX_UNSENT_WHOLE) // weight
+        self.unsent = 0
         self._unfinished = len(choices)
-        self._changed: dict[int, None] = {}  # a set that keeps its order
-        self._error: ApiError | None = None
-        self._news = asyncio.Event()
-        self._over = asyncio.Event()
+        self._changed: set[int] = set()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
 
-    async def finished(self) -> None:
-        """Wait for the last token. Raises ApiError if the job fails."""
-        await self._over.wait()
-        if self._error is not None:
-            raise self._error
+    async def changes(self) -> list[int]:
+        """The choices that have grown or ended since the last call. Unless streamed, it waits for the end."""
+        if not (self.is_over or (self.streamed and self._changed)):
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        changed = sorted(self._changed)
+        self._changed.clear()
+        self.unsent = 0
+        return changed
 
-    async def changes(self) -> AsyncIterator[int]:
-        """The index of each choice that has grown or ended since it was last yielded."""
-        while self._changed or not self._over.is_set():
-            await self._news.wait()
-            self._news.clear()
-            while self._changed:
-                index = next(iter(self._changed))
-                del self._changed[index]
-                yield index
-        await self.finished()
-
-    def note_change(self, index: int) -> None:
-        self._changed[index] = None
-        self._news.set()
-        if self.choices[index].finish_reason is not None:
+    def note_change(self, index: int, is_last: bool) -> None:
+        self._changed.add(index)
+        self.unsent += 1
+        if is_last:
             self._unfinished -= 1
-            if not self._unfinished:
-                self._over.set()
+            self.is_over = not self._unfinished
+        if self.streamed or self.is_over:
+            self._wake()
 
     def fail(self, error: ApiError) -> None:
-        if not self._over.is_set():
-            self._error = error
-            self._over.set()
-            self._news.set()
+        if not self.is_over:
+            self.is_over, self.error = True, error
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+@dataclass(slots=True)
+class _Sequence:
+    job: Job
+    index: int
+    choice: Choice
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    prefill_seconds: float = 0.0
 
 
 class EngineClient:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, metrics: Metrics, most_open: int
+    ) -> None:
+        self.metrics = metrics
         self._reader = reader
         self._writer = writer
-        self._open: dict[str, tuple[Job, int]] = {}
-        self._alive = True
+        self._most_open = most_open
+        self._open: dict[str, _Sequence] = {}
+        self._refusal: str | None = None
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._open)
 
     def check_alive(self) -> None:
-        if not self._alive:
-            raise ApiError(503, "The engine has stopped. The server's log has the cause.")
+        if self._refusal is not None:
+            raise ApiError(503, self._refusal)
 
-    def submit(self, choices: Sequence[Choice]) -> Job:
+    def check_room(self, sequences: int) -> None:
         self.check_alive()
-        job = Job(choices)
-        self._open.update({choice.request.request_id: (job, index) for index, choice in enumerate(choices)})
+        limit = f"{self._most_open} sequences (--max-num-queued-reqs)"
+        if sequences > self._most_open:
+            raise ApiError(400, f"This server takes {limit} at most. Lower n, or split the request.", "n")
+        if len(self._open) + sequences > self._most_open:
+            raise ApiError(429, f"The queue is full: this server takes {limit} at a time. Try again shortly.")
+
+    def submit(self, choices: Sequence[Choice], streamed: bool, arrival: float) -> Job:
+        self.check_room(len(choices))
+        job = Job(choices, streamed, arrival)
+        for index, choice in enumerate(choices):
+            self._open[choice.request.request_id] = _Sequence(job, index, choice)
         self._writer.write(wire.pack(wire.Add([choice.request for choice in choices])))
         return job
 
@@ -75,35 +110,72 @@ class EngineClient:
         job.fail(error)
         request_ids = (choice.request.request_id for choice in job.choices)
         if left := [request_id for request_id in request_ids if self._open.pop(request_id, None)]:
+            self.metrics.finished["abort"] += len(left)
             self._writer.write(wire.pack(wire.Abort(left)))
+
+    def close(self, status: int, cause: str) -> None:
+        """Fail every open request, and refuse all later ones."""
+        self._refusal = cause
+        for sequence in self._open.values():
+            sequence.job.fail(ApiError(status, cause))
+        self._open.clear()
 
     async def relay(self) -> str | None:
         """Deliver outputs until the engine dies. Returns the cause, if the engine could still name it."""
         try:
             while not isinstance(message := await wire.receive_async(self._reader), wire.Failed):
-                for output in message:
-                    self._deliver(output)
+                self.metrics.stats, now = message.stats, monotonic()
+                for output in message.outputs():
+                    if sequence := self._open.get(output.request_id):  # or else it crossed an abort
+                        self._deliver(sequence, output, now)
             return message.cause
         except (EOFError, OSError):
             return None
         finally:
-            self._alive = False
-            for job, _ in self._open.values():
-                job.fail(
-                    ApiError(500, "The engine stopped during this request. The server's log has the cause.")
-                )
-            self._open.clear()
+            self.close(500, "The engine has stopped. The server's log has the cause.")
 
-    def _deliver(self, output: EngineOutput) -> None:
-        if output.request_id not in self._open:  # it crossed an abort on the way
-            return
-        job, index = self._open[output.request_id]
+    def _deliver(self, sequence: _Sequence, output: EngineOutput, now: float) -> None:
+        job, choice = sequence.job, sequence.choice
         if output.error is not None:
-            self.cancel(job, ApiError(500, output.error))
+            del self._open[output.request_id]
+            self.metrics.finished["error"] += 1
+            self.cancel(job, ApiError(400 if output.error.startswith(FAILURE) else 500, output.error))
             return
-        choice = job.choices[index]
+        if sequence.last_token_at:
+            self.metrics.between_tokens.observe(now - sequence.last_token_at)
+        else:
+            self._count_first_token(sequence, output.queue_seconds, now)
+        sequence.last_token_at = now
         if choice.absorb(output):
             self._writer.write(wire.pack(wire.Abort([output.request_id])))
+        job.note_change(sequence.index, is_last=choice.finish_reason is not None)
         if choice.finish_reason is not None:
             del self._open[output.request_id]
-        job.note_change(index)
+            self._count_finish(sequence, choice.finish_reason, now)
+        if job.unsent > job.most_unsent:
+            remedy = "Read the stream faster." if job.streamed else "Stream it, or ask for less."
+            self.cancel(
+                job, ApiError(400, f"Over {job.most_unsent} tokens were waiting to be sent. {remedy}")
+            )
+
+    def _count_first_token(self, sequence: _Sequence, queue_seconds: float, now: float) -> None:
+        waited = now - sequence.job.arrival
+        sequence.first_token_at, sequence.prefill_seconds = now, max(waited - queue_seconds, 0)
+        self.metrics.first_token.observe(waited)
+        self.metrics.queue.observe(queue_seconds)
+        self.metrics.prefill.observe(sequence.prefill_seconds)
+
+    def _count_finish(self, sequence: _Sequence, reason: str, now: float) -> None:
+        metrics, job, request = self.metrics, sequence.job, sequence.choice.request
+        tokens, decode_seconds = len(sequence.choice.token_ids), now - sequence.first_token_at
+        metrics.finished[reason] += 1
+        metrics.whole.observe(now - job.arrival)
+        metrics.decode.observe(decode_seconds)
+        metrics.inference.observe(sequence.prefill_seconds + decode_seconds)
+        metrics.prompt_tokens.observe(len(request.prompt_token_ids))
+        metrics.output_tokens.observe(tokens)
+        metrics.max_tokens.observe(request.max_tokens)
+        if tokens > 1:
+            metrics.per_token.observe(decode_seconds / (tokens - 1))
+        if job.is_over:
+            metrics.longest_output.observe(max(len(choice.token_ids) for choice in job.choices))

@@ -5,19 +5,34 @@ import os
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import NoReturn
 
 from snugllm._config import EngineOptions
 from snugllm._engine.engine import Engine
+from snugllm._engine.messages import EngineRequest
 from snugllm._errors import ConfigError
+from snugllm._grammar.compiler import GrammarCompiler
+from snugllm._grammar.guide import Vocabulary, describe_failure
 from snugllm._logging import set_up_logging
 from snugllm._server import wire
 
 logger = logging.getLogger("snugllm._server.engine_main")  # __name__ is "__main__" here
 
-Commands = SimpleQueue[wire.Add | wire.Abort]
+_COMPILING_THREADS = 4
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    """The requests of an earlier Add, whose grammar is now ready."""
+
+    requests: list[EngineRequest]
+
+
+Commands = SimpleQueue[wire.Add | wire.Abort | _Compiled]
 
 
 def main(connection: socket.socket) -> int:
@@ -27,7 +42,11 @@ def main(connection: socket.socket) -> int:
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
     try:
         engine = Engine(options)
-        connection.sendall(wire.pack(wire.Ready(engine.spec, engine.max_model_len)))
+        connection.sendall(
+            wire.pack(
+                wire.Ready(engine.spec, engine.max_model_len, _cache_config(engine, options), engine.stats())
+            )
+        )
         _run(engine, commands, connection)
     except ConfigError as error:
         cause = str(error)
@@ -39,30 +58,75 @@ def main(connection: socket.socket) -> int:
     return 1
 
 
+def _cache_config(engine: Engine, options: EngineOptions) -> dict[str, str]:
+    """Routers multiply block_size by num_gpu_blocks, so the blocks are sized for requests of full length."""
+    block = min(group.slab_tokens for group in engine.layout.groups)
+    slabs_per_token = engine.layout.slabs_per_request(engine.max_model_len, 1) / engine.max_model_len
+    return {
+        "block_size": str(block),
+        "num_gpu_blocks": str(int(engine.stats().slabs_total / slabs_per_token / block)),
+        "cache_dtype": options.kv_cache_dtype,
+        "enable_prefix_caching": str(options.enable_prefix_caching),
+        "gpu_memory_utilization": str(options.gpu_memory_utilization),
+    }
+
+
 def _listen(connection: socket.socket, commands: Commands) -> None:
     try:
+        # Making a compiler holds up the interpreter, so it is done while the model loads.
+        vocabulary: Vocabulary | None = wire.receive(connection)
+        compiler = vocabulary and GrammarCompiler(vocabulary)
+        del vocabulary
+        compiling = ThreadPoolExecutor(_COMPILING_THREADS)
         while True:
-            commands.put(wire.receive(connection))
+            commands.put(command := wire.receive(connection))
+            if compiler and _has_grammar(command):
+                compiling.submit(_compile, compiler, command.requests, commands)
     except (EOFError, OSError):
         # However the server ended, follow it at once, even from the middle of loading weights.
         os._exit(0)
+    except BaseException:
+        logger.exception("The engine cannot read the server's commands.")
+        os._exit(1)
+
+
+def _has_grammar(command: object) -> bool:
+    return isinstance(command, wire.Add) and command.requests[0].guide is not None
+
+
+def _compile(compiler: GrammarCompiler, requests: list[EngineRequest], commands: Commands) -> None:
+    """A request whose grammar is bad runs all the same, and fails at its first token."""
+    for guide in filter(None, (request.guide for request in requests)):
+        try:
+            compiler.prepare(guide)
+        except BaseException as error:  # which is how a panic in the library arrives
+            guide.error = describe_failure(str(error))
+    commands.put(_Compiled(requests))
 
 
 def _run(engine: Engine, commands: Commands, connection: socket.socket) -> NoReturn:
+    compiling: set[str] = set()
     while True:
-        while not (engine.has_work and commands.empty()):
-            _obey(engine, commands.get())
-        if outputs := engine.step():
-            connection.sendall(wire.pack(outputs))
+        if not engine.has_work:
+            _obey(engine, commands.get(), compiling)
+        while not commands.empty():
+            _obey(engine, commands.get(), compiling)
+        outputs = engine.step() if engine.has_work else []
+        connection.sendall(wire.pack(wire.Progress(outputs, engine.stats())))
 
 
-def _obey(engine: Engine, command: wire.Add | wire.Abort) -> None:
-    if isinstance(command, wire.Add):
-        for request in command.requests:
-            engine.add(request)  # the server has already made the checks that this makes
-    else:
+def _obey(engine: Engine, command: wire.Add | wire.Abort | _Compiled, compiling: set[str]) -> None:
+    if isinstance(command, wire.Abort):
+        compiling.difference_update(command.request_ids)
         for request_id in command.request_ids:
             engine.abort(request_id)
+    elif _has_grammar(command):
+        compiling.update(request.request_id for request in command.requests)
+    else:
+        for request in command.requests:
+            if request.guide is None or request.request_id in compiling:
+                compiling.discard(request.request_id)
+                engine.add(request)  # the server has already made the checks that this makes
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from snugllm._config import EngineOptions
 from snugllm._errors import ConfigError
+from snugllm._grammar.guide import Vocabulary
 from snugllm._server import wire
 
 
@@ -34,7 +35,9 @@ class EngineProcess:
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
 
-    def wait_until_ready(self) -> wire.Ready:
+    def wait_until_ready(self, vocabulary: Vocabulary | None) -> wire.Ready:
+        with suppress(OSError):  # an engine that has failed already has left its cause to be read
+            self.connection.sendall(wire.pack(vocabulary))
         try:
             message: wire.Ready | wire.Failed = wire.receive(self.connection)
         except (EOFError, OSError):

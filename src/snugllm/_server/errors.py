@@ -1,6 +1,7 @@
 """Every failure reaches the client in OpenAI's error shape."""
 
 import json
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -10,29 +11,32 @@ from starlette.exceptions import HTTPException
 
 from snugllm._errors import RequestError
 
-_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+_TYPES = {401: "AuthenticationError", 413: "RequestTooLargeError", 429: "RateLimitError"}
 
 
-class ApiError(Exception):
+class ApiError(HTTPException):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
+        super().__init__(status, message)
         self.param = param
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status) or f"{HTTPStatus(self.status).phrase.replace(' ', '')}Error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
+        status = self.status_code
+        kind = (
+            _TYPES.get(status) or f"{HTTPStatus(status).phrase.replace(' ', '').removesuffix('Error')}Error"
+        )
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": status}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        return Response(json.dumps(self.body()), self.status_code, headers, media_type="application/json")
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    for kind in (ApiError, RequestError, RequestValidationError, HTTPException, Exception):
+    for kind in (RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _respond)
 
 
 async def _respond(_: Request, cause: Exception) -> Response:
-    error = _as_api_error(cause)
-    headers = cause.headers if isinstance(cause, HTTPException) else None
-    return Response(json.dumps(error.body()), error.status, headers, media_type="application/json")
+    return _as_api_error(cause).response(cause.headers if isinstance(cause, HTTPException) else None)
 
 
 def _as_api_error(cause: Exception) -> ApiError:
@@ -49,9 +53,9 @@ def _as_api_error(cause: Exception) -> ApiError:
 
 
 def _invalid_body(problem: dict[str, Any]) -> ApiError:
-    if problem["type"] == "json_invalid":
-        return ApiError(400, f"The body is not valid JSON: {problem['ctx']['error']}.")
     if len(problem["loc"]) < 2:
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-    field = str(problem["loc"][1])
-    return ApiError(400, f"{field}: {problem['msg']}.", field)
+    # Pydantic also lists the member of a union that it tried, which means nothing to a client.
+    path = [str(step)[:60] for step in problem["loc"][1:] if not set(str(step)) & set("[-")]
+    place = ".".join(step for step in path if step not in ("str", "int"))
+    return ApiError(400, f"{place}: {problem['msg']}.", str(problem["loc"][1]))

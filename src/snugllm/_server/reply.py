@@ -4,43 +4,47 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
 from snugllm._frontend.choice import Choice, LogprobRow
 from snugllm._frontend.intake import Intake
-from snugllm._server.engine_client import Job
+from snugllm._grammar.guide import Grammar
+from snugllm._server import limits
 from snugllm._server.errors import ApiError
 from snugllm._server.schemas import GenerationRequest
+from snugllm.sampling_params import SamplingParams
 
 Json = dict[str, Any]
 
-MAX_SEQUENCES = 4096  # in one request: its prompts times n
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
-
-@dataclass(slots=True)
-class Piece:
-    """The part of a choice that the client has not seen yet. Without streaming, that is all of it."""
-
-    index: int
-    text: str
-    token_ids: list[int]
-    logprobs: list[LogprobRow] | None
+# Escaping all but ASCII keeps characters like U+2028 from breaking clients that split lines.
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+quoted = encode_basestring_ascii
 
 
 class Reply(ABC):
-    """Making one checks and tokenises the request, which may take a while. Subclasses give the shapes."""
+    """Making one checks and tokenises the request, which may take a while. Subclasses give the shapes.
+
+    Chunks are joined from strings, since encoding a dict for every token would cost more than all else.
+    """
 
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
-        self, request: GenerationRequest, prompts: Sequence[list[int]], model_name: str, intake: Intake
+        self,
+        request: GenerationRequest,
+        params: SamplingParams,
+        prompts: Iterable[list[int]],
+        model_name: str,
+        intake: Intake,
+        grammar: Grammar | None,
+        markers: tuple[str, ...] = (),
     ) -> None:
-        params = request.sampling_params(intake.default_params)
         if (asked := request.max_tokens or 0) > intake.max_model_len:
             raise ApiError(
                 400,
@@ -48,92 +52,112 @@ class Reply(ABC):
                 "Lower it, or leave it out.",
                 "max_tokens",
             )
-        if len(prompts) * params.n > MAX_SEQUENCES:
-            raise ApiError(
-                400, f"A request may ask for {MAX_SEQUENCES} sequences at most. Lower n, or split it.", "n"
-            )
-
         reply_id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
-        self.choices = [
-            choice
-            for number, prompt in enumerate(prompts)
-            for choice in intake.choices(f"{reply_id}-{number}", prompt, params, request.cache_salt)
-        ]
+        self.grammar = grammar
         self.n = params.n
+        self.choices: list[Choice] = []
+        self._prompt_tokens = 0  # a prompt counts once, however many choices answer it
+        for number, prompt in enumerate(prompts):
+            self._prompt_tokens += len(prompt)
+            check_sequences((number + 1) * params.n)
+            name = f"{reply_id}-{number}"
+            self.choices += intake.choices(name, prompt, params, request.cache_salt, grammar, markers)
+            _check_volume(self._prompt_tokens, params)
+
         self._head = {"id": reply_id, "created": int(time.time()), "model": model_name}
-        self._options = request.stream_options
-        self._sent = [(0, 0)] * len(self.choices)  # characters and tokens
+        self._chunk_start = f'data: {to_json(self._head)[:-1]},"object":"{self.CHUNK_OBJECT}","choices":['
+        self._final_usage = request.stream_options.include_usage
+        self._running_usage = self._final_usage and request.stream_options.continuous_usage_stats
+        self._characters_sent = [0] * len(self.choices)
+        self._started = [False] * len(self.choices)
 
     @abstractmethod
-    def whole_choice(self, piece: Piece) -> Json:
+    def whole_choice(self, index: int) -> Json:
         """The fields of a finished choice, beside its index and its reasons for finishing."""
 
     @abstractmethod
-    def streamed_choice(self, piece: Piece) -> Json:
-        """The same, for one chunk of a stream."""
+    def streamed_fields(self, index: int, text: str, is_first: bool) -> Sequence[str]:
+        """The same as JSON without its braces, once for each chunk that the new text makes."""
 
-    def opening_choice(self) -> Json | None:
-        """What each choice streams before its first token."""
-        return None
+    def finish_reason(self, index: int) -> str | None:
+        return self.choices[index].finish_reason
+
+    def completion_tokens(self) -> int:
+        return sum(len(choice.token_ids) for choice in self.choices)
 
     def whole(self) -> Json:
-        pieces = map(self._take_piece, range(len(self.choices)))
-        choices = [self._numbered(piece.index, self.whole_choice(piece)) for piece in pieces]
+        choices = [
+            {"index": index, **self.whole_choice(index), **self._ending(index)}
+            for index in range(len(self.choices))
+        ]
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": self._usage()}
 
-    async def events(self, job: Job) -> AsyncIterator[str]:
-        # The opening waits for the first token, since benchmarks take the first event to be that token.
-        unopened = set(range(len(self.choices)))
-        try:
-            async for index in job.changes():
-                events = ""
-                if index in unopened:
-                    unopened.remove(index)
-                    if opening := self.opening_choice():
-                        events = self._chunk([{"index": index, **opening, "finish_reason": None}])
-                piece = self._take_piece(index)
-                if piece.text or piece.logprobs or self.choices[index].finish_reason:
-                    events += self._chunk([self._numbered(index, self.streamed_choice(piece))])
-                if events:
-                    yield events
-            if self._options.include_usage:
-                yield self._chunk([])
-        except ApiError as error:
-            yield _event(error.body())
-        yield "data: [DONE]\n\n"
+    def events(self, changed: Iterable[int]) -> str:
+        """What the client has not seen yet of these choices."""
+        end = f'}}],"usage":{self._usage_json()}}}\n\n' if self._running_usage else "}]}\n\n"
+        events = ""
+        for index in changed:
+            choice = self.choices[index]
+            text, sent = choice.text, self._characters_sent[index]
+            chunks = self.streamed_fields(index, text[sent:], not self._started[index])
+            self._characters_sent[index], self._started[index] = len(text), True
+            for number, fields in enumerate(chunks, 1):
+                is_last = choice.finish_reason and number == len(chunks)
+                ending = to_json(self._ending(index))[1:-1] if is_last else '"finish_reason":null'
+                events += f'{self._chunk_start}{{"index":{index},{fields},{ending}{end}'
+        return events
 
-    def _take_piece(self, index: int) -> Piece:
-        choice = self.choices[index]
-        text, (characters, tokens) = choice.text, self._sent[index]
-        self._sent[index] = len(text), len(choice.token_ids)
-        logprobs = None if choice.logprobs is None else choice.logprobs[tokens:]
-        return Piece(index, text[characters:], choice.token_ids[tokens:], logprobs)
+    def last_events(self, error: ApiError | None) -> str:
+        if error is not None:
+            last = f"data: {to_json(error.body())}\n\n"
+        else:
+            last = f'{self._chunk_start}],"usage":{self._usage_json()}}}\n\n' if self._final_usage else ""
+        return f"{last}data: [DONE]\n\n"
 
-    def _numbered(self, index: int, fields: Json) -> Json:
-        choice = self.choices[index]
-        return {
-            "index": index,
-            **fields,
-            "finish_reason": choice.finish_reason,
-            "stop_reason": choice.stop_reason,
-        }
+    def _ending(self, index: int) -> Json:
+        return {"finish_reason": self.finish_reason(index), "stop_reason": self.choices[index].stop_reason}
 
-    def _chunk(self, choices: list[Json]) -> str:
-        chunk = {**self._head, "object": self.CHUNK_OBJECT, "choices": choices}
-        if self._options.include_usage and (not choices or self._options.continuous_usage_stats):
-            chunk["usage"] = self._usage()
-        return _event(chunk)
+    def _usage_json(self) -> str:
+        return to_json(self._usage())
 
     def _usage(self) -> Json:
-        firsts = self.choices[:: self.n]  # a prompt counts once, however many choices answer it
-        read = sum(len(choice.request.prompt_token_ids) for choice in firsts)
-        written = sum(len(choice.token_ids) for choice in self.choices)
+        read, written = self._prompt_tokens, self.completion_tokens()
+        cached = sum(choice.cached_tokens for choice in self.choices[:: self.n])
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def check_sequences(count: int) -> None:
+    if count > limits.MAX_SEQUENCES:
+        raise ApiError(
+            400, f"A request may ask for {limits.MAX_SEQUENCES} sequences at most. Lower n, or split it.", "n"
+        )
+
+
+def _check_volume(prompt_tokens: int, params: SamplingParams) -> None:
+    if prompt_tokens * params.n > limits.MAX_PROMPT_TOKENS:
+        raise ApiError(
+            400,
+            f"Prompt tokens times n may be {limits.MAX_PROMPT_TOKENS} at most. Lower n, or split them.",
+        )
+    if (top := params.prompt_logprobs) is not None and (
+        prompt_tokens * params.n * (top + 1) > limits.MAX_PROMPT_LOGPROBS
+    ):
+        raise ApiError(
+            400,
+            f"A request may ask for {limits.MAX_PROMPT_LOGPROBS} prompt logprobs at most. "
+            "Ask for fewer alternatives, or split it.",
+        )
+
+
+def take_logprobs(choice: Choice) -> list[tuple[int, LogprobRow]]:
+    """The tokens not reported yet, each with its row. The choice forgets the rows."""
+    rows, choice.logprobs = choice.logprobs or [], []
+    return list(zip(choice.token_ids[len(choice.token_ids) - len(rows) :], rows, strict=True))
 
 
 def finite(logprob: float) -> float:
@@ -141,7 +165,7 @@ def finite(logprob: float) -> float:
 
 
 def prompt_logprobs(choice: Choice) -> list[dict[int, Json] | None] | None:
-    if choice.prompt_logprobs is None:
+    if (rows := choice.prompt_logprobs) is None:
         return None
     return [
         None
@@ -154,10 +178,5 @@ def prompt_logprobs(choice: Choice) -> list[dict[int, Json] | None] | None:
             }
             for token, entry in row.items()
         }
-        for row in choice.prompt_logprobs
+        for row in rows
     ]
-
-
-def _event(data: Json) -> str:
-    # Escaping all but ASCII keeps characters like U+2028 from breaking clients that split lines.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"

@@ -1,12 +1,13 @@
 """The bodies of requests. Null means the default, and unknown fields are ignored, as clients expect."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import BaseModel, Field, SkipValidation, StrictInt, model_validator
 
+from snugllm._server import limits
 from snugllm._server.errors import ApiError
-from snugllm.sampling_params import SamplingParams
+from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Fields of OpenAI's and vLLM's APIs whose features we lack, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -16,44 +17,102 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
-    "echo": (False,),
     "function_call": ("none",),
     "functions": ([],),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
+    "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "priority": (0,),
     "prompt_embeds": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
+    "repetition_detection": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
+    "thinking_token_budget": (-1,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 _BIAS_LIMIT = 100.0
 
+Messages = Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+
 
 class _Body(BaseModel):
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
-        return (
-            {key: value for key, value in body.items() if value is not None}
-            if isinstance(body, dict)
-            else body
-        )
+    def _drop_nulls_and_refuse(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        body = {key: value for key, value in body.items() if value is not None}
+        for name in sorted(body.keys() & cls.UNSUPPORTED.keys()):
+            if body[name] not in cls.UNSUPPORTED[name]:
+                remedy = "Use structured_outputs." if name.startswith("guided_") else "Leave it out."
+                raise ApiError(400, f"This server does not support {name} as given. {remedy}", name)
+        return body
 
 
 class StreamOptions(_Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class StructuredOutputs(_Body):
+    UNSUPPORTED = {"structural_tag": (), "disable_additional_properties": (False,)}
+
+    json_: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
+class JsonSchemaFormat(_Body):
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchemaFormat | None = None
+
+
+class FunctionName(_Body):
+    name: str = Field(pattern=r'^[^\s{(<"\\]+$', max_length=256)
+
+
+class FunctionDefinition(FunctionName):
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Tool(_Body):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+    def for_template(self) -> dict[str, Any]:
+        return {
+            "type": self.type,
+            "function": self.function.model_dump(exclude_unset=True, exclude={"strict"}),
+        }
+
+
+class NamedToolChoice(_Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ModelRequest(_Body):
+    model: str | None = None
 
 
 class _SamplingFields(_Body):
@@ -68,8 +127,8 @@ class _SamplingFields(_Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: list[int] | None = Field(None, max_length=limits.MAX_LISTED_TOKENS)
     ignore_eos: bool | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -78,36 +137,59 @@ class _SamplingFields(_Body):
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
 
-
-class GenerationRequest(_SamplingFields):
-    """What chats and completions have in common."""
-
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
-
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, body: Any) -> Any:
-        if isinstance(body, dict):
-            for name in sorted(body.keys() & _UNSUPPORTED.keys()):
-                if body[name] is not None and body[name] not in _UNSUPPORTED[name]:
-                    raise ApiError(400, f"This server does not support {name} as given. Leave it out.", name)
+    def _check_counts(cls, body: Any) -> Any:
+        for name, most in (("stop", limits.MAX_STOP_STRINGS), ("logit_bias", limits.MAX_LISTED_TOKENS)):
+            if isinstance(body, dict) and isinstance(body.get(name), list | dict) and len(body[name]) > most:
+                raise ApiError(400, f"{name} may have {most} entries at most.", name)
         return body
 
+
+class GenerationRequest(_SamplingFields, ModelRequest):
+    """What chats and completions have in common."""
+
+    UNSUPPORTED = _UNSUPPORTED
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = Field(None, max_length=1024)
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs | None = None
+
     def sampling_params(self, model_defaults: Mapping[str, Any]) -> SamplingParams:
-        values = {
-            **model_defaults,
-            **self.model_dump(include=set(_SamplingFields.model_fields), exclude_none=True),
+        given = {
+            name: value for name in _SamplingFields.model_fields if (value := getattr(self, name)) is not None
         }
+        values = {**model_defaults, **given, "structured_outputs": self._structure()}
         if self.logit_bias:
             values["logit_bias"] = {
                 token: min(max(bias, -_BIAS_LIMIT), _BIAS_LIMIT) for token, bias in self.logit_bias.items()
             }
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError(400, "prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-        return SamplingParams(**self._with_own_fields(values))
+        params = SamplingParams(**self._with_own_fields(values))
+        if any(len(stop) > limits.MAX_STOP_LENGTH for stop in params.stop or ()):
+            raise ApiError(
+                400, f"A stop string may have {limits.MAX_STOP_LENGTH} characters at most.", "stop"
+            )
+        return params
+
+    def _structure(self) -> StructuredOutputsParams | None:
+        fields = (
+            self.structured_outputs.model_dump(by_alias=True, exclude_unset=True)
+            if self.structured_outputs
+            else {}
+        )
+        if self.response_format.type == "json_object":
+            fields["json_object"] = True
+        elif self.response_format.type == "json_schema":
+            if self.response_format.json_schema is None:
+                raise ApiError(400, "This response_format needs a json_schema field.", "response_format")
+            if "json" in fields:
+                raise ApiError(400, "Give a schema in response_format or in structured_outputs, not in both.")
+            fields["json"] = self.response_format.json_schema.schema_
+        return StructuredOutputsParams(**fields) if fields else None
 
     def _with_own_fields(self, values: dict[str, Any]) -> dict[str, Any]:
         """Add the sampling options that each endpoint spells in its own way."""
@@ -115,28 +197,52 @@ class GenerationRequest(_SamplingFields):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    # Pydantic would try each form in turn, on what may be a million ids, without letting a stream run.
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
 
     def prompts(self) -> list[str | list[int]]:
-        batch: list[Any] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        return [batch] if not batch or isinstance(batch[0], int) else batch
+        prompt: Any = self.prompt
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        batch: list[Any] = prompt if is_batch else [prompt]
+        for one in batch:
+            if not (isinstance(one, str) or (isinstance(one, list) and all(type(t) is int for t in one))):
+                raise ApiError(
+                    400, "prompt must be text, a list of token ids, or a list of either.", "prompt"
+                )
+        return batch
 
     def _with_own_fields(self, values: dict[str, Any]) -> dict[str, Any]:
-        return values | {"logprobs": self.logprobs}
+        values |= {"logprobs": self.logprobs}
+        if self.echo and self.logprobs is not None:
+            values["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        if self.echo and self.max_tokens == 0:  # the engine always writes a token, which the reply leaves out
+            values["max_tokens"] = 1
+        return values
 
 
-class ChatRequest(GenerationRequest):
-    messages: list[dict[str, Any]] = Field(min_length=1)
+class Conversation(ModelRequest):
+    """What the chat template reads."""
+
+    messages: Messages
+    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    UNSUPPORTED = _UNSUPPORTED | {"echo": (False,)}
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str = "auto"
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    tool_choice: NamedToolChoice | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @model_validator(mode="after")
     def _settle(self) -> "ChatRequest":
@@ -144,14 +250,33 @@ class ChatRequest(GenerationRequest):
             self.max_tokens = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
-        if self.tools and self.tool_choice != "none":
-            raise ApiError(
-                400,
-                'This server does not parse tool calls. Leave out tools, or set tool_choice to "none".',
-                "tools",
-            )
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_mode(cls, body: Any) -> Any:
+        mode = body.get("tool_choice") if isinstance(body, dict) else None
+        if not isinstance(mode, dict | None) and mode not in ("none", "auto", "required"):
+            raise ApiError(
+                400, 'tool_choice must be "none", "auto", "required" or a function.', "tool_choice"
+            )
+        return body
 
     def _with_own_fields(self, values: dict[str, Any]) -> dict[str, Any]:
         # A chat has no default limit on its length.
         return {"max_tokens": None, **values, "logprobs": self.top_logprobs if self.logprobs else None}
+
+
+class TokenizeRequest(Conversation):
+    """Either a prompt or messages."""
+
+    UNSUPPORTED = {"chat_template": ()}
+
+    prompt: str | None = None
+    messages: Messages = []
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[StrictInt] = Field(fail_fast=True)

@@ -2,40 +2,70 @@
 
 import asyncio
 import errno
+import resource
 import signal
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
+import ssl
+from contextlib import suppress
 
 from snugllm._config import EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._frontend.intake import Intake, TextFiles
 from snugllm._server.engine_process import EngineProcess
+from snugllm._server.options import ServerOptions
+from snugllm._text.markup import Markup
 
-
-@dataclass(frozen=True)
-class ServerOptions:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: Sequence[str] = ()  # the model's own name, if empty
+_OPEN_FILES = 65536
 
 
 def serve(options: EngineOptions, server: ServerOptions) -> int:
     """Serve until a signal comes or the engine dies. Returns the exit status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _check_tls(server)
+    _allow_many_connections()
     try:
         with _reserve_port(server.host, server.port) as listener, EngineProcess(options) as process:
             # The child is busy importing torch and loading weights, so the rest of the start-up is free.
             from snugllm._server.http import run_http
+            from snugllm._server.prompts import Prompts
 
-            files = TextFiles.load(options)
-            ready = process.wait_until_ready()
-            intake = Intake(options, files, ready.spec, ready.max_model_len)
+            files = TextFiles.load(options, server.override_generation_config)
+            ready = process.wait_until_ready(files.vocabulary())
+            parsers = server.reasoning_parser, server.tool_call_parser
+            markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
+            intake = Intake(options, files, ready.spec, ready.max_model_len, markup)
             _listen(listener)
-            names = server.served_model_name or (options.model,)
-            return asyncio.run(run_http(listener, process, intake, options.model, names))
+            return asyncio.run(run_http(listener, process, ready, Prompts(intake, server), options.model))
     except KeyboardInterrupt:
         return 0
+
+
+def _check_tls(server: ServerOptions) -> None:
+    if server.ssl_certfile is None:
+        if server.ssl_keyfile or server.ssl_ca_certs or server.ssl_cert_reqs:
+            raise ConfigError("TLS needs a certificate. Give --ssl-certfile too.")
+        return
+    if server.ssl_cert_reqs and not server.ssl_ca_certs:
+        raise ConfigError("--ssl-cert-reqs needs the authority that signs clients. Give --ssl-ca-certs too.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(server.ssl_certfile, server.ssl_keyfile, password="")
+        if server.ssl_ca_certs:
+            context.load_verify_locations(server.ssl_ca_certs)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot load the TLS files: {error.strerror}. --ssl-certfile, --ssl-keyfile and --ssl-ca-certs "
+            "take PEM files, with no password on the key."
+        ) from None
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _reserve_port(host: str, port: int) -> socket.socket:

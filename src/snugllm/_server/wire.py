@@ -1,20 +1,24 @@
 """What the server's two processes tell each other, over a socket pair that only they hold.
 
-To the engine:   EngineOptions once, then any number of Add and Abort.
-From the engine: Ready once, then a list of EngineOutput per step. Failed may end it at any time.
+To the engine:   EngineOptions and a Vocabulary once, then any number of Add and Abort.
+From the engine: Ready once, then Progress after each step or abort. Failed may end it at any time.
 """
 
 import asyncio
 import pickle
 import socket
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
-from snugllm._engine.messages import EngineRequest
+from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._spec.model import ModelSpec
 
 _LENGTH = struct.Struct("!Q")
+_AS_TUPLE = attrgetter(*(field.name for field in fields(EngineOutput)))
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,19 @@ class Ready:
 
     spec: ModelSpec
     max_model_len: int
+    cache_config: dict[str, str]  # the labels of vllm:cache_config_info
+    stats: EngineStats
+
+
+class Progress:
+    """Outputs travel as tuples, which pickle several times faster than objects."""
+
+    def __init__(self, outputs: Iterable[EngineOutput], stats: EngineStats) -> None:
+        self._rows = list(map(_AS_TUPLE, outputs))
+        self.stats = stats
+
+    def outputs(self) -> Iterator[EngineOutput]:
+        return starmap(EngineOutput, self._rows)
 
 
 @dataclass(frozen=True)

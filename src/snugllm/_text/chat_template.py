@@ -12,7 +12,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from snugllm._errors import RequestError
+from snugllm._errors import ConfigError, RequestError
 
 Message = Mapping[str, Any]
 
@@ -58,6 +58,15 @@ def render_chat(
         raise RequestError("The chat template drops the final message, so it cannot be continued.")
     # A template that trimmed the space after the cut would have trimmed the message's own, too.
     return kept if closing.startswith(" ") else kept.rstrip()
+
+
+def check_template(source: str) -> None:
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"The chat template is not valid Jinja. Line {error.lineno}: {error.message}"
+        ) from None
 
 
 class _GenerationTag(Extension):

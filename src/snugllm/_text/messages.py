@@ -8,11 +8,14 @@ from typing import Any
 from snugllm._errors import RequestError
 
 
-def plain_messages(messages: object) -> list[dict[str, Any]]:
+def plain_messages(messages: object, knows_developer: bool = True) -> list[dict[str, Any]]:
     """Checked copies, in which content is a string and a tool call's arguments are a mapping."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list with at least one message.")
-    return [_plain_message(message) for message in messages]
+    plain = [_plain_message(message) for message in messages]
+    if knows_developer:
+        return plain
+    return [message | {"role": "system"} if message["role"] == "developer" else message for message in plain]
 
 
 def _plain_message(message: object) -> dict[str, Any]:

@@ -27,15 +27,14 @@ class Tokenizer:
         self.bos_token = self._named_tokens.get("bos_token")
         self.eos_token = self._named_tokens.get("eos_token")
         self.pad_token = self._named_tokens.get("pad_token")
-        self.bos_token_id = self._id(self.bos_token)
-        self.eos_token_id = self._id(self.eos_token)
-        self.pad_token_id = self._id(self.pad_token)
+        self.bos_token_id = self.token_id(self.bos_token)
+        self.eos_token_id = self.token_id(self.eos_token)
+        self.pad_token_id = self.token_id(self.pad_token)
         self.chat_template = self._templates.get("default")
 
         added = self._backend.get_added_tokens_decoder()
         self.all_special_ids: list[int] = sorted(i for i, token in added.items() if token.special)
-        self._all_bytes = TokenBytes(self._backend)
-        self._plain_bytes = TokenBytes(self._backend, hidden=frozenset(self.all_special_ids))
+        self._token_bytes: dict[tuple[bool, tuple[str, ...]], TokenBytes] = {}
         # Gemma 4's tokenizer leaves <bos> to its template, but the model needs one before any text.
         self._needs_bos = "bos_token" in (self.chat_template or "")
 
@@ -66,7 +65,9 @@ class Tokenizer:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int | None] | None:
-        return self._id(tokens) if isinstance(tokens, str) else [self._id(token) for token in tokens]
+        return (
+            self.token_id(tokens) if isinstance(tokens, str) else [self.token_id(token) for token in tokens]
+        )
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
         piece = self._backend.id_to_token
@@ -108,11 +109,12 @@ class Tokenizer:
         source = chat_template or (self._templates.get("tool_use") if tools else None) or self.chat_template
         if source is None:
             raise RequestError(
-                "This model has no chat template. Use an instruction-tuned model, or a plain prompt."
+                "This model has no chat template. Give it one, use an instruction-tuned model, "
+                "or send a plain prompt."
             )
         return render_chat(
             source,
-            plain_messages(messages),
+            plain_messages(messages, knows_developer="developer" in source),
             {**self._named_tokens, **(variables or {}), "tools": tools or None},
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -122,11 +124,20 @@ class Tokenizer:
         """The ids of a rendered conversation, whose template has written the special tokens."""
         return self._with_bos(self.encode(rendered, add_special_tokens=False))
 
-    def token_bytes(self, skip_special_tokens: bool = False) -> Mapping[int, bytes]:
-        """What each token id adds to a text."""
-        return self._plain_bytes if skip_special_tokens else self._all_bytes
+    def token_bytes(
+        self, skip_special_tokens: bool = False, markers: tuple[str, ...] = ()
+    ) -> Mapping[int, bytes]:
+        """What each token id adds to a text. `markers` are special tokens that are never skipped."""
+        key = skip_special_tokens, markers
+        if key not in self._token_bytes:
+            hidden = frozenset(self.all_special_ids if skip_special_tokens else ())
+            self._token_bytes[key] = TokenBytes(self._backend, hidden - set(map(self.token_id, markers)))
+        return self._token_bytes[key]
 
-    def _id(self, token: str | None) -> int | None:
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def token_id(self, token: str | None) -> int | None:
         token_id: int | None = None if token is None else self._backend.token_to_id(token)
         return token_id
 

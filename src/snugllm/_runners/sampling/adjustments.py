@@ -1,4 +1,4 @@
-"""What a request adds to its logits before a token is picked: biases, bans and penalties."""
+"""What a request adds to its logits before a token is picked: biases, bans, penalties and masks."""
 
 from collections.abc import Mapping
 
@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugllm._ops.transfer import upload
-from snugllm._step import Arrival, Ints
+from snugllm._step import Arrival, Ints, TokenMasks
 
 _Offsets = tuple[NDArray[np.int64], NDArray[np.float32]]  # token ids, and what is added to their logits
 _NO_PENALTIES = (1.0, 0.0, 0.0)
 _MAX_TALLY = torch.iinfo(torch.int16).max
 _FOR_EVER = np.iinfo(np.int32).max
+_UNMASKED = -1
+_LOWEST_ALLOWED = -1e30
 
 
 class Adjustments:
-    """Each seat's logit_bias, min_tokens and penalties."""
+    """Each seat's logit_bias, min_tokens and penalties, and its mask in this step."""
 
     def __init__(self, seats: int, vocab_size: int, device: torch.device) -> None:
         self._vocab_size, self._device = vocab_size, device
@@ -29,6 +31,9 @@ class Adjustments:
         self._penalized = np.zeros(seats, np.bool_)
         # 0 for a token not seen yet; else 1 plus the times it was generated. Kept for penalized seats only.
         self._tallies = torch.empty(seats, vocab_size, dtype=torch.int16, device=device)
+        self._masks: TokenMasks | None = None
+        self._mask_rows = np.full(seats, _UNMASKED)
+        self._bit_values = (2 ** torch.arange(8, device=device)).to(torch.uint8)
 
     def admit(self, arrival: Arrival) -> None:
         seat, sampling = arrival.seat, arrival.sampling
@@ -45,12 +50,33 @@ class Adjustments:
             staged = upload(np.array([seen, tallies.clip(max=_MAX_TALLY)], np.int64), self._device)
             self._tallies[seat].zero_()[staged[0]] = staged[1].short()
 
+    def set_masks(self, seats: Ints, masks: TokenMasks | None) -> None:
+        self._masks = masks
+        if masks is not None:
+            self._mask_rows[:] = _UNMASKED
+            self._mask_rows[seats[masks.rows]] = np.arange(len(masks.rows))
+
     def active(self, seats: Ints, positions: Ints) -> NDArray[np.bool_]:
         """Which rows have anything to adjust."""
-        return positions < self._active_until[seats]
+        active = positions < self._active_until[seats]
+        return active if self._masks is None else active | (self._mask_rows[seats] != _UNMASKED)
 
     def apply(self, logits: Tensor, seats: Ints, positions: Ints) -> Tensor:
         """Adjust float32 logits. They may be changed in place."""
+        return self._mask(self._bias_and_penalize(logits, seats, positions), seats)
+
+    def _mask(self, logits: Tensor, seats: Ints) -> Tensor:
+        if self._masks is None or not (masked := self._mask_rows[seats] != _UNMASKED).any():
+            return logits
+        bits = self._masks.bits[self._mask_rows[seats]]
+        bits[~masked] = 0xFF
+        banned = (upload(bits, self._device)[:, :, None] & self._bit_values).flatten(1) == 0
+        # A grammar outranks bans, or min_tokens could leave it with no token at all.
+        floors = np.where(masked, _LOWEST_ALLOWED, -np.inf).astype(np.float32)[:, None]
+        logits = torch.maximum(logits, upload(floors, self._device))
+        return logits.masked_fill_(banned[:, : self._vocab_size], -torch.inf)
+
+    def _bias_and_penalize(self, logits: Tensor, seats: Ints, positions: Ints) -> Tensor:
         offsets = [(row, self._biases[seat]) for row, seat in enumerate(seats)]
         offsets += [
             (row, self._bans[seats[row]])

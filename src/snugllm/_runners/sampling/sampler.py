@@ -16,7 +16,7 @@ from snugllm._runners.sampling.adjustments import Adjustments
 from snugllm._runners.sampling.draws import Knobs, draw_ranked, draw_unranked, uniforms
 from snugllm._runners.sampling.logits import MAX_SHORTLIST, TORCH_MAXIMA, RowMaxima, capped
 from snugllm._runners.sampling.logprobs import LogprobsReport
-from snugllm._step import BAD_LOGITS, Arrival, Ints
+from snugllm._step import BAD_LOGITS, Arrival, Ints, TokenMasks
 
 _SLICE_LOGITS = 2**23  # work that makes copies of whole rows takes this many logits at a time
 _MIN_TEMPERATURE = 1e-5
@@ -37,7 +37,7 @@ def row_slices(rows: int, vocab_size: int) -> Iterator[slice]:
 
 
 class Sampler:
-    """In order: the cap, logit_bias, min_tokens, penalties, temperature, min_p, top_k and top_p."""
+    """In order: the cap, logit_bias, min_tokens, penalties, masks, temperature, min_p, top_k and top_p."""
 
     def __init__(
         self,
@@ -71,8 +71,11 @@ class Sampler:
         )
         self._adjustments.admit(arrival)
 
-    def sample(self, logits: Tensor, seats: Ints, positions: Ints) -> tuple[Tensor, LogprobsReport | None]:
+    def sample(
+        self, logits: Tensor, seats: Ints, positions: Ints, masks: TokenMasks | None = None
+    ) -> tuple[Tensor, LogprobsReport | None]:
         """Pick the token at each position from raw logits: an int32 id, or BAD_LOGITS."""
+        self._adjustments.set_masks(seats, masks)
         groups = list(self._groups(seats, positions))
         if len(groups) == 1:
             token_ids = self._pick(logits, seats, positions)

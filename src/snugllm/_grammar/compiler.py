@@ -1,0 +1,64 @@
+"""Compiles grammars for one vocabulary, with llguidance."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
+
+from snugllm._grammar.guide import Guide, Vocabulary, describe_failure
+
+_CACHED_GRAMMARS = 64
+_MASK_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Compiled:
+    matcher: LLMatcher  # at the grammar's start; each sequence advances a copy
+    end_ids: tuple[int, ...]
+    vocab_size: int
+    executor: LLExecutor
+
+    def masks(self, matchers: Sequence[LLMatcher]) -> NDArray[np.uint8]:
+        """A row of bits for each matcher, which may follow any grammar of the same compiler."""
+        words = allocate_token_bitmask(len(matchers), self.vocab_size)
+        fill_next_token_bitmask_par(self.executor, [(m, row) for row, m in enumerate(matchers)], words)
+        return words.view(np.uint8)
+
+
+class GrammarCompiler:
+    """Making one holds the interpreter's lock, for a second or two with a large vocabulary.
+
+    Compiling does not hold it, so it can run in a thread beside the engine.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._end_ids = vocabulary.end_ids
+        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
+        self._compile_once = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._tokenizer: LLTokenizer | str
+        try:
+            self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, eos_token=list(vocabulary.end_ids))
+        except ValueError as error:  # the model can still serve requests that have no grammar
+            self._tokenizer = describe_failure(f"llguidance cannot read this model's tokenizer ({error})")
+
+    def prepare(self, guide: Guide) -> None:
+        """Give the guide its compiled grammar, or else its error."""
+        result = self._compile_once(guide.grammar.source)
+        if isinstance(result, str):
+            guide.error = result
+        else:
+            guide.compiled = result
+
+    def _compile(self, source: str) -> Compiled | str:
+        if isinstance(self._tokenizer, str):
+            return self._tokenizer
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # the first mask is the dearest, and copies inherit its work
+        if matcher.is_error():
+            return describe_failure(matcher.get_error())
+        return Compiled(matcher, self._end_ids, self._tokenizer.vocab_size, self._executor)

@@ -1,0 +1,124 @@
+"""Follows one sequence through its grammar. Importing this does not import the grammar library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from snugllm._step import TokenMasks
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from snugllm._grammar.compiler import Compiled
+
+FAILURE = "The grammar cannot be used"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a compiler needs to know of a tokenizer."""
+
+    tokenizer_json: str
+    end_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str  # in llguidance's JSON form
+    trigger: int | None = None  # if set, the output is free until this token, which begins the grammar
+
+
+@dataclass(frozen=True)
+class Thought:
+    """A thought that may come before the grammar begins."""
+
+    opener: int
+    closer: int
+    banned: tuple[int, ...]  # tokens that would end it in any other way
+    has_begun: bool
+
+
+class _Phase(Enum):
+    MAY_THINK = auto()
+    THINKING = auto()
+    UNTRIGGERED = auto()
+    BOUND = auto()
+    RELEASED = auto()  # past its end token, as ignore_eos allows
+
+
+class Guide:
+    """Plain data until a compiler sets `compiled` or `error`, so it can cross to the engine's process."""
+
+    def __init__(self, grammar: Grammar, thought: Thought | None = None) -> None:
+        self.grammar = grammar
+        self.compiled: Compiled | None = None
+        self.error: str | None = None
+        self._thought = thought
+        self._matcher: LLMatcher | None = None
+        if grammar.trigger is not None:
+            self._phase = _Phase.UNTRIGGERED
+        elif thought is None:
+            self._phase = _Phase.BOUND
+        else:
+            self._phase = _Phase.THINKING if thought.has_begun else _Phase.MAY_THINK
+
+    def advance(self, token: int) -> str | None:
+        """Take the token that was sampled. Returns the error, if the grammar cannot go on."""
+        phase, thought = self._phase, self._thought
+        if self.error or phase is _Phase.RELEASED:
+            return self.error
+        if thought and phase is _Phase.THINKING:
+            self._phase = _Phase.BOUND if token == thought.closer else phase
+        elif thought and phase is _Phase.MAY_THINK and token == thought.opener:
+            self._phase = _Phase.THINKING
+        elif phase is not _Phase.UNTRIGGERED or token == self.grammar.trigger:
+            matcher = self._own_matcher()
+            assert self.compiled is not None
+            if matcher.is_accepting() and token in self.compiled.end_ids:
+                self._phase = _Phase.RELEASED
+            elif matcher.consume_token(token):
+                self._phase = _Phase.BOUND
+            else:
+                self.error = describe_failure(matcher.get_error())
+        return self.error
+
+    def _own_matcher(self) -> "LLMatcher":
+        """Copied only now, so that a request holds no matcher while it waits in the queue."""
+        assert self.compiled is not None
+        if self._matcher is None:
+            self._matcher = self.compiled.matcher.deep_copy()
+        return self._matcher
+
+
+def token_masks(guides: Sequence[tuple[int, Guide]], vocab_size: int) -> TokenMasks:
+    """The tokens that each guide allows next. Each comes with its row, and free rows get no mask."""
+    free = _Phase.UNTRIGGERED, _Phase.RELEASED
+    masked = [(row, guide) for row, guide in guides if guide._phase not in free and not guide.error]
+    bits = np.zeros((len(masked), -(-vocab_size // 8)), np.uint8)
+    bound = {place: guide for place, (_, guide) in enumerate(masked) if guide._phase is not _Phase.THINKING}
+    if bound:
+        compiled = next(iter(bound.values())).compiled
+        assert compiled is not None
+        allowed = compiled.masks([guide._own_matcher() for guide in bound.values()])[:, : bits.shape[1]]
+        bits[list(bound), : allowed.shape[1]] = allowed
+    for mask, (_, guide) in zip(bits, masked, strict=True):
+        thought = guide._thought
+        if thought and guide._phase is _Phase.THINKING:
+            mask[:] = 0xFF
+            for token in thought.banned:
+                mask[token // 8] &= 0xFF ^ 1 << token % 8
+        elif (matcher := guide._own_matcher()).is_error():
+            guide.error = describe_failure(matcher.get_error())
+            mask[:] = 0xFF  # the row still needs a token, though it is dropped
+        elif thought and guide._phase is _Phase.MAY_THINK:
+            mask[thought.opener // 8] |= 1 << thought.opener % 8
+    return TokenMasks(np.array([row for row, _ in masked], np.int32), bits)
+
+
+def describe_failure(cause: str) -> str:
+    """The library's message goes on to quote the grammar, line by line."""
+    lines = [line.strip() for line in cause[:4000].splitlines() if "|" not in line[:8]]
+    return f"{FAILURE}: {' '.join(lines)[:400].rstrip('.')}."

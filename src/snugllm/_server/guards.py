@@ -1,0 +1,98 @@
+"""What a request must pass before any route sees it: the API key, and the limits on its body."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from snugllm._server.errors import ApiError
+from snugllm._server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+
+_OPEN_PATHS = ("/health", "/metrics")
+_QUICK_BYTES = 2**16  # a longer body is parsed in a thread
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS or self._has_key(scope):
+            return self._app(scope, receive, send)
+        refusal = ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        return refusal.response({"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        # Digests are all of one length, and all are compared, so the time tells nothing about a key.
+        given = _digest(key.strip())
+        return (
+            sum(hmac.compare_digest(given, own) for own in self._digests) > 0 and scheme.lower() == b"bearer"
+        )
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+class BoundedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_bounded(request: Request) -> Response:
+            return await handle(_BoundedRequest(request.scope, request.receive))
+
+        return handle_bounded
+
+
+class _BoundedRequest(Request):
+    _read: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._read is None:
+            _check_size(int(self.headers.get("content-length", 0)))
+            data = bytearray()
+            try:
+                async for part in self.stream():
+                    data += part
+                    _check_size(len(data))
+            except ClientDisconnect:
+                raise ApiError(400, "The client closed the connection.") from None
+            self._read = bytes(data)
+        return self._read
+
+    async def json(self) -> Any:
+        body = await self.body()
+        return _parse(body) if len(body) < _QUICK_BYTES else await asyncio.to_thread(_parse, body)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"A request's body may have {MAX_BODY_BYTES} bytes at most. Split the request.")
+
+
+def _parse(body: bytes) -> Any:
+    if body.count(b",") > MAX_JSON_VALUES:
+        raise ApiError(413, f"A request's body may hold {MAX_JSON_VALUES} values at most. Split the request.")
+    too_deep = ApiError(400, f"The body's JSON may be nested {MAX_JSON_DEPTH} levels deep at most.")
+    try:
+        # Calls into Python are slower, but they let the streams have their turns during a long list.
+        value = json.loads(body, parse_int=lambda text: int(text), object_hook=lambda fields: fields)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {str(error)[:200].rstrip('.')}.") from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
+        if not (level := [child for child in inner if type(child) in (dict, list)]):
+            return value
+    raise too_deep

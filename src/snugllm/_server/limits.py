@@ -1,0 +1,18 @@
+"""What one request may ask of the server. Each is well above what real clients send."""
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_VALUES = 2**21
+MAX_JSON_DEPTH = 64
+MAX_SEQUENCES = 4096  # prompts times n
+MAX_PROMPT_TOKENS = 2**22  # of all sequences together
+MAX_PROMPT_LOGPROBS = 2**22  # prompt tokens times one more than the alternatives
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_TOOLS = 1024
+MAX_TOKENIZED = 2**20  # tokens, in /tokenize
+
+# Output that waits for the client, in tokens. A logprob takes the memory of several.
+MAX_UNSENT_WHOLE = 2**23
+MAX_UNSENT_STREAMED = 2**20
+TOKENS_PER_LOGPROB = 4

@@ -1,0 +1,124 @@
+"""The figures behind /metrics, under vLLM's names."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from snugllm._engine.messages import EngineStats
+
+_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.0075,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.04,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    0.75,
+)
+_LONG_SECONDS = (1, 1.5, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 120, 240, 480, 960, 1920)
+_TIMES = (*_SECONDS, *_LONG_SECONDS)
+_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_LABELS = ("engine", "model_name")
+
+
+class Histogram:
+    """The library's own takes a lock and walks its buckets, which is too slow to do for every token."""
+
+    def __init__(self, name: str, meaning: str, bounds: Sequence[float]) -> None:
+        self._name, self._meaning, self._bounds = name, meaning, bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self, labels: Sequence[str]) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{self._name}", self._meaning, labels=_LABELS)
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        family.add_metric(labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum)
+        return family
+
+
+class Metrics(Collector):
+    """Each sequence counts as a request, as it does in the engine."""
+
+    def __init__(self, model_name: str, cache_config: Mapping[str, str], stats: EngineStats) -> None:
+        self.stats = stats
+        self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.first_token = Histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _TIMES
+        )
+        self.between_tokens = Histogram("inter_token_latency_seconds", "From a token to the next.", _TIMES)
+        self.per_token = Histogram("request_time_per_output_token_seconds", "A request's mean gap.", _TIMES)
+        self.whole = Histogram("e2e_request_latency_seconds", "From arrival to the last token.", _TIMES)
+        self.queue = Histogram("request_queue_time_seconds", "Waiting to be scheduled.", _TIMES)
+        self.prefill = Histogram("request_prefill_time_seconds", "From then to the first token.", _TIMES)
+        self.decode = Histogram("request_decode_time_seconds", "From the first token to the last.", _TIMES)
+        self.inference = Histogram("request_inference_time_seconds", "Prefill and decode.", _TIMES)
+        self.prompt_tokens = Histogram("request_prompt_tokens", "Tokens in a prompt.", _COUNTS)
+        self.output_tokens = Histogram("request_generation_tokens", "Tokens in an answer.", _COUNTS)
+        self.longest_output = Histogram(
+            "request_max_num_generation_tokens", "The longest of n answers.", _COUNTS
+        )
+        self.max_tokens = Histogram("request_params_max_tokens", "The max_tokens that applied.", _COUNTS)
+        self._labels = ("0", model_name)
+        self._cache_config = cache_config
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Requests in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (
+                gauge,
+                "kv_cache_usage_perc",
+                "The share held by requests, 0 to 1.",
+                stats.slabs_held / stats.slabs_total,
+            ),
+            (counter, "prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
+            (counter, "prompt_tokens_cached", "Prompt tokens that were cached.", stats.prefix_hit_tokens),
+            (counter, "generation_tokens", "Generated tokens.", stats.generated_tokens),
+            (counter, "num_preemptions", "Requests sent back to the queue.", stats.preemptions),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queried_tokens),
+            (counter, "prefix_cache_hits", "Prompt tokens found.", stats.prefix_hit_tokens),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+
+        finished = counter(
+            "vllm:request_success", "Requests that ended.", labels=(*_LABELS, "finished_reason")
+        )
+        for reason, count in self.finished.items():
+            finished.add_metric((*self._labels, reason), count)
+        yield finished
+
+        config = gauge(
+            "vllm:cache_config_info", "The cache's settings.", labels=("engine", *self._cache_config)
+        )
+        config.add_metric(("0", *self._cache_config.values()), 1)
+        yield config
+        yield from (
+            value.family(self._labels) for value in vars(self).values() if isinstance(value, Histogram)
+        )

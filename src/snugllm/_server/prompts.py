@@ -1,0 +1,52 @@
+"""Turns the text of a request into token ids."""
+
+from snugllm._errors import RequestError
+from snugllm._frontend.intake import Intake
+from snugllm._server.options import ServerOptions
+from snugllm._server.schemas import Conversation
+
+_SLICE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
+
+
+class Prompts:
+    """Its methods may take a while, so they belong in a thread."""
+
+    def __init__(self, intake: Intake, options: ServerOptions) -> None:
+        self.intake = intake
+        self.options = options
+
+    def encode(self, text: str, add_special_tokens: bool, most: int | None = None) -> list[int]:
+        self._refuse_if_huge(text, most)
+        return self.intake.tokenizer.encode(text, add_special_tokens)
+
+    def encode_chat(self, chat: Conversation, with_tools: bool = True, most: int | None = None) -> list[int]:
+        variables = dict(self.options.default_chat_template_kwargs)
+        if effort := chat.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables |= {name: value for name, value in chat.chat_template_kwargs.items() if value is not None}
+        text = self.intake.tokenizer.render_chat(
+            chat.messages,
+            tools=[tool.for_template() for tool in chat.tools] if with_tools else None,
+            chat_template=self.options.chat_template,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            variables=variables,
+        )
+        self._refuse_if_huge(text, most)
+        return self.intake.tokenizer.encode_chat(text)
+
+    def _refuse_if_huge(self, text: str, most: int | None) -> None:
+        """Tokenising megabytes takes many seconds and gigabytes, so count in slices and stop early."""
+        limit = most or self.intake.max_model_len
+        if len(text) <= max(4 * limit, _SLICE_CHARACTERS):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            part = text[start : start + _SLICE_CHARACTERS]
+            count += len(self.intake.tokenizer.encode(part, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if count > limit:
+                what = (
+                    "the most that can be tokenised" if most else "the maximum context length (max_model_len)"
+                )
+                raise RequestError(f"The prompt has more than {limit} tokens, which is {what}. Shorten it.")
