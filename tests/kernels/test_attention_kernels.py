@@ -61,3 +61,10 @@ def test_scores_that_grow_steeply_do_not_overflow(ops):
     rig.layer.query_norm.mul_(12)
     errors = rig.attention_errors(ops, [(0, 150, 1), (1, 100, 40)])
     assert all(error < BOUND for error in errors), errors
+
+
+@pytest.mark.parametrize("window", [47, None])
+def test_rows_of_a_block_see_all_of_it(ops, window):
+    rig = Rig(layer_spec(64, q_heads=2, kv_heads=1, window=window), "int4_per_token_head", 3, 256)
+    errors = rig.attention_errors(ops, [(0, 9, 1), (1, 0, 12), (2, 30, 200)], blocks=((30, 40), (41, 222)))
+    assert all(error < BOUND for error in errors), errors

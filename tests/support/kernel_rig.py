@@ -1,5 +1,7 @@
 """One attention layer on a shuffled pool, driven through the kernels and through the float64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -77,10 +79,15 @@ class Rig:
         ops, batch = ReferenceOps(), self.batch(spans)
         ops.store(self.layer, batch, self.rope(ops, batch), *self.projections(batch)[1])
 
-    def attention_errors(self, ops, spans):
-        """Each span's error against float64 attention over the codes that the kernels stored."""
+    def attention_errors(self, ops, spans, blocks=()):
+        """Each span's error against float64 attention over the codes that the kernels stored.
+
+        The last span gets the `blocks`.
+        """
         self.fill([(seat, 0, start) for seat, start, _ in spans if start])
         batch, oracle = self.batch(spans), ReferenceOps()
+        if blocks:
+            batch = replace(batch, chunks=(*batch.chunks[:-1], batch.chunks[-1]._replace(blocks=blocks)))
         q, kv = self.projections(batch)
         found = ops.attend(self.layer, batch, self.rope(ops, batch), q, kv)
         expected = oracle.attend(self.layer, batch, self.rope(oracle, batch), q.double(), None)

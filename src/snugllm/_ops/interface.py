@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,6 +55,16 @@ class Chunk(NamedTuple):
     first_row: int
     start: int  # the first row's position
     length: int
+    # Runs of positions [start, end) within the chunk, such as an image's. In a layer with a window, a row in
+    # one also sees the rest of it.
+    blocks: tuple[tuple[int, int], ...] = ()
+
+    def lookahead(self) -> Ints:
+        """How many later rows each row sees, in a layer with a window."""
+        ahead = np.zeros(self.length, np.int32)
+        for start, end in self.blocks:
+            ahead[start - self.start : end - self.start] = np.arange(end - start)[::-1]
+        return ahead
 
 
 @dataclass(frozen=True, eq=False)

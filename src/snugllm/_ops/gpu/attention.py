@@ -66,17 +66,10 @@ class Attention:
         longest = triton.cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
         capacity = max(longest, SCRATCH_BYTES // (2 * elements))
         if (passes := self._passes.get(batch)) is None:
-            planned = plan_passes(
-                batch.chunks,
-                group.window,
-                group.kv_heads,
-                self._query_group,
-                self.prefill.item_queries,
-                capacity,
-            )
+            shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries
             passes = self._passes[batch] = [
-                DevicePass(heads, upload(tiles, out.device), upload(items, out.device))
-                for heads, tiles, items in planned
+                DevicePass(work.heads, *(upload(table, out.device) for table in work[1:]))
+                for work in plan_passes(batch.chunks, *shape, capacity)
             ]
         scratch = queries.new_empty(capacity * elements)
         for work in passes:

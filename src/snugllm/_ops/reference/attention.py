@@ -90,10 +90,13 @@ def _attend_chunk(
     window, device = layer.cache.group.window, queries.device
     origin = _first_visible(chunk.start, window)
     tile_rows = min(max(_SCORES // (layer.spec.q_heads * keys.shape[2]), 1), _TILE_ROWS)
+    own = torch.arange(chunk.start, chunk.start + chunk.length)
+    last_seen = own if window is None else own + torch.from_numpy(chunk.lookahead())
     for row in range(0, chunk.length, tile_rows):
-        start, end = chunk.start + row, chunk.start + min(row + tile_rows, chunk.length)
+        last = last_seen[row : row + tile_rows, None]
+        start, end = chunk.start + row, int(last[-1]) + 1
         first = _first_visible(start, window)
-        visible = torch.ones(end - start, end - first, dtype=torch.bool, device=device).tril_(start - first)
+        visible = (torch.arange(first, end) <= last).to(device)
         if window is not None:
             visible.triu_(start - first - window + 1)
         span = slice(first - origin, end - origin)

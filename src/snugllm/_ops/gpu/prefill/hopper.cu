@@ -76,6 +76,7 @@ struct Reader {
   Product scores, sums[VALUE_PANELS];
   unsigned weights[TILE / 16][4];
   float peaks[2], totals[2];
+  int ahead[2];  // see `Chunk.lookahead`
 
   __device__ __forceinline__ int query() const { return side * 64 + thread / 32 * 16 + thread % 32 / 4; }
   __device__ __forceinline__ void take_turn() const { sync_threads(TURN_BARRIER + side, 256); }
@@ -152,10 +153,12 @@ struct Reader {
   __device__ __forceinline__ void soften(const Job& job, int tile, float score_scale) {
     const int first = tile * TILE - job.first_token;
     if (first + TILE - 1 > job.token(0) || (WINDOW && job.token(127) - first >= WINDOW)) {
-      const int ages[2] = {job.token(query()) - first - thread % 4 * 2, job.token(query() + 8) - first - thread % 4 * 2};
+      const int column = first + thread % 4 * 2;
+      const int ages[2] = {job.token(query()) + ahead[0] - column, job.token(query() + 8) + ahead[1] - column};
 #pragma unroll
       for (int i = 0; i < 32; i++)
-        if (unsigned(ages[i / 2 % 2] - (i / 4 * 8 + i % 2)) >= (WINDOW ? WINDOW : 1u << 31)) scores[i] = __int_as_float(0xff800000);
+        if (unsigned(ages[i / 2 % 2] - (i / 4 * 8 + i % 2)) >= (WINDOW ? WINDOW + ahead[i / 2 % 2] : 1u << 31))
+          scores[i] = __int_as_float(0xff800000);
     }
     float tops[2] = {scores[0], scores[2]};
 #pragma unroll
@@ -178,8 +181,10 @@ struct Reader {
     }
   }
 
-  __device__ __forceinline__ void attend(const Job& job, float score_scale) {
-    peaks[0] = peaks[1] = -1e30f, totals[0] = totals[1] = 0;
+  __device__ __forceinline__ void attend(const Job& job, const int* lookahead, float score_scale) {
+#pragma unroll
+    for (int q = 0; q < 2; q++)
+      peaks[q] = -1e30f, totals[q] = 0, ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
 #pragma unroll
     for (int i = 0; i < VALUE_PANELS * 32; i++) sums[i / 32][i % 32] = 0;
     await_copies<0>();
@@ -236,8 +241,8 @@ struct Reader {
 };
 
 KERNEL(384, 1)
-attend_items(const unsigned short* queries, const char* scratch, const Item* items, unsigned short* out, int first_head,
-             int heads, int tile_count, int jobs, float score_scale) {
+attend_items(const unsigned short* queries, const char* scratch, const Item* items, const int* lookahead,
+             unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   Memory& memory = *(Memory*)shared_memory;
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (threadIdx.x < SLOTS) memory.filled[threadIdx.x].expect_threads(1), memory.drained[threadIdx.x].expect_threads(8);
@@ -259,7 +264,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     reader.request_queries(Job(items, blockIdx.x, heads), queries);
     for (int index = blockIdx.x; index < jobs; index += gridDim.x) {
       const Job job(items, index, heads);
-      reader.attend(job, score_scale);
+      reader.attend(job, lookahead, score_scale);
       sync_threads(QUERY_BARRIER + warpgroup, 128);
       if (index + gridDim.x < jobs) reader.request_queries(Job(items, index + gridDim.x, heads), queries);
       reader.finish(job, score_scale, out);

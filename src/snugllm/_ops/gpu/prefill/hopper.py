@@ -57,6 +57,6 @@ class HopperPrefill:
     def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
         jobs = len(work.items) * len(work.heads) * self._parts
         self._kernel(
-            min(jobs, self._card.multiprocessors), queries, scratch, work.items, out, work.heads.start,
-            len(work.heads), len(work.tiles), jobs, self._spec.score_scale * LOG2_E,
+            min(jobs, self._card.multiprocessors), queries, scratch, work.items, work.lookahead, out,
+            work.heads.start, len(work.heads), len(work.tiles), jobs, self._spec.score_scale * LOG2_E,
         )  # fmt: skip

@@ -23,12 +23,14 @@ class Pass(NamedTuple):
     # Rows of (chunk's first row, first packed query, chunk's length, chunk's first token, first tile,
     # end tile, unused, unused), longest first.
     items: Ints
+    lookahead: Ints  # `Chunk.lookahead` of all the batch's chunks, end to end
 
 
 def plan_passes(
     chunks: Sequence[Chunk], window: int | None, kv_heads: int, group: int, item_queries: int, capacity: int
 ) -> Iterator[Pass]:
     """`capacity` counts one head's tiles, and covers any context. Rows count from the first chunk's."""
+    lookahead = np.concatenate([chunk.lookahead() for chunk in chunks])
     together: list[Chunk] = []
     batches, used = [together], 0
     for chunk in chunks:
@@ -42,7 +44,7 @@ def plan_passes(
         tiles, items = _lay_out(together, window, group, item_queries)
         step = min(capacity // len(tiles), kv_heads)
         for first in range(0, kv_heads, step):
-            yield Pass(range(first, min(first + step, kv_heads)), tiles, items)
+            yield Pass(range(first, min(first + step, kv_heads)), tiles, items, lookahead)
 
 
 def _first_position(chunk: Chunk, window: int | None) -> int:
@@ -61,12 +63,10 @@ def _lay_out(chunks: list[Chunk], window: int | None, group: int, item_queries: 
         queries = np.arange(0, chunk.length * group, item_queries)
         offset = origin + chunk.start - first
         earliest = origin if window is None else np.maximum(offset + queries // group - window + 1, origin)
-        latest = offset + np.minimum((queries + item_queries - 1) // group, chunk.length - 1)
-        items.append(
-            _columns(
-                chunk.first_row, queries, chunk.length, offset, earliest // TILE, latest // TILE + 1, 0, 0
-            )
-        )
+        last = np.minimum((queries + item_queries - 1) // group, chunk.length - 1)
+        latest = offset + last + (0 if window is None else chunk.lookahead()[last])
+        reach = earliest // TILE, latest // TILE + 1
+        items.append(_columns(chunk.first_row, queries, chunk.length, offset, *reach, 0, 0))
         origin += len(tiles[-1]) * TILE
     work = np.concatenate(items)
     return np.concatenate(tiles), work[np.argsort(work[:, 4] - work[:, 5], kind="stable")]

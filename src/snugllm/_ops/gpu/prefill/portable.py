@@ -14,9 +14,9 @@ _MOST_VALUE_DIMS = 256  # what the registers hold. A wider head is split, and ea
 
 @triton.jit(do_not_specialize=["first_head", "heads", "tile_count"])
 def _attend_items(
-    queries, scratch, items, out, first_head, heads, tile_count, score_scale, Q_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, QUERIES: tl.constexpr, TOKENS: tl.constexpr,
-    VALUE_DIMS: tl.constexpr, CHAINED: tl.constexpr,
+    queries, scratch, items, lookahead, out, first_head, heads, tile_count, score_scale,
+    Q_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr, TOKENS: tl.constexpr, VALUE_DIMS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = (DIM + VALUE_DIMS - 1) // VALUE_DIMS
     job = tl.program_id(0)
@@ -25,10 +25,9 @@ def _attend_items(
     await_inputs(CHAINED)
     packed, length = tl.load(item + 1) + tl.arange(0, QUERIES), tl.load(item + 2)
     tokens = tl.minimum(packed // GROUP, length - 1)
-    starts = (
-        (tl.load(item) + tokens).to(tl.int64) * Q_HEADS + (first_head + head) * GROUP + packed % GROUP
-    ) * DIM
-    own = (tl.load(item + 3) + tokens)[:, None]
+    rows = (tl.load(item) + tokens).to(tl.int64)
+    starts = (rows * Q_HEADS + (first_head + head) * GROUP + packed % GROUP) * DIM
+    own, ahead = (tl.load(item + 3) + tokens)[:, None], tl.load(lookahead + rows)[:, None]
     dims, value_dims = tl.arange(0, padded(DIM)), job % PARTS * VALUE_DIMS + tl.arange(0, VALUE_DIMS)
     q = tl.load(queries + starts[:, None] + dims[None, :], mask=(dims < DIM)[None, :], other=0.0)
 
@@ -44,7 +43,7 @@ def _attend_items(
         k = tl.load(base + key_offsets, mask=(dims < DIM)[None, :], other=0.0)
         v = tl.load(base + value_offsets, mask=(value_dims < DIM)[None, :], other=0.0)
         ages = own - (first + block)[None, :]
-        visible = ages >= 0 if WINDOW is None else (ages >= 0) & (ages < WINDOW)
+        visible = ages >= 0 if WINDOW is None else (ages >= -ahead) & (ages < WINDOW)
         scores = tl.where(visible, dot(q, tl.trans(k), None) * score_scale, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         decay, p = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
@@ -77,8 +76,8 @@ class PortablePrefill:
         spec = self._spec
         jobs = len(work.items) * len(work.heads) * triton.cdiv(spec.head_dim, self._value_dims)
         launch(
-            self._card, _attend_items, (jobs,), queries, scratch, work.items, out, work.heads.start,
-            len(work.heads), len(work.tiles), spec.score_scale * LOG2_E, spec.q_heads,
+            self._card, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out,
+            work.heads.start, len(work.heads), len(work.tiles), spec.score_scale * LOG2_E, spec.q_heads,
             spec.q_heads // spec.kv_heads, spec.head_dim, spec.window, self.item_queries, self._tokens,
             self._value_dims, num_stages=self._stages, num_warps=8 if self.item_queries > 64 else 4,
         )  # fmt: skip

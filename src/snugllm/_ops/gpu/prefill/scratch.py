@@ -29,6 +29,7 @@ class DevicePass(NamedTuple):
     heads: range
     tiles: Tensor
     items: Tensor
+    lookahead: Tensor
 
 
 @triton.constexpr_function
