@@ -11,7 +11,7 @@ from snugllm._spec.model import ModelSpec
 from snugllm._spec.quantization import QUANTIZATION_CHOICES
 
 DTYPE_CHOICES = ("auto", "half", "float16", "bfloat16", "float", "float32")
-LOAD_FORMAT_CHOICES = ("auto", "safetensors", "dummy")
+LOAD_FORMAT_CHOICES = ("auto", "safetensors", "runai_streamer", "dummy")
 DEVICE_CHOICES = ("auto", "cpu", "cuda")
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}

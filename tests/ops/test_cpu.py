@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from snugllm._ops import cpu
+from snugllm._ops import cpu
 from snugllm._ops.cpu import CpuOps
+from snugllm._ops.packed import PackedMatrix
+from snugllm._ops.reference.packed import dequantize, pack_codes
 from snugllm._ops.reference import ReferenceOps
 
 WEIGHTS = {
@@ -54,3 +57,40 @@ def test_16_bit_products_are_rounded_once(dtype, rows, monkeypatch):
 def test_the_norm_is_the_references(size):
     x, weight = random(5, 96) * size, random(96)
     assert error(CpuOps().norm(x, weight, 1e-6), ReferenceOps().norm(x.double(), weight, 1e-6)) < 1e-6
+
+
+@pytest.mark.parametrize("spare_bytes", [0, 2**30])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "group", "plain"), [(4208, 32, True), (48, 128, False), (40, 96, False)])
+def test_quantized_products_agree_in_every_form(rows, group, plain, dtype, spare_bytes):
+    torch.manual_seed(0)
+    grid = rows, -(-256 // group)
+    matrix = PackedMatrix(
+        "uint4",
+        pack_codes(torch.randint(16, (rows, 256), dtype=torch.uint8), 4),
+        group,
+        scales=(torch.rand(grid) / 64).to(dtype),
+        zeros=None if plain else torch.randint(16, grid, dtype=torch.uint8),
+        column_order=None if plain else torch.randperm(256).int(),
+    )
+    ops, bias = CpuOps(spare_bytes), torch.randn(rows).to(dtype)
+    for count in (1, 9):
+        x = torch.randn(count, 512).to(dtype)[:, :256]
+        expected = x.float() @ dequantize(matrix, torch.float32).T + bias
+        product = ops.linear(x, matrix, bias)
+        assert product.dtype is dtype
+        assert (product - expected).abs().max() < (1e-5 if dtype is torch.float32 else 0.04)
+
+
+def test_a_quantized_matrix_is_unpacked_once_if_there_is_room(monkeypatch):
+    unpacked = []
+    monkeypatch.setattr(
+        cpu, "dequantize", lambda block, dtype: unpacked.append(1) or dequantize(block, dtype)
+    )
+    first, second = (PackedMatrix("uint8", torch.ones(8, 4, dtype=torch.int32)) for _ in range(2))
+    ops = CpuOps(spare_bytes=8 * 16 * 4)
+    for matrix, times in (first, 1), (second, 3):
+        unpacked.clear()
+        for _ in range(3):
+            ops.linear(torch.ones(1, 16), matrix)
+        assert len(unpacked) == times

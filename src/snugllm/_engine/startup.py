@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 
 from snugllm import _hub
 from snugllm._cache.capacity import budget_for, format_bytes, longest_request
@@ -23,6 +24,9 @@ _SPINS_BEFORE_SLEEP = 5000  # about 0.1 ms, which spans the gap between two of a
 
 def plan_setup(options: EngineOptions) -> RunnerSetup:
     """Decide everything, and only then fetch the weights."""
+    streamed = options.load_format == "runai_streamer"
+    if streamed and find_spec("runai_model_streamer") is None:
+        raise ConfigError("load_format 'runai_streamer' needs its library. Run: pip install 'snugllm[runai]'")
     folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)
@@ -61,7 +65,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     if options.load_format == "dummy":
         return setup
     weights = _hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
-    return replace(setup, weights=weights)
+    return replace(setup, weights=weights, streamed=streamed)
 
 
 def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: int) -> int:

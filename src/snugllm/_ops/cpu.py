@@ -1,6 +1,9 @@
 """The reference ops, with faster forms of those that take most of a CPU's time."""
 
-from functools import cache
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -8,17 +11,27 @@ from torch.nn import functional
 
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
+from snugllm._ops.reference.packed import dequantize, map_rows, unpack_codes
 
 _HALF_RESOLUTION = 2.0**-25  # float16 holds the tiniest bfloat16 weights to within this, and the rest exactly
 _BLOCK_WEIGHTS = 2**20  # a block this size stays in the CPU's cache while it is converted and used
 _ROWS_WORTH_WIDENING = 4
+_INT4_GROUPS = (32, 64, 128, 256)  # those that torch's kernel takes
+
+Product = Callable[[Tensor], Tensor]
 
 
 class CpuOps(ReferenceOps):
-    """Weights must not change once they have been used."""
+    """Weights must not change once they have been used.
 
-    def __init__(self) -> None:
+    A CPU takes many times longer to unpack a quantized matrix than to multiply by it. So each gets a copy in
+    a faster form, while `spare_bytes` last.
+    """
+
+    def __init__(self, spare_bytes: float = math.inf) -> None:
         super().__init__()
+        self._spare_bytes = spare_bytes
+        self._products: dict[tuple[int, tuple[int, ...], torch.dtype], tuple[PackedMatrix, Product]] = {}
         self._has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
         self._native_types = _native_16_bit_types()
         # The weight is kept beside its packed copy, so that no other tensor can come to have its address.
@@ -27,8 +40,8 @@ class CpuOps(ReferenceOps):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         product: Tensor
         if isinstance(weight, PackedMatrix):
-            return super().linear(x, weight, bias)
-        if weight.dtype is torch.float32:
+            product = self._packed_product(weight, x.dtype)(x)
+        elif weight.dtype is torch.float32:
             if (packed := self._packed_copy(weight)) is None:
                 return super().linear(x, weight, bias)
             product = torch.ops.quantized.linear_dynamic_fp16(x, packed)
@@ -49,6 +62,30 @@ class CpuOps(ReferenceOps):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         return (x * torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()).mul_(weight)
 
+    def _packed_product(self, matrix: PackedMatrix, dtype: torch.dtype) -> Product:
+        key = matrix.words.data_ptr(), matrix.shape, dtype
+        if key not in self._products:
+            self._products[key] = matrix, self._fastest_product(matrix, dtype)
+        return self._products[key][1]
+
+    def _fastest_product(self, matrix: PackedMatrix, dtype: torch.dtype) -> Product:
+        rows, columns = matrix.shape
+        tiled = matrix.group in _INT4_GROUPS and columns % matrix.group == 0 and rows % 16 == 0
+        if matrix.code == "uint4" and dtype is torch.bfloat16 and tiled:  # it is slow in the other dtypes
+            if self._reserve(matrix.words.nbytes + 4 * rows * columns // matrix.group):
+                return _int4_product(matrix)
+        elif self._reserve(rows * columns * dtype.itemsize):
+            weight = torch.empty(rows, columns, dtype=dtype)
+            for block, packed in zip(_blocks(weight), _packed_blocks(matrix), strict=True):
+                block.copy_(dequantize(packed, dtype))
+            return partial(self.linear if dtype is not torch.float32 else functional.linear, weight=weight)
+        return partial(_unpacking_product, _packed_blocks(matrix))
+
+    def _reserve(self, size: int) -> bool:
+        if fits := size <= self._spare_bytes:
+            self._spare_bytes -= size
+        return fits
+
     def _packed_copy(self, weight: Tensor) -> torch.ScriptObject | None:
         """Weights that came from a 16-bit checkpoint are read as 16 bits, and still multiplied in float32.
 
@@ -68,6 +105,33 @@ def _scalar(value: float) -> Tensor:
 
 def _blocks(weight: Tensor) -> tuple[Tensor, ...]:
     return torch.split(weight, max(_BLOCK_WEIGHTS // weight.shape[1], 1))
+
+
+def _packed_blocks(matrix: PackedMatrix) -> list[Matrix]:
+    rows, columns = matrix.shape
+    step = max(_BLOCK_WEIGHTS // columns, 1)
+    return [map_rows(matrix, itemgetter(slice(start, start + step))) for start in range(0, rows, step)]
+
+
+def _unpacking_product(blocks: list[Matrix], x: Tensor) -> Tensor:
+    wide = x.float()
+    return torch.cat([functional.linear(wide, dequantize(block, torch.float32)) for block in blocks], dim=-1)
+
+
+def _int4_product(matrix: PackedMatrix) -> Product:
+    """torch's kernel, whose weights are `(code - 8) * scale + offset`."""
+    assert matrix.scales is not None
+    codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(unpack_codes(matrix.words, 4).int(), 1)
+    scales = matrix.scales.float()
+    offsets = torch.zeros_like(scales) if matrix.zeros is None else (8 - matrix.zeros.float()) * scales
+    factors = torch.stack([scales.T, offsets.T], dim=-1).bfloat16()
+
+    def product(x: Tensor) -> Tensor:
+        x = x.contiguous() if matrix.column_order is None else x.index_select(1, matrix.column_order)
+        result: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(x, codes, matrix.group, factors)
+        return result
+
+    return product
 
 
 def _fits_float16(weight: Tensor) -> bool:

@@ -10,9 +10,9 @@ import torch
 
 from snugllm._cache.formats import cache_format
 from snugllm._errors import ConfigError
-from snugllm._runners.protocol import Backend
+from snugllm._runners.protocol import Backend, RunnerSetup
 from snugllm._spec.model import ModelSpec
-from snugllm._spec.size import parameter_count
+from snugllm._spec.size import parameter_count, weight_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,14 @@ def _cpu_dtype(spec: ModelSpec) -> str:
     """Most CPUs have no 16-bit arithmetic, so float32 is both the fastest and the most exact, if it fits."""
     if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= _host_memory() * _CPU_MEMORY_SHARE:
         return "float32"
-    return "float16" if spec.checkpoint_dtype == "float16" else "bfloat16"
+    # torch's 4-bit kernel is fast only in bfloat16.
+    return "float16" if spec.checkpoint_dtype == "float16" and not spec.quantization else "bfloat16"
+
+
+def spare_host_bytes(setup: RunnerSetup) -> float:
+    """What a CPU's ops may spend on faster copies of quantized weights."""
+    weights = weight_bytes(setup.spec, getattr(torch, setup.dtype).itemsize)
+    return _host_memory() * _CPU_MEMORY_SHARE - weights - (setup.kv_cache_memory_bytes or 0)
 
 
 def _host_memory() -> int:

@@ -29,6 +29,7 @@ class RunnerSetup:
     gpu_memory_utilization: float = 0.92
     enforce_eager: bool = False
     seed: int = 0
+    streamed: bool = False  # the Run:ai Model Streamer reads the weights
 
 
 class Runner(Protocol):

@@ -11,6 +11,7 @@ from snugllm._ops.cpu import CpuOps
 from snugllm._ops.interface import Ops
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.transfer import download, fence, upload
+from snugllm._runners.device import spare_host_bytes
 from snugllm._runners.forward import Forward
 from snugllm._runners.graphs import Graphs
 from snugllm._runners.memory import free_bytes, measure_cache_bytes
@@ -35,7 +36,9 @@ class TorchRunner:
         budget = setup.kv_cache_memory_bytes
         free_at_start = free_bytes() if budget is None else 0
         self._ops = self._choose_ops()
-        self.model = load_model(setup.spec, setup.weights, self._ops, self._device, dtype, setup.seed)
+        self.model = load_model(
+            setup.spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed
+        )
         self.forward = Forward(self.model, setup)
         self.sampler = Sampler(
             setup.max_num_seqs,
@@ -109,7 +112,7 @@ class TorchRunner:
             from snugllm._ops.gpu.ops import TritonOps
 
             return TritonOps(Card.of(self._device))
-        return CpuOps() if self._device.type == "cpu" else ReferenceOps()
+        return CpuOps(spare_host_bytes(self._setup)) if self._device.type == "cpu" else ReferenceOps()
 
     def _open_pool(self, slabs: int) -> None:
         """Kernels and graphs are tied to a pool's addresses, so they are made ready with it."""
