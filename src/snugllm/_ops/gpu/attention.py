@@ -11,7 +11,7 @@ from snugllm._ops.gpu.decode.portable import PortableDecode
 from snugllm._ops.gpu.decode.spans import Spans, empty_partials, merge_spans, plan_spans
 from snugllm._ops.gpu.decode.warp import WarpDecode
 from snugllm._ops.gpu.heads import prepare_heads
-from snugllm._ops.gpu.prefill.hopper import HopperPrefill
+from snugllm._ops.gpu.prefill.native import NativePrefill
 from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
 from snugllm._ops.gpu.prefill.portable import PortablePrefill
 from snugllm._ops.gpu.prefill.scratch import DevicePass, tile_elements, unpack
@@ -34,9 +34,9 @@ class Attention:
             if cuda and WarpDecode.supports(card, group)
             else PortableDecode(card, group)
         )
-        self.prefill: HopperPrefill | PortablePrefill = (
-            HopperPrefill(card, spec, operand_dtype(group), dtype)
-            if cuda and HopperPrefill.supports(card, spec)
+        self.prefill: NativePrefill | PortablePrefill = (
+            NativePrefill(card, spec, operand_dtype(group), dtype)
+            if cuda and NativePrefill.supports(card, spec)
             else PortablePrefill(card, spec)
         )
         self._spans: WeakKeyDictionary[Batch, Spans] = WeakKeyDictionary()

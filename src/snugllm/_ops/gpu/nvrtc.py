@@ -38,15 +38,23 @@ def _checked(returned: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def compile_cubin(source: str, capability: int) -> bytes:
-    """Machine code for one card. It is kept in Triton's cache folder, beside the other kernels."""
+def machine_code(source: str, capability: int) -> bytes:
+    return _compile(source, f"sm_{capability}{'a' if capability == 90 else ''}", "CUBIN")
+
+
+def portable_code(source: str, capability: int) -> bytes:
+    """PTX, through which a newer card can run what was written for an older one."""
+    return _compile(source, f"compute_{capability}", "PTX")
+
+
+def _compile(source: str, target: str, form: str) -> bytes:
+    """The result is kept in Triton's cache folder, beside the other kernels."""
     from cuda.bindings import nvrtc
 
-    target = f"sm_{capability}{'a' if capability == 90 else ''}"
     cache = get_cache_manager(
         hashlib.sha256(f"{target} {nvrtc.nvrtcVersion()} {source}".encode()).hexdigest()
     )
-    if path := cache.get_file("kernel.cubin"):
+    if path := cache.get_file(form):
         return Path(path).read_bytes()
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
@@ -55,12 +63,12 @@ def compile_cubin(source: str, capability: int) -> bytes:
             log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC could not compile a kernel for {target}:\n{log.decode()}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        code = bytes(_checked(getattr(nvrtc, f"nvrtcGet{form}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{form}")(program, code))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    cache.put(cubin, "kernel.cubin")
-    return cubin
+    cache.put(code, form)
+    return code
 
 
 def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
@@ -80,7 +88,7 @@ def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
 def _load(source: str, name: str, capability: int, shared_bytes: int) -> Any:
     from cuda.bindings import driver
 
-    module = _checked(driver.cuModuleLoadData(compile_cubin(source, capability)))
+    module = _checked(driver.cuModuleLoadData(machine_code(source, capability)))
     function = _checked(driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -94,7 +102,7 @@ class CudaKernel:
         from cuda.bindings import driver
 
         self._driver = driver
-        self.compile = functools.partial(compile_cubin, source, card.capability)
+        self.compile = functools.partial(machine_code, source, card.capability)
         self._function = functools.partial(_load, source, name, card.capability, shared_bytes)
         self._config = config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1

@@ -9,6 +9,7 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
+#if __CUDA_ARCH__ >= 800
 // Start copying 16 bytes to shared memory. Where `real` is false, zeros arrive and nothing is read.
 DEVICE void copy_async(char* target, const char* source, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -18,6 +19,15 @@ DEVICE void copy_async(char* target, const char* source, bool real) {
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+#else
+// Turing copies through registers, and relies on other warps to fill the wait.
+DEVICE void copy_async(char* target, const char* source, bool real) {
+  *(uint4*)target = real ? __ldg((const uint4*)source) : uint4{};
+}
+
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void await_copies() {}
+#endif
 
 // Load four 8 x 8 matrices. Lane l names row l % 8 of matrix l / 8.
 template <bool TRANSPOSED> DEVICE void load_matrices(unsigned (&m)[4], const char* row) {
@@ -36,6 +46,11 @@ DEVICE unsigned transpose(unsigned matrix) {
 
 // c[16 x 8] += a[16 x 16] b[16 x 8]. The quarters of `a` go down and then across; `b` is held transposed.
 template <bool BFLOAT> DEVICE void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+#if __CUDA_ARCH__ < 800
+  for (int half = 0; half < 2; half++)
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+#else
 #define MMA(type)                                                                      \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "          \
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
@@ -43,12 +58,17 @@ template <bool BFLOAT> DEVICE void mma(float (&c)[4], const unsigned (&a)[4], co
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if (BFLOAT) MMA("bf16"); else MMA("f16");
 #undef MMA
+#endif
 }
 
 template <bool BFLOAT> DEVICE unsigned pack(float low, float high) {
   unsigned pair;
   if (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#if __CUDA_ARCH__ < 800
+  else asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %2; cvt.rn.f16.f32 h, %1; mov.b32 %0, {l, h};}" : "=r"(pair) : "f"(high), "f"(low));
+#else
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#endif
   return pair;
 }
 

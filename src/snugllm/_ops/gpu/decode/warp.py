@@ -1,4 +1,4 @@
-"""Shapes and launches warp.cu, the decode kernel for SM 8.0 and later."""
+"""Shapes and launches warp.cu, the decode kernel for SM 7.5 and later."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +50,8 @@ def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: Warp
 def choose_shape(card: Card, group: GroupLayout, query_group: int) -> WarpShape:
     """The widest block that fits. Wide heads serve long contexts, where fewer spans mean less to merge."""
     widest = 6 if group.value_dim >= _WARP_DIMS else 4
-    shapes = [WarpShape(teams, stages=2) for teams in (6, 4, 3, 2, 1) if teams <= widest]
+    stages = 2 if card.capability >= 80 else 1  # Turing cannot copy in the background
+    shapes = [WarpShape(teams, stages) for teams in (6, 4, 3, 2, 1) if teams <= widest]
     return next(shape for shape in shapes if _blocks_per_sm(card, group, query_group, shape))
 
 
@@ -63,7 +64,7 @@ class WarpDecode:
         whole_copies = all(
             group.format.code_bytes(dim) % (16 * team) == 0 for dim in (group.key_dim, group.value_dim)
         )
-        return card.capability >= 80 and group.format.code in _CODES and team <= 2 and whole_copies
+        return card.capability >= 75 and group.format.code in _CODES and team <= 2 and whole_copies
 
     def __init__(
         self, card: Card, group: GroupLayout, query_group: int, shape: WarpShape | None = None

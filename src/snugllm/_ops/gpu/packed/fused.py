@@ -1,4 +1,4 @@
-"""Shapes and launches fused.cu, the product by quantized weights for SM 8.0 and later."""
+"""Shapes and launches fused.cu, the product by quantized weights for SM 7.5 and later."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -91,14 +91,14 @@ class Problem:
 
 def supports(card: Card, problem: Problem) -> bool:
     whole_copies = problem.inputs % 32 == 0 and problem.outputs % 16 == 0
-    return card.capability >= 80 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
+    return card.capability >= 75 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
 
 
 _SHAPES = (
     FusedShape(1, 2, 2, 4, 1, 4),
     FusedShape(8, 2, 1, 4, 1, 4),
     FusedShape(16, 4, 2, 2, 1, 3),
-    FusedShape(32, 2, 4, 1, 2, 3),
+    FusedShape(32, 2, 4, 1, 1, 4),
     FusedShape(64, 2, 4, 1, 1, 3),
 )
 _GATED_VECTOR = FusedShape(1, 2, 1, 4, 2, 3)

@@ -4,39 +4,18 @@
 // (see scratch.py) into a ring of slots. Two warpgroups of 64 queries each read every slot, and take turns at
 // the tensor cores, so that one's softmax hides behind the other's products.
 //
-// hopper.py supplies the constants in capitals that are not defined here.
+// It follows softmax.cu. native.py supplies the constants in capitals that are not defined.
 
-constexpr int TILE = 64, PANEL_BYTES = TILE * 128, PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
-constexpr int SLOT_BYTES = SLOT_PANELS * PANEL_BYTES, TILE_BYTES = 2 * PANELS * PANEL_BYTES;
+constexpr int SLOT_BYTES = SLOT_PANELS * PANEL_BYTES;
 constexpr int KEY_SLOTS = PANELS / SLOT_PANELS, VALUE_SLOTS = VALUE_PANELS / SLOT_PANELS;
 constexpr int TURN_BARRIER = 1, QUERY_BARRIER = 3;
-constexpr unsigned ALL_LANES = 0xffffffff;
-constexpr float PEAK_SLACK = 6;  // the running peak may lag by this many powers of two, so it seldom moves
 
 struct Memory {
   char queries[2][PANELS][PANEL_BYTES];
   char ring[SLOTS][SLOT_BYTES];
   Barrier filled[SLOTS], drained[SLOTS];
 };
-static_assert(sizeof(Memory) <= SHARED_BYTES, "hopper.py reserves too little shared memory");
-
-// See `Pass` in passes.py.
-struct alignas(16) Item { int first_row, first_query, length, first_token, first_tile, end_tile, unused[2]; };
-
-// A work item, for one KV head and one part of V's dims.
-struct Job : Item {
-  int head, part;
-
-  __device__ __forceinline__ Job(const Item* items, int index, int heads)
-      : Item(items[index / PARTS / heads]), head(index / PARTS % heads), part(index % PARTS) {}
-
-  __device__ __forceinline__ int token(int query) const { return min((first_query + query) / GROUP, length - 1); }
-
-  // Where a query's head starts in `queries` and in `out`.
-  __device__ __forceinline__ long long offset(int query) const {
-    return ((long long)(first_row + token(query)) * Q_HEADS + head * GROUP + (first_query + query) % GROUP) * DIM;
-  }
-};
+static_assert(sizeof(Memory) <= SHARED_BYTES, "native.py reserves too little shared memory");
 
 struct Cursor {
   int slot = 0, parity = 0;
@@ -59,26 +38,13 @@ DEVICE void stream_panels(Memory& memory, const Job& job, const char* head, Curs
   }
 }
 
-DEVICE float over_quad(float x, bool sum) {
-  for (int distance = 1; distance < 4; distance *= 2) {
-    const float other = __shfl_xor_sync(ALL_LANES, x, distance);
-    x = sum ? x + other : fmaxf(x, other);
-  }
-  return x;
-}
-
-// One warpgroup. A thread holds parts of two queries: `query` and `query + 8`.
-struct Reader {
+// One warpgroup.
+struct Reader : Softmax {
   Memory& memory;
   const int side, thread;
   Cursor cursor;
   int held;  // the slot whose products were committed last
-  Product scores, sums[VALUE_PANELS];
-  unsigned weights[TILE / 16][4];
-  float peaks[2], totals[2];
-  int ahead[2];  // see `Chunk.lookahead`
 
-  __device__ __forceinline__ int query() const { return side * 64 + thread / 32 * 16 + thread % 32 / 4; }
   __device__ __forceinline__ void take_turn() const { sync_threads(TURN_BARRIER + side, 256); }
   __device__ __forceinline__ void pass_turn() const { arrive_threads(TURN_BARRIER + 1 - side, 256); }
 
@@ -149,44 +115,8 @@ struct Reader {
     for (int panel = 0; panel < VALUE_PANELS; panel++) pin(sums[panel]);
   }
 
-  // Element i of a Product is query `i / 2 % 2`, and column `i / 4 * 8 + i % 2` from this thread's first.
-  __device__ __forceinline__ void soften(const Job& job, int tile, float score_scale) {
-    const int first = tile * TILE - job.first_token;
-    if (first + TILE - 1 > job.token(0) || (WINDOW && job.token(127) - first >= WINDOW)) {
-      const int column = first + thread % 4 * 2;
-      const int ages[2] = {job.token(query()) + ahead[0] - column, job.token(query() + 8) + ahead[1] - column};
-#pragma unroll
-      for (int i = 0; i < 32; i++)
-        if (unsigned(ages[i / 2 % 2] - (i / 4 * 8 + i % 2)) >= (WINDOW ? WINDOW + ahead[i / 2 % 2] : 1u << 31))
-          scores[i] = __int_as_float(0xff800000);
-    }
-    float tops[2] = {scores[0], scores[2]};
-#pragma unroll
-    for (int i = 0; i < 32; i++) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], scores[i]);
-    if (__any_sync(ALL_LANES, tops[0] * score_scale > peaks[0] + PEAK_SLACK || tops[1] * score_scale > peaks[1] + PEAK_SLACK)) {
-#pragma unroll
-      for (int q = 0; q < 2; q++) {
-        const float peak = fmaxf(over_quad(tops[q], false) * score_scale, peaks[q]), decay = fast_exp2(peaks[q] - peak);
-        peaks[q] = peak, totals[q] *= decay;
-#pragma unroll
-        for (int i = 0; i < VALUE_PANELS * 16; i++) sums[i / 16][i % 16 / 2 * 4 + q * 2 + i % 2] *= decay;
-      }
-    }
-#pragma unroll
-    for (int pair = 0; pair < 16; pair++) {
-      const float low = fast_exp2(scores[2 * pair] * score_scale - peaks[pair % 2]);
-      const float high = fast_exp2(scores[2 * pair + 1] * score_scale - peaks[pair % 2]);
-      totals[pair % 2] += low + high;
-      weights[pair / 4][pair % 4] = pack<BFLOAT>(low, high);
-    }
-  }
-
   __device__ __forceinline__ void attend(const Job& job, const int* lookahead, float score_scale) {
-#pragma unroll
-    for (int q = 0; q < 2; q++)
-      peaks[q] = -1e30f, totals[q] = 0, ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
-#pragma unroll
-    for (int i = 0; i < VALUE_PANELS * 32; i++) sums[i / 32][i % 32] = 0;
+    begin(job, lookahead);
     await_copies<0>();
     publish_writes();
     sync_threads(QUERY_BARRIER + side, 128);
@@ -208,35 +138,7 @@ struct Reader {
     take_turn();
     start_sums();
     end_turn();
-#pragma unroll
-    for (int q = 0; q < 2; q++) {
-      const float share = 1 / over_quad(totals[q], true);
-      const int first_dim = job.part * VALUE_PANELS * 64 + thread % 4 * 8;
-      unsigned short* target = out + job.offset(query() + 8 * q) + first_dim;
-      const bool real = job.first_query + query() + 8 * q < job.length * GROUP;
-#pragma unroll
-      for (int run = 0; run < VALUE_PANELS * 2; run++) {
-        unsigned words[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-          const float* pair = &sums[run / 2][run % 2 * 16 + i * 4 + q * 2];
-          words[i] = pack<BFLOAT_OUT>(pair[0] * share, pair[1] * share);
-        }
-        transpose_quad(words);
-        if (real && first_dim + run * 32 < DIM) *(uint4*)(target + run * 32) = {words[0], words[1], words[2], words[3]};
-      }
-    }
-  }
-
-  // Lane i of four ends up with everyone's word i, and so with 16 bytes in a row.
-  __device__ __forceinline__ void transpose_quad(unsigned (&words)[4]) const {
-#pragma unroll
-    for (int swap = 0; swap < 4; swap++) {
-      const int bit = 1 + swap / 2, low = swap % 2 * (3 - bit);
-      const bool upper = thread & bit;
-      const unsigned received = __shfl_xor_sync(ALL_LANES, upper ? words[low] : words[low + bit], bit);
-      words[low] = upper ? received : words[low], words[low + bit] = upper ? words[low + bit] : received;
-    }
+    write(job, out);
   }
 };
 
@@ -259,7 +161,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
   } else {
     grow_registers<232>();
     queries += first_head * GROUP * DIM, out += first_head * GROUP * DIM;
-    Reader reader{memory, warpgroup, int(threadIdx.x % 128)};
+    Reader reader{{}, memory, warpgroup, int(threadIdx.x % 128)};
     if (warpgroup == 1) reader.pass_turn();
     reader.request_queries(Job(items, blockIdx.x, heads), queries);
     for (int index = blockIdx.x; index < jobs; index += gridDim.x) {
