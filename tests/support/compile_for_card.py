@@ -1,0 +1,72 @@
+"""Compiles a sample of every kernel for a card that is not there, and prints the shared memory each needs.
+
+    python -m support.compile_for_card CAPABILITY SHARED_MEMORY VARIANT
+
+This is a program of its own because Triton either interprets or compiles, for the life of a process.
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+from snugllm._ops.gpu import experts, routing
+from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.ops import TritonOps
+from snugllm._ops.interface import Experts, SideBranch
+from snugllm._ops.packed import PackedMatrix
+from support.kernel_rig import Rig, layer_spec
+from support.offline_compile import compiling_for
+
+# Each card takes one of these. The widest rows need the most shared memory, so every card also gets those.
+VARIANTS = [
+    (layer_spec(256, 32, 16, window=1024), "int8_per_token_head"),
+    (layer_spec(512, 32, 4, k_eq_v=True), "fp8_per_token_head"),
+    (layer_spec(96, 32, 32), "int4_per_token_head"),
+]
+WIDEST = layer_spec(512, 8, 1, pairs=64), "float16"
+
+
+def attend(ops, spec, fmt, dtype):
+    rig = Rig(spec, fmt, 2, 32, dtype)
+    batch = rig.batch([(0, 5, 1), (1, 0, 20)])
+    ops.attend(rig.layer, batch, rig.rope(ops, batch), *rig.projections(batch))
+
+
+def launch_everything(card, variant):
+    dtype = torch.bfloat16 if card.capability >= 80 else torch.float16
+    ops = TritonOps(card, cuda=True)
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    attend(ops, *VARIANTS[variant], dtype)
+    attend(ops, *WIDEST, dtype)
+    attend(TritonOps(card, cuda=False), *WIDEST, dtype)
+    row, weight = empty(1, 2816), empty(2816)
+    ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
+    ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
+    routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
+    rows = (2, 64, 512)[variant]
+    experts.run_experts(
+        card, True, empty(rows, 2816), routing.route(card, empty(rows, 4), routed), routed, "silu"
+    )
+    groups = empty(64, 88), empty(64, 88, dtype=torch.uint8)
+    ops.linear(
+        empty((1, 16, 64)[variant], 2816),
+        PackedMatrix("uint4", empty(64, 352, dtype=torch.int32), 32, *groups),
+    )
+
+
+if __name__ == "__main__":
+    capability, shared_memory, variant = map(int, sys.argv[1:])
+    card = Card(capability, 68, shared_memory)
+    with compiling_for(card) as rehearsal:
+        launch_everything(card, variant)
+    needs = [(kernel.name, kernel.metadata.shared) for kernel in rehearsal.triton_kernels]
+    for source, _ in (build.args for build in rehearsal.other_builds):
+        needs.append(
+            (re.search(r"\n(\w+)\(const", source)[1], int(re.search(r"SHARED_BYTES = (\d+)", source)[1]))
+        )
+    print(json.dumps(needs))
