@@ -14,6 +14,8 @@ from snugllm._runners.rows import MAX_DECODE_CHUNK, Rows
 from snugllm._runners.sampling.logits import best
 from snugllm._step import Ints
 
+_MOST_LOGITS = 256  # rows: no kernel has a variant for more
+
 
 def compile_kernels(
     ops: Ops, model: Model, forward: Forward, caches: tuple[LayerCache, ...], setup: RunnerSetup
@@ -21,7 +23,7 @@ def compile_kernels(
     with rehearsing():
         for rows, wanted in passes_of_every_kind(setup):
             forward.load(rows)
-            logits = model.logits(forward.run(rows, caches, wanted)[:1])
+            logits = model.logits(forward.run(rows, caches, wanted)[:_MOST_LOGITS])
         for sampled in logits, logits.float():
             best(sampled, 1, ops.row_maxima)
 
@@ -34,4 +36,5 @@ def passes_of_every_kind(setup: RunnerSetup) -> Iterator[tuple[Rows, Ints | None
         if count <= setup.max_num_seqs * MAX_DECODE_CHUNK:
             yield rows, None
         if count > MAX_DECODE_CHUNK:
-            yield replace(rows, chunks=(Chunk(spare_seat, 0, 0, 1),)), np.zeros(1, np.int32)
+            wanted = np.zeros(min(count, setup.max_num_seqs), np.int32)
+            yield replace(rows, chunks=(Chunk(spare_seat, 0, 0, 1),)), wanted
