@@ -58,19 +58,16 @@ def main():
     parser.add_argument("config_folder")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.95)
     args = parser.parse_args()
-    llm = LLM(
-        args.config_folder, load_format="dummy", skip_tokenizer_init=True, kv_cache_dtype="int8_per_token_head",
-        max_model_len=LONGEST, gpu_memory_utilization=args.gpu_memory_utilization, disable_log_stats=True,
-    )  # fmt: skip
+    options = {"load_format": "dummy", "kv_cache_dtype": "int8_per_token_head", "max_model_len": LONGEST}
+    options["gpu_memory_utilization"] = args.gpu_memory_utilization
+    llm = LLM(args.config_folder, skip_tokenizer_init=True, disable_log_stats=True, **options)
     greedy, idle = decode_steps(llm, temperature=0)
     print(f"greedy: {greedy:.3f} ms a step, {idle / greedy:.2%} idle")
     sampled, idle = decode_steps(llm, temperature=1, top_k=64, top_p=0.95)
-    print(
-        f"top_k 64, top_p 0.95: {sampled:.3f} ms a step ({sampled / greedy - 1:+.1%}), {idle / sampled:.2%} idle"
-    )
+    print(f"sampled: {sampled:.3f} ms a step ({sampled / greedy - 1:+.1%}), {idle / sampled:.2%} idle")
     heaviest_load(llm)
     free, total = torch.cuda.mem_get_info()
-    print(f"after the heaviest load: {1 - free / total:.1%} of the GPU in use, CUDA's own context included")
+    print(f"after the heaviest load: {1 - free / total:.1%} of the GPU in use")
 
 
 if __name__ == "__main__":
