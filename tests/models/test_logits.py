@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support.logits import CHUNKS, SEQUENCES, worst_error
 from support.model_driver import ModelDriver
 from support.random_models import (
     SHAPES,
     WINDOW,
     oracle_logits,
     random_config,
-    random_tokens,
     randomize,
     save_random_model,
 )
@@ -21,16 +21,6 @@ from support.random_models import (
 from snugllm._ops.reference import ReferenceOps
 
 TOLERANCE = 1e-4
-# Chunks below and above the window, a turn in which nothing samples, and decode rows beside a chunk.
-CHUNKS = [[7, WINDOW + 6, 16, 13, 1, 1, 1], [WINDOW + 9, 5, 1, 1, 1, 1]]
-SEQUENCES = [random_tokens(sum(sizes), seed) for seed, sizes in enumerate(CHUNKS)]
-
-
-def worst_error(driver, oracle, narrow=False):
-    expected = [oracle_logits(oracle, tokens) for tokens in SEQUENCES]
-    logits = driver.run(SEQUENCES, CHUNKS, narrow)
-    assert len(logits) == (9 if narrow else sum(map(len, SEQUENCES)))
-    return torch.stack([row - expected[seat][at] for (seat, at), row in logits.items()]).abs().max()
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["all-rows", "narrowed"])
@@ -62,6 +52,12 @@ VARIANTS = {
     "gemma4-untied-biased": ("gemma4-31b", {"tie_word_embeddings": False, "attention_bias": True}),
     "gemma4-large-eps": ("gemma4-e2b", {"rms_norm_eps": 1e-2}),
     "gemma4-everything": ("gemma4-e2b", EXPERTS | {"attention_k_eq_v": True}),
+    "gemma3n-other-stream": ("gemma3n", {"altup_num_inputs": 3, "altup_active_idx": 1}),
+    "gemma3n-unscaled": ("gemma3n", {"altup_correct_scale": False, "attention_bias": True}),
+    "gemma3n-unshared": (
+        "gemma3n",
+        {"num_kv_shared_layers": 0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    ),
     **{f"head-{size}": ("llama", {"head_dim": size}) for size in (64, 80, 96, 128, 192)},
 }
 
@@ -117,6 +113,13 @@ def test_a_sharded_multimodal_checkpoint(tmp_path):
     assert worst_error(ModelDriver(tmp_path), oracle) < TOLERANCE
 
 
+def test_gemma3n_tokens_past_the_per_layer_table_take_its_first_row(tmp_path):
+    oracle = save_random_model(tmp_path, "gemma3n", vocab_size_per_layer_input=200)
+    # transformers' multimodal wrapper does this, and its text model alone would fail.
+    oracle.model.embed_tokens_per_layer.register_forward_pre_hook(lambda _, ids: ids[0] * (ids[0] < 200))
+    assert worst_error(ModelDriver(tmp_path), oracle) < TOLERANCE
+
+
 def test_shared_layers_ignore_their_own_kv_tensors(tmp_path):
     save_random_model(tmp_path / "absent", "gemma4-e2b")
     save_random_model(tmp_path / "nan", "gemma4-e2b")
@@ -132,7 +135,7 @@ def test_shared_layers_ignore_their_own_kv_tensors(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("shape", ["gemma4-e2b", "gemma4-26b", "qwen3"])
+@pytest.mark.parametrize("shape", ["gemma4-e2b", "gemma4-26b", "gemma3n", "qwen3"])
 def test_half_precision_is_as_close_as_transformers_own(tmp_path, shape, dtype):
     exact = oracle_logits(save_random_model(tmp_path, shape), SEQUENCES[0])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
@@ -156,8 +159,9 @@ class RecordingOps:
         return call
 
 
-def test_prefill_skips_the_layers_after_the_last_write(tmp_path):
-    save_random_model(tmp_path, "gemma4-e2b")
+@pytest.mark.parametrize("shape", ["gemma4-e2b", "gemma3n"])
+def test_prefill_skips_the_layers_after_the_last_write(tmp_path, shape):
+    save_random_model(tmp_path, shape)
     ops = RecordingOps()
     ModelDriver(tmp_path, ops=ops).run(SEQUENCES[:1], [[20, 10, 1]], narrow=True)
     attended = [rows for name, rows in ops.calls if name == "attend"]

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from snugllm._ops import cpu
-from snugllm._ops import cpu
 from snugllm._ops.cpu import CpuOps
 from snugllm._ops.packed import PackedMatrix
-from snugllm._ops.reference.packed import dequantize, pack_codes
 from snugllm._ops.reference import ReferenceOps
+from snugllm._ops.reference.packed import dequantize, pack_codes
 
 WEIGHTS = {
     "from bfloat16": lambda weight: weight.bfloat16().float(),

@@ -71,7 +71,9 @@ def test_a_config_reads_the_same_after_transformers_saves_it(tmp_path, name):
 
 @pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in SHAPES.values()}))
 def test_absent_fields_take_transformers_defaults(tmp_path, model_type):
-    sparse = spec_of(tmp_path, MINIMAL | {"model_type": model_type, "eos_token_id": 1})
+    sparse = spec_of(
+        tmp_path, MINIMAL | {"model_type": model_type, "eos_token_id": 1, "num_hidden_layers": 32}
+    )
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert read_spec(tmp_path) == sparse
 
@@ -104,7 +106,7 @@ def test_stop_ids_come_from_the_generation_config_first(tmp_path):
     ("fields", "message"),
     [
         ({"model_type": None}, "model_type .* is missing"),
-        ({"model_type": "mixtral"}, "'mixtral' is not supported. Use a Gemma 4"),
+        ({"model_type": "mixtral"}, "'mixtral' is not supported. Use Gemma 4"),
         ({"hidden_size": None}, "hidden_size .* is missing"),
         ({"num_hidden_layers": "8"}, 'num_hidden_layers .* is "8"'),
         ({"num_key_value_heads": 5}, "divisor of the 32 query heads"),

@@ -52,6 +52,16 @@ SHAPES = {
         _K_EQ_V
         | {"hidden_size_per_layer_input": 0, "num_key_value_heads": 4, "num_global_key_value_heads": 2},
     ),
+    "gemma3n": (
+        "gemma3n_text",
+        {name: value for name, value in _KV_SHARED.items() if name != "global_head_dim"}
+        | {
+            "num_kv_shared_layers": 3,
+            "intermediate_size": [256, 320] * 3,
+            "activation_sparsity_pattern": [0.95, 0.5, 0.0, 0.0, 0.9, 0.0],
+            "laurel_rank": 16,
+        },
+    ),
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": WINDOW, "head_dim": 32}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
@@ -79,7 +89,11 @@ def randomize(model, seed=0):
     """Leave no norm, scalar or bias at its neutral value, where misusing it would go unseen."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        if tensor.ndim > 1:
+        if "modality_router" in name:  # its input is divided by the hidden size
+            tensor.normal_(std=tensor.shape[-1] ** 0.5 / 2, generator=generator)
+        elif "_coefs" in name:  # larger ones multiply the streams, and their rounding errors, in every layer
+            tensor.normal_(std=0.15, generator=generator)
+        elif tensor.ndim > 1:
             tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
         elif name.endswith("bias"):
             tensor.normal_(std=0.3, generator=generator)

@@ -10,7 +10,7 @@ from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize, map_rows
-from snugllm._spec.model import ModelSpec, RopeSpec
+from snugllm._spec.model import GEMMAS, ModelSpec, RopeSpec
 from snugllm._weights.matrices import reorder_rows, reordered, split_order
 from snugllm._weights.reader import Linear, Weights
 
@@ -79,7 +79,7 @@ class Attention:
         # Phi-3 ships the fused matrix. KV-shared layers have only Q, and k_eq_v layers have no V.
         self.qkv = Projection(ops, weights.linears("qkv_proj", "q_proj", "k_proj", "v_proj"))
         self.output = Projection(ops, weights.linears("o_proj"))
-        self.value_norm = spec.family == "gemma4"
+        self.value_norm = spec.family in GEMMAS
         self.query_norm = weights.read("q_norm.weight") if spec.qk_norm else None
         writer = index if layer.kv_source is None else layer.kv_source
         self.key_norm = model.read(f"model.layers.{writer}.self_attn.k_norm.weight") if spec.qk_norm else None

@@ -29,7 +29,7 @@ class Gemma4:
         self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
         self.embedding = weights.matrix("model.embed_tokens")
-        self.embedding_scale = _rounded(spec.hidden_size**0.5, weights.dtype)
+        self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
         self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops) if spec.per_layer_dim else None
         self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
@@ -143,7 +143,7 @@ class PerLayerEmbedding:
         self.dim = spec.per_layer_dim
         self.eps = spec.norm_eps * spec.hidden_size
         self.table = weights.matrix("embed_tokens_per_layer")
-        self.table_scale = _rounded(self.dim**0.5, weights.dtype) * 2**-0.5
+        self.table_scale = rounded(self.dim**0.5, weights.dtype) * 2**-0.5
         self.projection = weights.matrix("per_layer_model_projection")
         self.norm = weights.read("per_layer_projection_norm.weight", dtype=torch.float32) * 2**-0.5
 
@@ -155,6 +155,6 @@ class PerLayerEmbedding:
         return inputs.view(len(token_ids), -1, self.dim)
 
 
-def _rounded(scale: float, dtype: torch.dtype) -> float:
+def rounded(scale: float, dtype: torch.dtype) -> float:
     """The model was trained with its embedding scales rounded to the weights' type."""
     return torch.tensor(scale).to(dtype).item()

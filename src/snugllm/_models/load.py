@@ -1,11 +1,13 @@
 """Builds the model that a spec describes."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from snugllm._models.gemma3n import Gemma3n
 from snugllm._models.gemma4 import Gemma4
 from snugllm._models.llama import Llama
 from snugllm._ops.forward_pass import ForwardPass
@@ -27,6 +29,9 @@ class Model(Protocol):
         """[rows, vocabulary] in the model's dtype. The sampler applies the spec's `logit_cap`."""
 
 
+_FAMILIES: dict[str, Callable[[ModelSpec, Weights, Ops], Model]] = {"gemma4": Gemma4, "gemma3n": Gemma3n}
+
+
 def load_model(
     spec: ModelSpec,
     weights: Path | None,
@@ -39,5 +44,5 @@ def load_model(
     """Load a folder of safetensors or, with none, draw dummy weights from the seed."""
     device = torch.device(device)
     source = DummyWeights(spec, device, seed) if weights is None else Checkpoint(weights, spec, streamed)
-    family = Gemma4 if spec.family == "gemma4" else Llama
+    family = _FAMILIES.get(spec.family, Llama)
     return family(spec, Weights(source, needed_tensors(spec), device, dtype), ops)

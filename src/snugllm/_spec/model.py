@@ -6,6 +6,8 @@ from typing import Literal
 from snugllm._spec.schemes import Quantization
 
 Activation = Literal["gelu_tanh", "silu"]
+Family = Literal["gemma4", "gemma3n", "llama", "mistral", "qwen2", "qwen3", "phi3"]
+GEMMAS = ("gemma4", "gemma3n")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class LayerSpec:
     window: int | None = None  # counts the query itself
     k_eq_v: bool = False  # one projection serves as both K and V
     kv_source: int | None = None  # a KV-shared layer reads this layer's cache and writes none
+    mlp_sparsity: float = 0.0  # the share of the gate's outputs that Gemma 3n cuts off
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,19 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class AltUpSpec:
+    """Gemma 3n's residual streams."""
+
+    streams: int
+    active: int  # the one that attention and the MLP work on
+    scales_output: bool
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A whole text model."""
 
-    family: Literal["gemma4", "llama", "mistral", "qwen2", "qwen3", "phi3"]
+    family: Family
     layers: tuple[LayerSpec, ...]
     vocab_size: int
     hidden_size: int
@@ -70,6 +82,8 @@ class ModelSpec:
     experts: ExpertsSpec | None = None
     per_layer_dim: int = 0  # width of the per-layer embeddings; 0 where there are none
     per_layer_vocab_size: int = 0
+    altup: AltUpSpec | None = None
+    laurel_rank: int = 0  # of the branch beside Gemma 3n's attention
     quantization: Quantization | None = None
 
     @property

@@ -36,7 +36,7 @@ _LINEARS_BUT_THE_HEAD = rf"{_LINEARS}(?!lm_head)"
 _CLASSES = {"Linear": _LINEARS, "Embedding": _EMBEDDINGS}
 _FP8_AT_LOAD = Quantization(
     "fp8",
-    (Rule(re.compile(rf"{_LINEARS_BUT_THE_HEAD}(?!.*router)"), Scheme("fp8", 8, PER_ROW)),),
+    (Rule(re.compile(rf"{_LINEARS_BUT_THE_HEAD}(?!.*\.(router|altup)\.)"), Scheme("fp8", 8, PER_ROW)),),
     at_load=True,
 )
 _MODELOPT_NVFP4 = Scheme("modelopt-nvfp4", 4, (1, NVFP4_GROUP))
@@ -93,7 +93,8 @@ def _compressed_tensors(config: Fields) -> Quantization:
             return target.removeprefix("re:")
         return _CLASSES.get(target, re.escape(target) + "$")
 
-    by_name, by_class = [_rule(config, "ignore", pattern, None)], []
+    by_name = [_rule(config, "ignore", pattern, None)]
+    by_class: list[Rule] = []
     groups = config.section("config_groups")
     for group in map(groups.section, groups.values):
         if "weights" in group:

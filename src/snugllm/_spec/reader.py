@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from snugllm._errors import ConfigError
 from snugllm._spec.fields import Fields
-from snugllm._spec.model import Activation, ExpertsSpec, LayerSpec, ModelSpec
+from snugllm._spec.model import GEMMAS, Activation, AltUpSpec, ExpertsSpec, Family, LayerSpec, ModelSpec
 from snugllm._spec.quantization import read_quantization
 from snugllm._spec.rope import read_rope
-
-Family = Literal["gemma4", "llama", "mistral", "qwen2", "qwen3", "phi3"]
 
 _SLIDING, _GLOBAL = "sliding_attention", "full_attention"
 _GEMMA4 = {
@@ -27,6 +25,12 @@ _UNIFIED = _GEMMA4 | {
     "max_position_embeddings": 262_144,
     "sliding_window": 1024,
 }
+_GEMMA3N = _GEMMA4 | {
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 2,
+    "num_kv_shared_layers": 15,
+}
 _QWEN = {
     "max_position_embeddings": 32_768,
     "max_window_layers": 28,
@@ -40,6 +44,8 @@ _MODEL_TYPES: dict[str, tuple[Family, dict[str, Any]]] = {
     "gemma4_text": ("gemma4", _GEMMA4),
     "gemma4_unified": ("gemma4", _UNIFIED),
     "gemma4_unified_text": ("gemma4", _UNIFIED),
+    "gemma3n": ("gemma3n", _GEMMA3N),
+    "gemma3n_text": ("gemma3n", _GEMMA3N),
     "llama": ("llama", {"max_position_embeddings": 2048}),
     "mistral": ("mistral", _MISTRAL),
     "qwen2": ("qwen2", _QWEN),
@@ -66,7 +72,7 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
     if model_type not in _MODEL_TYPES:
         raise ConfigError(
             f"Model type {model_type!r} is not supported. "
-            "Use a Gemma 4 (not its assistant drafter), Llama, Mistral, Qwen2, Qwen3 or Phi-3 model."
+            "Use Gemma 4 (not its assistant drafter), Gemma 3n, Llama, Mistral, Qwen2, Qwen3 or Phi-3."
         )
     family, defaults = _MODEL_TYPES[model_type]
     given = whole.section("text_config") if "text_config" in whole else whole
@@ -75,8 +81,8 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
 
     layers, max_positions = _read_layers(config, family, max_model_len)
     vocab_size = config.count("vocab_size")
-    biased = family in ("gemma4", "llama", "qwen3") and config.flag("attention_bias")
-    activation_field = "hidden_activation" if family == "gemma4" else "hidden_act"
+    biased = family in (*GEMMAS, "llama", "qwen3") and config.flag("attention_bias")
+    activation_field = "hidden_activation" if family in GEMMAS else "hidden_act"
     spec = ModelSpec(
         family=family,
         layers=layers,
@@ -91,9 +97,11 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
         qkv_bias=biased or family == "qwen2",
         output_bias=biased,
         mlp_bias=family == "llama" and config.flag("mlp_bias"),
-        qk_norm=family in ("gemma4", "qwen3"),
+        qk_norm=family in (*GEMMAS, "qwen3"),
         quantization=read_quantization(folder, (whole, given), quantization),
     )
+    if family == "gemma3n":
+        return _with_gemma3n_parts(spec, config)
     return _with_gemma4_parts(spec, config) if family == "gemma4" else spec
 
 
@@ -117,6 +125,8 @@ def _read_layers(
     layers, lengths = [], []
     for index, kind in enumerate(kinds):
         own = _gemma4_layer_config(config, index, kind) if family == "gemma4" else config
+        if family == "gemma3n" and isinstance(own.values.get("intermediate_size"), list):
+            own = own.overlaid({"intermediate_size": own.counts("intermediate_size", len(kinds))[index]})
         q_heads = own.count("num_attention_heads")
         kv_heads = own.count("num_key_value_heads", q_heads)
         if q_heads % kv_heads:
@@ -132,7 +142,7 @@ def _read_layers(
                 kv_heads=kv_heads,
                 head_dim=head_dim,
                 rope=rope,
-                score_scale=1.0 if family == "gemma4" else head_dim**-0.5,
+                score_scale=1.0 if family in GEMMAS else head_dim**-0.5,
                 mlp_width=own.count("intermediate_size"),
                 window=own.count("sliding_window") if kind == _SLIDING else None,
                 k_eq_v=family == "gemma4" and kind == _GLOBAL and own.flag("attention_k_eq_v"),
@@ -145,12 +155,13 @@ def _layer_kinds(config: Fields, family: Family) -> list[str]:
     count = config.count("num_hidden_layers")
     qwen = family in ("qwen2", "qwen3")
     windowed = family != "llama" and "sliding_window" in config
-    if family != "gemma4" and (not windowed or (qwen and not config.flag("use_sliding_window"))):
+    if family not in GEMMAS and (not windowed or (qwen and not config.flag("use_sliding_window"))):
         return [_GLOBAL] * count
 
     kinds = config.values.get("layer_types")
-    if kinds is None and family == "gemma4":
-        kinds = [_GLOBAL if index % 6 == 5 else _SLIDING for index in range(count)]
+    if kinds is None and family in GEMMAS:
+        period = 6 if family == "gemma4" else 5
+        kinds = [_GLOBAL if (index + 1) % period == 0 else _SLIDING for index in range(count)]
     elif kinds is None:
         first_sliding = config.count("max_window_layers", least=0) if qwen else 0
         kinds = [_GLOBAL if index < first_sliding else _SLIDING for index in range(count)]
@@ -165,6 +176,11 @@ def _rope_fields(config: Fields, family: Family, kind: str) -> Fields:
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     if family == "gemma4":
         return (rope if rope.values else rope.overlaid(_GEMMA4_ROPES)).section(kind)
+    if family == "gemma3n":
+        own = config.section("rope_parameters").section(kind)
+        field, base = ("rope_theta", 1e6) if kind == _GLOBAL else ("rope_local_base_freq", 1e4)
+        own = own.overlaid(config.section("rope_scaling").values if kind == _GLOBAL else {})
+        return own.overlaid({"rope_theta": own.number("rope_theta", config.number(field, base))})
     if kind in rope:
         rope = rope.section(kind)
     scheme = rope.text("rope_type", rope.text("type", "default"))
@@ -208,15 +224,40 @@ def _with_gemma4_parts(spec: ModelSpec, config: Fields) -> ModelSpec:
     per_layer_vocab_size = 0
     if per_layer_dim:
         per_layer_vocab_size = config.count("vocab_size_per_layer_input", 262_144, least=spec.vocab_size)
-    capped = "final_logit_softcapping" in config
     return replace(
         spec,
         layers=_share_caches(spec.layers, config),
-        logit_cap=config.number("final_logit_softcapping") if capped else None,
+        logit_cap=_read_logit_cap(config),
         experts=_read_experts(config) if config.flag("enable_moe_block") else None,
         per_layer_dim=per_layer_dim,
         per_layer_vocab_size=per_layer_vocab_size,
     )
+
+
+def _with_gemma3n_parts(spec: ModelSpec, config: Fields) -> ModelSpec:
+    count = len(spec.layers)
+    sparsities = config.values.get("activation_sparsity_pattern")
+    if sparsities is None:
+        sparsities = [0.95 if index < 10 < count else 0 for index in range(count)]
+    shares = isinstance(sparsities, list) and all(type(s) in (int, float) and 0 <= s < 1 for s in sparsities)
+    if not shares or len(sparsities) != count:
+        raise config.invalid("activation_sparsity_pattern", f"a list of {count} shares, each below 1")
+    layers = tuple(replace(layer, mlp_sparsity=s) for layer, s in zip(spec.layers, sparsities, strict=True))
+    active = config.count("altup_active_idx", 0, least=0)
+    streams = config.count("altup_num_inputs", 4, least=active + 1)
+    return replace(
+        spec,
+        layers=_share_caches(layers, config),
+        logit_cap=_read_logit_cap(config),
+        per_layer_dim=config.count("hidden_size_per_layer_input"),
+        per_layer_vocab_size=config.count("vocab_size_per_layer_input", 262_144),
+        altup=AltUpSpec(streams, active, config.flag("altup_correct_scale", True)),
+        laurel_rank=config.count("laurel_rank", 64),
+    )
+
+
+def _read_logit_cap(config: Fields) -> float | None:
+    return config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None
 
 
 def _share_caches(layers: tuple[LayerSpec, ...], config: Fields) -> tuple[LayerSpec, ...]:

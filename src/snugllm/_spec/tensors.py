@@ -1,6 +1,6 @@
 """The tensors that a model's checkpoint holds, under the names of a text-only one."""
 
-from snugllm._spec.model import LayerSpec, ModelSpec
+from snugllm._spec.model import GEMMAS, LayerSpec, ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -16,11 +16,14 @@ def needed_tensors(spec: ModelSpec) -> Shapes:
         shapes["model.embed_tokens_per_layer.weight"] = (spec.per_layer_vocab_size, width)
         shapes["model.per_layer_model_projection.weight"] = (width, hidden)
         shapes["model.per_layer_projection_norm.weight"] = (spec.per_layer_dim,)
+    for index in range(spec.altup.streams - 1 if spec.altup else 0):
+        shapes |= _linear(f"model.altup_projections.{index}", hidden, hidden)
+        shapes |= _linear(f"model.altup_unembed_projections.{index}", hidden, hidden)
     for index, layer in enumerate(spec.layers):
         own = _attention(spec, layer) | _mlp(spec, layer)
         own |= _norms(hidden, "input_layernorm", "post_attention_layernorm")
-        if spec.family == "gemma4":
-            own |= _gemma4_parts(spec)
+        if spec.family in GEMMAS:
+            own |= _gemma_parts(spec)
         shapes |= _under(f"model.layers.{index}", own)
     return shapes
 
@@ -64,10 +67,19 @@ def _mlp(spec: ModelSpec, layer: LayerSpec) -> Shapes:
     return _under("mlp", shapes | _linear("down_proj", hidden, width, bias))
 
 
-def _gemma4_parts(spec: ModelSpec) -> Shapes:
+def _gemma_parts(spec: ModelSpec) -> Shapes:
     hidden = spec.hidden_size
     shapes = _norms(hidden, "pre_feedforward_layernorm", "post_feedforward_layernorm")
-    shapes["layer_scalar"] = (1,)
+    if spec.altup:
+        streams, rank = spec.altup.streams, spec.laurel_rank
+        shapes |= _norms(hidden, "altup.router_norm", "laurel.post_laurel_norm")
+        shapes |= _linear("laurel.linear_left", rank, hidden) | _linear("laurel.linear_right", hidden, rank)
+        shapes |= _linear("altup.modality_router", streams, hidden)
+        shapes |= _linear("altup.prediction_coefs", streams**2, streams)
+        shapes |= _linear("altup.correction_coefs", streams, streams)
+        shapes["altup.correct_output_scale"] = (hidden,)
+    else:
+        shapes["layer_scalar"] = (1,)
     if spec.per_layer_dim:
         shapes |= _linear("per_layer_input_gate", spec.per_layer_dim, hidden)
         shapes |= _linear("per_layer_projection", hidden, spec.per_layer_dim)

@@ -97,10 +97,9 @@ def normalize(
             parts["weight_scale_2"] if "weight_scale_2" in parts else 1 / parts["weight_global_scale"].float()
         )
         row_scales = _by_row(factor.float(), shape, 0, 1)[..., 0]
-        matrix = replace(matrix, scales=scales.contiguous(), row_scales=row_scales.contiguous())
+        matrix = replace(matrix, scales=scales, row_scales=row_scales.contiguous())
     elif matrix.group:
-        zeros = None if zeros is None else zeros.contiguous()
-        matrix = replace(matrix, scales=scales.to(dtype).contiguous(), zeros=zeros)
+        matrix = replace(matrix, scales=scales.to(dtype), zeros=zeros)
     else:
         matrix = replace(matrix, row_scales=scales[..., 0].float().contiguous())
 
