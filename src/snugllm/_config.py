@@ -124,6 +124,12 @@ def resolve_max_model_len(options: EngineOptions, spec: ModelSpec) -> int:
     return length
 
 
+def resolve_kv_cache_dtype(options: EngineOptions, spec: ModelSpec) -> str:
+    """As in vLLM, "auto" is fp8 for a checkpoint that was calibrated for it."""
+    calibrated = spec.quantization is not None and spec.quantization.fp8_cache
+    return "fp8" if calibrated and options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+
+
 def _backend(config: object, backend: object) -> str | None:
     """The backend that either of its two options names."""
     if config is None:

@@ -11,7 +11,7 @@ from snugllm._cache.formats import FORMAT_CHOICES, FORMATS, cache_format
 from snugllm._cache.layout import plan_layout
 from snugllm._cli.engine_flags import add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
-from snugllm._config import EngineOptions, resolve_max_model_len
+from snugllm._config import EngineOptions, resolve_kv_cache_dtype, resolve_max_model_len
 from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.reader import read_spec
@@ -89,7 +89,7 @@ def run(flags: dict[str, Any]) -> int:
     budget = card.cache_bytes if card else options.kv_cache_memory_bytes or 0
 
     plans = {}
-    for name in [options.kv_cache_dtype] if one_format else FORMAT_CHOICES:
+    for name in [resolve_kv_cache_dtype(options, spec)] if one_format else FORMAT_CHOICES:
         layout = plan_layout(spec, cache_format(name, dtype), options.compact_kv_rows)
         plan = capacity(layout, layout.slabs_in(budget), length)
         plans[plan.kv_cache_dtype] = plan

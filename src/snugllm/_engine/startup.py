@@ -9,7 +9,7 @@ from snugllm import _hub
 from snugllm._cache.capacity import budget_for, format_bytes, longest_request
 from snugllm._cache.formats import cache_format
 from snugllm._cache.layout import CacheLayout, plan_layout
-from snugllm._config import EngineOptions, resolve_max_model_len
+from snugllm._config import EngineOptions, resolve_kv_cache_dtype, resolve_max_model_len
 from snugllm._errors import ConfigError
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._spec.reader import read_spec
@@ -30,16 +30,17 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)
+    kv_cache_dtype = resolve_kv_cache_dtype(options, spec)
+    if kv_cache_dtype != options.kv_cache_dtype:
+        logger.info("This checkpoint asks for an fp8 cache. Set kv_cache_dtype to use another format.")
 
     _shorten_thread_spinning()
     # This imports torch, which the checks above need not wait for.
     from snugllm._runners.device import choose_platform
 
-    platform = choose_platform(
-        options.device, options.dtype, options.attention_backend, spec, options.kv_cache_dtype
-    )
+    platform = choose_platform(options.device, options.dtype, options.attention_backend, spec, kv_cache_dtype)
     device, dtype, backend = platform.device, platform.dtype, platform.backend
-    layout = plan_layout(spec, cache_format(options.kv_cache_dtype, dtype), options.compact_kv_rows)
+    layout = plan_layout(spec, cache_format(kv_cache_dtype, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
