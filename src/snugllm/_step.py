@@ -83,6 +83,8 @@ class TokenMasks:
 
     rows: Ints  # counted among the chunks that sample
     bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
+    # Rows of (row of `bits`, token, heir). The heir's logit rises to that of the token, which is not allowed.
+    bequests: Ints
 
 
 @dataclass(frozen=True)

@@ -243,12 +243,12 @@ def test_deleting_an_instance_gives_its_memory_back_to_the_gpu(folder):
     assert torch.cuda.memory_reserved() - before < pool_bytes / 2
 
 
-def test_generating_imports_no_web_framework_and_no_transformers(folder):
+def test_generating_imports_no_web_framework_grammar_library_or_transformers(folder):
     script = f"""
 import sys, snugllm
 assert "torch" not in sys.modules
 snugllm.LLM({str(folder)!r}, **{OPTIONS}).generate("Hi")
-print(sorted({{"fastapi", "pydantic", "uvicorn", "transformers"}} & sys.modules.keys()))
+print(sorted({{"fastapi", "pydantic", "uvicorn", "transformers", "llguidance"}} & sys.modules.keys()))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
 

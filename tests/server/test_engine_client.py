@@ -10,7 +10,7 @@ from support.toy import ids_of, save_toy_tokenizer
 from snugllm import SamplingParams
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._frontend.choice import Choice
-from snugllm._server import wire
+from snugllm._server import limits, wire
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import ApiError
 from snugllm._server.metrics import Metrics
@@ -90,5 +90,23 @@ def test_error_in_one_request_spares_the_others(choice):
 
             assert (failing.error.detail, sound.error) == ("Not finite.", None)
             assert sound.choices[0].text == "x"
+
+    asyncio.run(scenario())
+
+
+def test_output_that_nobody_reads_is_bounded(choice, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNSENT_STREAMED", 10)
+
+    async def scenario():
+        async with connected() as (client, engine):
+            stuck, last = client.submit([choice("a")], True, 0), client.submit([choice("b")], False, 0)
+            engine.sendall(progress(EngineOutput("a", [5])) * 50)
+            engine.sendall(progress(EngineOutput("b", [5], finish_reason="length")))
+
+            await last.changes()
+
+            assert "Read the stream faster" in stuck.error.detail
+            assert len(stuck.choices[0].token_ids) == 11
+            assert [wire.receive(engine) for _ in range(3)][-1] == wire.Abort(["a"])
 
     asyncio.run(scenario())

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,20 @@ def test_death_of_the_engine_fails_open_requests_and_ends_the_server(model):
         assert (failure["error"]["code"], last) == (500, "[DONE]")
         assert server.process.wait(60) == 1
         assert "was killed" in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "signals"), [(["--shutdown-timeout=0"], [signal.SIGTERM]), ([], [signal.SIGINT] * 2)]
+)
+def test_requests_that_cannot_finish_get_an_error(model, flags, signals):
+    with serving(model / "log", model, *FLAGS, *flags) as server:
+        with server.http.stream("POST", COMPLETIONS, json=LONG_STREAM | {"n": 512}) as reply:
+            for number in signals:
+                server.process.send_signal(number)
+                while "Stopping" not in server.log.read_text():
+                    time.sleep(0.02)
+            *_, failure, last = events(reply)
+
+        assert (failure["error"]["code"], last) == (503, "[DONE]")
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()

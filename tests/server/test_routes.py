@@ -1,5 +1,6 @@
 """The routes of one running server."""
 
+import io
 import json
 
 import httpx
@@ -7,9 +8,12 @@ import pytest
 from support.server import CHAT, COMPLETIONS, events, serving, streamed_text
 from support.toy import BOS, END, ids_of, only, save_toy_model
 
+from snugllm._cli import main
+
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hello"}}
 CONTEXT = 1024
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +141,18 @@ def test_prompt_logprobs_cover_the_prompt(server):
         (CHAT, {"messages": [{"content": "x"}]}, 400, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         (CHAT, {"chat_template": "x"}, 400, "chat_template"),
+        (CHAT, {"tools": TOOLS}, 400, "--tool-call-parser"),
+        (CHAT, {"tool_choice": "required"}, 400, "at least one tool"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, 400, "not in tools"),
+        (CHAT, {"tools": [{"type": "function"}]}, 400, "tools.0.function"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, 400, "json_schema"),
+        (CHAT, {"structured_outputs": {"regex": "("}, "stream": True}, 400, "regex"),
+        (CHAT, {"structured_outputs": {"grammar": "start: <absent>"}}, 400, "absent"),
+        (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, 400, "structural_tag"),
+        (COMPLETIONS, {"max_tokens": 0}, 400, "max_tokens"),
+        (COMPLETIONS, {"prompt": [1.5]}, 400, "prompt"),
+        ("/tokenize", "{}", 400, "prompt or messages"),
+        ("/detokenize", '{"tokens": [-1]}', 400, "token ids"),
         (CHAT, {"top_logprobs": 2}, 400, "logprobs"),
         (CHAT, {"temperature": float("nan")}, 400, "temperature"),
         (CHAT, {"max_tokens": CONTEXT + 1}, 400, str(CONTEXT)),
@@ -191,3 +207,58 @@ def test_client_that_hangs_up_gives_way_to_the_next(server, stream):
 
     assert server.http.post(COMPLETIONS, json={"prompt": "x"}, timeout=30).status_code == 200
     assert "Traceback" not in server.log.read_text()
+
+
+def test_echo_scores_the_prompt_whole_or_streamed(server):
+    body = {"prompt": "Hi", "echo": True, "logprobs": 1, "max_tokens": 2, "n": 2, "logit_bias": only("x")}
+
+    first, second = server.post(COMPLETIONS, **body)["choices"]
+    chunks = server.stream(COMPLETIONS, **body)
+
+    assert first["text"] == second["text"] == streamed_text(chunks, 1) == "Hixx"
+    assert first["logprobs"]["tokens"] == second["logprobs"]["tokens"] == ["<bos>", "H", "i", "x", "x"]
+    streamed = [c["logprobs"] for chunk in chunks for c in chunk["choices"] if c["index"] == 1]
+    scores = [score for part in streamed for score in part["token_logprobs"]]
+    assert scores == pytest.approx(second["logprobs"]["token_logprobs"], abs=1e-4)
+
+
+def test_any_model_can_be_made_to_call_a_tool(server):
+    parameters = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    tools = [{"type": "function", "function": {"name": "switch", "parameters": parameters}}]
+
+    reply = server.post(
+        CHAT, messages=HELLO, tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=99
+    )
+
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) in ({"on": True}, {"on": False})
+
+
+def test_metrics_count_what_was_served(server):
+    names = ["prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"]
+    names += ["inter_token_latency_seconds_count", "request_queue_time_seconds_count"]
+    server.wait_until_idle()
+    before = [server.metric(name) for name in names]
+
+    server.post(COMPLETIONS, prompt="Hi", max_tokens=5, ignore_eos=True)
+
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [3, 5, 1, 4, 1]
+
+
+def test_openapi_page_describes_the_requests(server):
+    schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
+
+    assert {"messages", "tools", "structured_outputs"} <= schemas["ChatRequest"]["properties"].keys()
+    assert server.http.get("/docs").status_code == 200
+
+
+def test_chat_command_keeps_the_conversation(server, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hello\n{'x' * CONTEXT}\nAgain\n"))
+    before = server.metric("request_prompt_tokens_sum")
+
+    assert main(["chat", "--url", str(server.http.base_url)]) == 0
+
+    first, second = "<user: Hello>assistant: ", "<user: Hello>assistant: >user: Again>assistant: "
+    assert server.metric("request_prompt_tokens_sum") - before >= len(first) + len(second)
+    (refusal,) = capsys.readouterr().err.splitlines()
+    assert "maximum context length" in refusal

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = (sys.executable, "-m", "snugllm")
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -36,6 +37,20 @@ class Server:
         assert last == "[DONE]"
         return chunks
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        (value,) = (
+            s.value for s in samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()
+        )
+        return value
+
+    def wait_until_idle(self):
+        deadline = time.monotonic() + 30
+        while self.metric("num_requests_running") or self.metric("num_requests_waiting"):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
     def engine_pid(self):
         (child,) = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
         return int(child)
@@ -50,15 +65,19 @@ def events(reply):
 
 def streamed_text(chunks, index=0):
     choices = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
-    return "".join(choice["delta"]["content"] if "delta" in choice else choice["text"] for choice in choices)
+    return "".join(
+        choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices
+    )
 
 
 @contextmanager
-def serving(log, model, *flags):
+def serving(log, model, *flags, **client):
     with log.open("w") as output:
         process = subprocess.Popen([*COMMAND, "serve", str(model), "--port=0", *flags], stderr=output)
     try:
-        with httpx.Client(base_url=_address(process, log), timeout=_PATIENCE_S, trust_env=False) as http:
+        with httpx.Client(
+            base_url=_address(process, log), timeout=_PATIENCE_S, trust_env=False, **client
+        ) as http:
             yield Server(process, http, log)
     finally:
         process.kill()  # its engine follows it
@@ -67,7 +86,7 @@ def serving(log, model, *flags):
 
 def _address(process, log):
     deadline = time.monotonic() + _PATIENCE_S
-    while not (found := re.search(r"Serving .* at (http://\S+)/v1", log.read_text())):
+    while not (found := re.search(r"Serving .* at (https?://\S+)/v1", log.read_text())):
         assert process.poll() is None and time.monotonic() < deadline, log.read_text()
         time.sleep(0.05)
     return found[1]

@@ -14,12 +14,14 @@ from snugllm._grammar.guide import Guide, Vocabulary, describe_failure
 
 _CACHED_GRAMMARS = 64
 _MASK_THREADS = 8
+_CLOSERS = '"}],'  # the first of these that JSON allows at some point brings it nearer to its end
 
 
 @dataclass(frozen=True)
 class Compiled:
     matcher: LLMatcher  # at the grammar's start; each sequence advances a copy
     end_ids: tuple[int, ...]
+    closer_ids: tuple[int, ...]  # of `_CLOSERS`
     vocab_size: int
     executor: LLExecutor
 
@@ -61,4 +63,5 @@ class GrammarCompiler:
         matcher.compute_bitmask()  # the first mask is the dearest, and copies inherit its work
         if matcher.is_error():
             return describe_failure(matcher.get_error())
-        return Compiled(matcher, self._end_ids, self._tokenizer.vocab_size, self._executor)
+        closer_ids = tuple(token for closer in _CLOSERS for token in self._tokenizer.greedy_tokenize(closer))
+        return Compiled(matcher, self._end_ids, closer_ids, self._tokenizer.vocab_size, self._executor)

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from time import monotonic, thread_time
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from snugllm._step import TokenMasks
 
@@ -15,6 +17,10 @@ if TYPE_CHECKING:
     from snugllm._grammar.compiler import Compiled
 
 FAILURE = "The grammar cannot be used"
+
+# Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
+_SLOW_MASK_SECONDS = 0.02
+_MOST_SLOW_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Vocabulary:
 class Grammar:
     source: str  # in llguidance's JSON form
     trigger: int | None = None  # if set, the output is free until this token, which begins the grammar
+    is_data: bool = False  # whether it is made of strings, lists and objects
+    quote: int | None = None  # the token that encloses its strings, if they have one of their own
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,8 @@ class Guide:
         self.error: str | None = None
         self._thought = thought
         self._matcher: LLMatcher | None = None
+        self._is_timed = False
+        self._slow_seconds = 0.0
         if grammar.trigger is not None:
             self._phase = _Phase.UNTRIGGERED
         elif thought is None:
@@ -92,6 +102,40 @@ class Guide:
             self._matcher = self.compiled.matcher.deep_copy()
         return self._matcher
 
+    def _timed_mask(self) -> NDArray[np.uint8]:
+        start = thread_time()
+        mask = np.frombuffer(self._own_matcher().compute_bitmask(), np.uint8)
+        seconds = thread_time() - start
+        self._is_timed = seconds > _SLOW_MASK_SECONDS
+        self._slow_seconds += seconds * self._is_timed
+        if self._slow_seconds > _MOST_SLOW_SECONDS:
+            self.error = describe_failure("it is too slow to follow. Make it less ambiguous")
+        return mask
+
+    def _amend(self, mask: NDArray[np.uint8]) -> None:
+        """Add what the grammar itself knows nothing of."""
+        thought = self._thought
+        if thought and self._phase is _Phase.THINKING:
+            mask[:] = 0xFF
+            for token in thought.banned:
+                mask[token // 8] &= 0xFF ^ 1 << token % 8
+        elif (matcher := self._own_matcher()).is_error():
+            self.error = describe_failure(matcher.get_error())
+            mask[:] = 0xFF  # the row still needs a token, though it is dropped
+        elif thought and self._phase is _Phase.MAY_THINK:
+            mask[thought.opener // 8] |= 1 << thought.opener % 8
+
+    def _bequests(self, mask: NDArray[np.uint8]) -> list[tuple[int, int]]:
+        """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
+        assert self.compiled is not None
+        if not self.grammar.is_data or self._phase is not _Phase.BOUND:
+            return []
+        ends, bits = self.compiled.end_ids, mask.data
+        for token in (ends[0], self.grammar.quote, *self.compiled.closer_ids):
+            if token is not None and bits[token // 8] >> token % 8 & 1:
+                return [] if token in ends else [(end, token) for end in ends]
+        return []
+
 
 def token_masks(guides: Sequence[tuple[int, Guide]], vocab_size: int) -> TokenMasks:
     """The tokens that each guide allows next. Each comes with its row, and free rows get no mask."""
@@ -99,23 +143,28 @@ def token_masks(guides: Sequence[tuple[int, Guide]], vocab_size: int) -> TokenMa
     masked = [(row, guide) for row, guide in guides if guide._phase not in free and not guide.error]
     bits = np.zeros((len(masked), -(-vocab_size // 8)), np.uint8)
     bound = {place: guide for place, (_, guide) in enumerate(masked) if guide._phase is not _Phase.THINKING}
-    if bound:
-        compiled = next(iter(bound.values())).compiled
+    for place, mask in _grammar_masks(bound):
+        bits[place, : len(mask)] = mask[: bits.shape[1]]
+    bequests = []
+    for place, (_, guide) in enumerate(masked):
+        guide._amend(bits[place])
+        bequests += [(place, *pair) for pair in guide._bequests(bits[place])]
+    rows = np.array([row for row, _ in masked], np.int32)
+    return TokenMasks(rows, bits, np.array(bequests, np.int32).reshape(-1, 3))
+
+
+def _grammar_masks(guides: dict[int, Guide]) -> list[tuple[int, NDArray[np.uint8]]]:
+    """Worked out in parallel. If that is slow, they are timed one by one in the next step."""
+    untimed = {place: guide for place, guide in guides.items() if not guide._is_timed}
+    masks = [(place, guide._timed_mask()) for place, guide in guides.items() if place not in untimed]
+    if untimed:
+        compiled, start = next(iter(untimed.values())).compiled, monotonic()
         assert compiled is not None
-        allowed = compiled.masks([guide._own_matcher() for guide in bound.values()])[:, : bits.shape[1]]
-        bits[list(bound), : allowed.shape[1]] = allowed
-    for mask, (_, guide) in zip(bits, masked, strict=True):
-        thought = guide._thought
-        if thought and guide._phase is _Phase.THINKING:
-            mask[:] = 0xFF
-            for token in thought.banned:
-                mask[token // 8] &= 0xFF ^ 1 << token % 8
-        elif (matcher := guide._own_matcher()).is_error():
-            guide.error = describe_failure(matcher.get_error())
-            mask[:] = 0xFF  # the row still needs a token, though it is dropped
-        elif thought and guide._phase is _Phase.MAY_THINK:
-            mask[thought.opener // 8] |= 1 << thought.opener % 8
-    return TokenMasks(np.array([row for row, _ in masked], np.int32), bits)
+        masks += zip(untimed, compiled.masks([g._own_matcher() for g in untimed.values()]), strict=True)
+        if monotonic() - start > _SLOW_MASK_SECONDS:
+            for guide in untimed.values():
+                guide._is_timed = True
+    return masks
 
 
 def describe_failure(cause: str) -> str:

@@ -50,7 +50,8 @@ def write_grammar(
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(describe_failure(str(error))) from None
     _check_size(source)
-    return Grammar(source, trigger)
+    quote = calls.token_id(calls.syntax.quote) if calls and calls.syntax.quote else None
+    return Grammar(source, trigger, is_data=calls is not None or "json_schema" in grammars[0], quote=quote)
 
 
 def _check_size(text: str) -> str:
@@ -63,7 +64,7 @@ def _check_size(text: str) -> str:
 
 def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
     if params.regex is not None:
-        return {"lark_grammar": f"start: /{regex_to_lark(_check_size(params.regex), '')}/"}
+        return {"lark_grammar": f"start: /{regex_to_lark(_check_size(params.regex))}/"}
     if params.choice is not None:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, params.choice))}"}
     if params.grammar is not None:

@@ -58,6 +58,7 @@ class ArgumentWriter:
     def close(self) -> None:
         if self._delimiter is not None and not self._wants_key:
             self._output.append('"')
+            self._key = None
         self._delimiter = None
         while self._closers:
             self._close_bracket()

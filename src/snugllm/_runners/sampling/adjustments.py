@@ -68,6 +68,11 @@ class Adjustments:
     def _mask(self, logits: Tensor, seats: Ints) -> Tensor:
         if self._masks is None or not (masked := self._mask_rows[seats] != _UNMASKED).any():
             return logits
+        bequests = self._masks.bequests
+        rows, which = np.nonzero(self._mask_rows[seats][:, None] == bequests[:, 0])
+        if len(rows):
+            tokens, heirs = upload(rows * self._vocab_size + bequests[which, 1:].T.copy(), self._device)
+            logits.view(-1).scatter_reduce_(0, heirs, logits.view(-1)[tokens], "amax")
         bits = self._masks.bits[self._mask_rows[seats]]
         bits[~masked] = 0xFF
         banned = (upload(bits, self._device)[:, :, None] & self._bit_values).flatten(1) == 0

@@ -1,0 +1,131 @@
+"""Masks reach the right rows of the right steps, with steps overlapping or not."""
+
+import json
+import re
+from contextlib import closing
+
+import pytest
+from support.engines import engine_options
+from support.tiny import DEVICES
+from support.toy import EOS, only, save_toy_model
+
+from snugllm import LLM, SamplingParams, StructuredOutputsParams
+from snugllm._engine.engine import Engine
+from snugllm._frontend.batch import run_batch
+from snugllm._frontend.grammars import LocalGrammars, grammar_of
+from snugllm._frontend.intake import Intake, TextFiles
+
+# Each token depends on the one before, so a mask that is one step late would show.
+PATTERNS = [r"(ab|cd|ef){60}", r"(1x|2y|3z){50}!"]
+POOL_BYTES = {"cpu": 2**19, "cuda": 2**18}  # under a thousand tokens
+METHODS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.9, "presence_penalty": 1}]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    save_toy_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return LLM(model, device="cpu", kv_cache_memory_bytes=2**22)
+
+
+def matching(pattern, **params):
+    return SamplingParams(structured_outputs=StructuredOutputsParams(regex=pattern), max_tokens=200, **params)
+
+
+def run(model, device, overlap, all_params):
+    """The choices, the engine's last figures, and its calls to the runner."""
+    options = engine_options(model, device, max_model_len=256, kv_cache_memory_bytes=POOL_BYTES[device])
+    files, calls = TextFiles.load(options), []
+    with closing(Engine(options, overlap=overlap)) as engine:
+        submit = engine.runner.submit
+
+        def logged_submit(step):
+            calls.append("submit")
+            wait = submit(step)
+            return lambda: calls.append("wait") or wait()
+
+        engine.runner.submit = logged_submit
+        intake = Intake(options, files, engine.spec, engine.max_model_len)
+        choices = [
+            intake.choices(str(number), [5 + number] * 9, params, grammar=grammar_of(params))[0]
+            for number, params in enumerate(all_params)
+        ]
+        LocalGrammars(files).compile(choices)
+        run_batch(engine, choices, use_tqdm=False)
+        return choices, engine.stats(), calls
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("device", DEVICES)
+def test_guided_and_free_requests_share_a_crowded_batch(model, device, overlap):
+    guided = [matching(pattern, seed=1, **method) for pattern in PATTERNS for method in METHODS]
+    free = SamplingParams(logit_bias=only("q"), max_tokens=150)
+
+    choices, stats, _ = run(model, device, overlap, [params for one in guided for params in (one, free)])
+
+    for params, choice in zip(guided, choices[::2], strict=True):
+        assert re.fullmatch(params.structured_outputs.regex, choice.text)
+        assert choice.finish_reason == "stop"
+    assert {choice.text for choice in choices[1::2]} == {"q" * 150}
+    assert stats.preemptions > 0
+    assert stats.slabs_held == 0
+
+
+def test_grammar_keeps_two_steps_in_flight_and_changes_no_token(model):
+    (overlapped,), _, calls = run(model, "cpu", True, [matching(PATTERNS[0], seed=3)])
+    (in_turn,), _, _ = run(model, "cpu", False, [matching(PATTERNS[0], seed=3)])
+
+    assert overlapped.token_ids == in_turn.token_ids
+    assert calls[:201] == ["submit"] + ["submit", "wait"] * 100
+
+
+def test_object_closes_though_the_model_prefers_whitespace(llm):
+    schema = {"properties": {"a": {"type": "boolean"}, "b": {"type": "null"}}, "required": ["a", "b"]}
+    form = StructuredOutputsParams(json=schema | {"type": "object", "additionalProperties": False})
+
+    (output,) = llm.generate(
+        "x", SamplingParams(structured_outputs=form, logit_bias=only(" \n\t\r"), max_tokens=32)
+    )
+
+    assert json.loads(output.outputs[0].text).keys() == {"a", "b"}
+    assert output.outputs[0].finish_reason == "stop"
+
+
+def test_model_that_wants_to_stop_closes_what_it_has_open(llm):
+    strings = {"type": "array", "items": {"type": "string"}, "minItems": 2}
+    form = StructuredOutputsParams(json={"type": "object", "properties": {"a": strings}, "required": ["a"]})
+    bias = dict.fromkeys(only("x"), 50) | {EOS: 100}
+
+    (output,) = llm.generate("x", SamplingParams(structured_outputs=form, logit_bias=bias, max_tokens=32))
+
+    assert json.loads(output.outputs[0].text) == {"a": ["", ""]}
+
+
+def test_grammar_outranks_bans_and_ignore_eos_runs_past_it(llm):
+    banned = matching("ab", min_tokens=9, logit_bias=dict.fromkeys(only("a"), -float("inf")))
+    endless = matching("ab", ignore_eos=True, logit_bias=only("z") | {EOS: 50})
+
+    first, second = (output.outputs[0] for output in llm.generate(["x", "x"], [banned, endless]))
+
+    assert (first.text, first.finish_reason) == ("ab", "stop")
+    assert second.text == "ab" + "z" * 197
+
+
+def test_bad_grammar_is_refused_before_anything_runs(llm):
+    with pytest.raises(ValueError, match="Prompt 1: The grammar cannot be used"):
+        llm.generate(["x", "y"], [matching("a"), matching("(")])
+
+
+def test_grammar_that_slows_the_batch_fails_only_its_request(llm):
+    ambiguous = StructuredOutputsParams(grammar='start: "x" a\na: a a a a a a | "y" | "y" a | a "y"')
+    doomed = SamplingParams(structured_outputs=ambiguous, max_tokens=900, logit_bias=only("y"))
+
+    failed, sound = (output.outputs[0] for output in llm.generate(["x", "x"], [doomed, matching("ok")]))
+
+    assert (failed.finish_reason, sound.text) == ("error", "ok")
+    assert "too slow" in failed.stop_reason

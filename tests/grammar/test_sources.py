@@ -1,0 +1,205 @@
+"""Whatever a grammar lets a model write is what was asked for."""
+
+import json
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+import tokenizers
+from support.toy import EOS, save_toy_tokenizer
+
+from snugllm import StructuredOutputsParams
+from snugllm._errors import RequestError
+from snugllm._grammar.compiler import GrammarCompiler
+from snugllm._grammar.guide import Guide, Thought, Vocabulary, token_masks
+from snugllm._grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
+from snugllm._grammar.trial import try_grammar
+from snugllm._text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
+from snugllm._text.reply_parser import ReplyParser, markers_of
+from snugllm._text.tokenizer import Tokenizer
+
+GEMMA = CALL_SYNTAXES["gemma4"]
+STRING, POINT = {"type": "string"}, {"$ref": "#/$defs/Point"}
+SCHEMAS = {
+    "empty": {},
+    "optional": {"properties": {"b": STRING, "a": {"type": "integer"}, "two words": {"type": "boolean"}}},
+    "required": {
+        "properties": {
+            "unit": {"type": "string", "enum": ["°C", ""]},
+            "code": {"type": "string", "pattern": "^[A-Z]{3}$"},
+            "days": {"type": "integer", "minimum": 1, "maximum": 7},
+            "name": {"type": ["string", "null"], "minLength": 2, "maxLength": 3},
+            "tags": {"type": "array", "items": STRING, "minItems": 1, "maxItems": 2},
+            "level": {"enum": [1, 12, None]},
+        },
+        "required": ["code", "days", "name", "tags", "level"],
+    },
+    "free": {"properties": {"any": {}, "map": {"type": "object"}}, "required": ["any", "map"]},
+    "recursive": {
+        "$defs": {
+            "Point": {
+                "type": "object",
+                "properties": {"x": {"type": "number"}, "next": {"anyOf": [POINT, {"type": "null"}]}},
+                "required": ["x"],
+            }
+        },
+        "properties": {"at": POINT, "one": {"type": "array", "items": POINT, "maxItems": 1}},
+        "required": ["at"],
+    },
+}
+
+
+class Writer:
+    """Stands in for a model, with a token for each byte and for each of Gemma 4's markers."""
+
+    def __init__(self, folder):
+        save_toy_tokenizer(folder)
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend.add_special_tokens(markers_of(THOUGHT_SYNTAXES["gemma4"], GEMMA))
+        backend.save(str(folder / "tokenizer.json"))
+        self.tokenizer = Tokenizer(folder)
+        self.compiler = GrammarCompiler(Vocabulary(self.tokenizer.to_json(), (EOS,)))
+        self.size = len(self.tokenizer) + 70  # a model may have more logits than there are tokens
+
+    def ids(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def guide(self, grammar, thought=None):
+        guide = Guide(grammar, thought)
+        self.compiler.prepare(guide)
+        assert guide.error is None
+        return guide
+
+    def allowed(self, guide):
+        bits = token_masks([(0, guide)], self.size).bits
+        return np.flatnonzero(np.unpackbits(bits[0], bitorder="little")) if len(bits) else None
+
+    def write(self, grammar, seed, likes='"}],' + GEMMA.quote + GEMMA.closer, liking=60):
+        """A random text of the grammar. A liking for closers keeps it short."""
+        guide, random, text = self.guide(grammar), np.random.default_rng(seed), b""
+        weights = np.ones(self.size)
+        weights[self.ids(likes)] = liking
+        for _ in range(2000):
+            allowed = self.allowed(guide)
+            token = int(random.choice(allowed, p=weights[allowed] / weights[allowed].sum()))
+            assert guide.advance(token) is None
+            if token == EOS:
+                return text.decode()
+            text += self.tokenizer.token_bytes()[token]
+        pytest.fail(f"it does not end: {text}")
+
+    def calls(self, schema, syntax=GEMMA, several=False):
+        functions = [Function(name, schema, strict=True) for name in ("get", "get.all")]
+        return Calls(functions, syntax, self.tokenizer.token_id, several)
+
+    def takes(self, guide, text):
+        return all(guide.advance(token) is None for token in [*self.ids(text), EOS])
+
+
+@pytest.fixture(scope="module")
+def writer(tmp_path_factory):
+    return Writer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.mark.parametrize("syntax", CALL_SYNTAXES.values(), ids=CALL_SYNTAXES)
+@pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
+def test_forced_calls_parse_and_fit_their_schema(writer, schema, syntax):
+    grammar = write_grammar(None, writer.calls(schema, syntax, several=True))
+
+    for seed in range(12):
+        reply = ReplyParser(None, syntax).finish(writer.write(grammar, seed))
+
+        assert reply.calls and not reply.content
+        for call in reply.calls:
+            assert call.name in ("get", "get.all")
+            jsonschema.validate(json.loads(call.arguments), schema | {"additionalProperties": False})
+
+
+def test_gemma_may_write_a_call_as_it_was_trained_to(writer):
+    grammar = write_grammar(None, writer.calls(SCHEMAS["optional"]))
+    call = '<|tool_call>call:get{a:-3,b:<|"|>x "y"\n}<|"|>}<tool_call|>'
+
+    assert writer.takes(writer.guide(grammar), call)
+    assert not writer.takes(writer.guide(grammar), call * 2)
+
+
+def test_either_a_call_or_the_answer(writer):
+    grammar = write_grammar(StructuredOutputsParams(choice=["yes"]), writer.calls({}))
+
+    texts = ["yes", "<|tool_call>call:get{}<tool_call|>", "no"]
+    assert [writer.takes(writer.guide(grammar), text) for text in texts] == [True, True, False]
+
+
+def test_text_is_free_until_the_trigger(writer):
+    (opener,) = writer.ids(GEMMA.opener)
+    grammar = write_grammar(None, writer.calls({}), trigger=opener)
+
+    texts = ["Hello", "Hello<|tool_call>call:get{}<tool_call|>", "Hello<|tool_call>call:put{}<tool_call|>"]
+    assert [writer.takes(writer.guide(grammar), text) for text in texts] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"regex": r"\d{2}/[a-c]é"}, r"\d{2}/[a-c]é"),
+        ({"choice": ["a", "a b", 'x"\\🙂']}, r'a|a b|x"\\🙂'),
+        ({"grammar": 'root ::= "(" item ")"\nitem ::= [0-9] | root'}, r"\(+[0-9]\)+"),
+        ({"grammar": 'start: "x" N\nN: /[12]/'}, "x[12]"),
+        ({"json": '{"type": "array", "const": [1, 2]}'}, r"\[1, ?2\]"),
+        ({"json": {"const": {"a": 1}}, "disable_any_whitespace": True}, '{"a":1}'),
+        ({"json": {"const": [1]}, "whitespace_pattern": "\n"}, r"\[\n?1\n?\]\n?"),
+        ({"json_object": True}, r"(?s)\{.*\}"),
+    ],
+)
+def test_each_form_of_structured_output(writer, form, pattern):
+    grammar = write_grammar(StructuredOutputsParams(**form))
+
+    for seed in range(8):
+        assert re.fullmatch(pattern, writer.write(grammar, seed))
+
+
+def test_grammar_begins_after_the_thought(writer):
+    opener, closer, yes = writer.ids("<|channel><channel|>y")
+    grammar = write_grammar(StructuredOutputsParams(choice=["y"]))
+    guide = writer.guide(grammar, Thought(opener, closer, (EOS,), has_begun=False))
+
+    assert set(writer.allowed(guide)) == {opener, yes}
+    guide.advance(opener)
+    assert set(range(writer.size)) - set(writer.allowed(guide)) == {EOS}
+    for token in [*writer.ids("anything"), closer]:
+        guide.advance(token)
+    assert set(writer.allowed(guide)) == {yes}
+    guide.advance(yes)
+    guide.advance(EOS)
+    assert writer.allowed(guide) is None
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        ({"json": "{"}, "grammar cannot be used"),
+        ({"json": "[]"}, "must be an object"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"minimum": float("nan")}}, "grammar cannot be used"),
+        ({"regex": "(a"}, "regex"),
+        ({"regex": "\ud800"}, "grammar cannot be used"),
+        ({"grammar": "nonsense"}, "GBNF"),
+        ({"regex": "a" * (MAX_GRAMMAR_CHARACTERS + 1)}, str(MAX_GRAMMAR_CHARACTERS)),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"choice": []}, "choice"),
+        (
+            {
+                "grammar": "start: r0\n"
+                + "".join(f'r{i}: r{i + 1} "x"\n' for i in range(20000))
+                + 'r20000: "y"'
+            },
+            "deeply",
+        ),
+    ],
+)
+def test_bad_grammar_is_refused_in_one_line(form, named):
+    with pytest.raises(RequestError, match=named) as refusal:
+        try_grammar(write_grammar(StructuredOutputsParams(**form)).source)
+
+    assert "\n" not in str(refusal.value)

@@ -1,0 +1,48 @@
+"""The engine's process compiles grammars beside its loop."""
+
+import socket
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+
+from support.fake_runner import FakeRunner
+from support.toy import save_toy_model
+
+from snugllm._config import EngineOptions
+from snugllm._engine.engine import Engine
+from snugllm._engine.messages import EngineRequest
+from snugllm._grammar.guide import Grammar, Guide
+from snugllm._server import engine_main, wire
+from snugllm._step import Sampling
+
+
+def test_others_run_while_a_grammar_compiles_and_an_abort_can_overtake_it(tmp_path):
+    save_toy_model(tmp_path)
+    engine = Engine(EngineOptions(tmp_path, device="cpu", kv_cache_memory_bytes=2**22), FakeRunner.from_setup)
+    guided = [EngineRequest("guided", [5], 9, Sampling(), guide=Guide(Grammar("")))]
+    commands, (ours, theirs) = SimpleQueue(), socket.socketpair()
+    ours.settimeout(30)
+
+    def run():
+        with theirs, suppress(OSError):
+            engine_main._run(engine, commands, theirs)
+
+    def served_beside(name):
+        commands.put(wire.Add([EngineRequest(name, [5], 3, Sampling())]))
+        outputs = []
+        while not (outputs and outputs[-1].finish_reason):
+            outputs += wire.receive(ours).outputs()
+        return {output.request_id for output in outputs}
+
+    loop = threading.Thread(target=run, daemon=True)
+    loop.start()
+    with ours:
+        commands.put(wire.Add(guided))
+        assert served_beside("first") == {"first"}
+
+        commands.put(wire.Abort(["guided"]))
+        commands.put(engine_main._Compiled(guided))
+        assert served_beside("second") == {"second"}
+        assert not engine.has_work
+    commands.put(wire.Abort([]))  # its answer finds the socket closed
+    loop.join()
