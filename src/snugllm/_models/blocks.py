@@ -1,4 +1,7 @@
-"""The parts that all families share: embeddings, projections, rope tables, attention and the gated MLP."""
+"""The parts that all families share: embeddings, projections, rope tables, attention and the gated MLP.
+
+Each gives its whole result, even where a rank holds only a share of its weights.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +14,7 @@ from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize, map_rows
 from snugllm._spec.model import GEMMAS, ModelSpec, RopeSpec
+from snugllm._spec.split import vocabulary_part
 from snugllm._weights.matrices import reorder_rows, reordered, split_order
 from snugllm._weights.reader import Linear, Weights
 
@@ -29,9 +33,30 @@ class Context:
         return Context(narrowing.batch, self.caches, tuple(t[narrowing.rows] for t in self.rope_tables))
 
 
-def embed(table: Matrix, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """The table's rows for these tokens. Of a packed table, only those rows are unpacked."""
-    return dequantize(map_rows(table, lambda tensor: tensor.index_select(0, token_ids)), dtype)
+class Vocabulary:
+    """Reads matrices that have a row for each token. A rank holds one run of those rows."""
+
+    def __init__(self, size: int, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.size = size
+        self.dtype = weights.dtype
+        self.ranks = ranks = weights.ranks
+        self.own = vocabulary_part(size, ranks.count, ranks.index)
+        self.longest_run = len(vocabulary_part(size, ranks.count, 0))
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        if self.ranks.count == 1:
+            return self._rows(table, token_ids)
+        rows = token_ids - self.own.start
+        held = rows.clamp(0, len(self.own) - 1)
+        return self.ranks.sum(self._rows(table, held).masked_fill_((held != rows)[:, None], 0))
+
+    def logits(self, head: Matrix, hidden: Tensor) -> Tensor:
+        return self.ranks.join(self.ops.linear(hidden, head), self.longest_run, self.size)
+
+    def _rows(self, table: Matrix, rows: Tensor) -> Tensor:
+        """Of a packed table, only these rows are unpacked."""
+        return dequantize(map_rows(table, lambda tensor: tensor.index_select(0, rows)), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -72,6 +97,7 @@ class Attention:
     def __init__(self, spec: ModelSpec, index: int, model: Weights, ops: Ops) -> None:
         weights = model.under(f"model.layers.{index}.self_attn")
         self.ops = ops
+        self.ranks = model.ranks
         self.index = index
         self.spec = layer = spec.layers[index]
         self.eps = spec.norm_eps
@@ -104,7 +130,7 @@ class Attention:
         """Store `kv` if given, attend, and project the heads back to the stream's width."""
         rope = context.rope_tables[self.rope_index]
         heads = self.ops.attend(self._layer(context), context.batch, rope, q, kv)
-        return self.output(heads)
+        return self.ranks.sum(self.output(heads))
 
     def _layer(self, context: Context) -> AttentionLayer:
         cache = context.caches[self.index]
@@ -116,6 +142,7 @@ class Mlp:
 
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
+        self.ranks = weights.ranks
         self.activation = spec.activation
         [(down, down_bias)] = weights.linears("down_proj")
         # Gate and up can just as well give their outputs in the order in which down is stored.
@@ -130,7 +157,7 @@ class Mlp:
         self.gate_up = Projection(ops, parts)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(self.inner(x), *self.down)
+        return self.ranks.sum(self.ops.linear(self.inner(x), *self.down))
 
     def inner(self, x: Tensor) -> Tensor:
         if len(self.gate_up.parts) == 1:

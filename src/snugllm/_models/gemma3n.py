@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from snugllm._models.blocks import Attention, Mlp, Ropes, embed
+from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
 from snugllm._models.gemma4 import PerLayerEmbedding, rounded
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
@@ -39,6 +39,7 @@ class Gemma3n:
         self.eps = spec.norm_eps
         self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
+        self.vocabulary = Vocabulary(spec.vocab_size, weights, ops)
         self.embedding = weights.matrix("model.embed_tokens")
         self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
         self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
@@ -53,7 +54,7 @@ class Gemma3n:
 
     def forward(self, step: ForwardPass) -> Tensor:
         context = self.ropes.context(step)
-        embedded = embed(self.embedding, step.token_ids, self.dtype).mul_(self.embedding_scale)
+        embedded = self.vocabulary.embed(self.embedding, step.token_ids).mul_(self.embedding_scale)
         # The image and audio markers lie past the end of the per-layer table, and take its first row.
         per_layer = self.per_layer(step.token_ids * (step.token_ids < self.per_layer_vocab_size), embedded)
         streams = self._projected([embedded] * (1 + len(self.into_streams)), self.into_streams)
@@ -76,7 +77,7 @@ class Gemma3n:
         return self.ops.norm(streams.mean(1), self.final_norm, self.eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.head)
+        return self.vocabulary.logits(self.head, hidden)
 
     def _projected(self, streams: list[Tensor], matrices: list[Matrix]) -> Tensor:
         """The first stream as it is, and each other one projected and scaled to the first one's size."""
@@ -176,9 +177,18 @@ class SparseMlp(Mlp):
 
     def inner(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=1)
-        deviation, mean = torch.std_mean(gate, dim=1, correction=0, keepdim=True)
+        deviation, mean = self._deviation_and_mean(gate)
         excess = (gate - mean.add_(deviation, alpha=self.deviations)).relu_()
         return ACTIVATIONS[self.activation](excess).mul_(up)
+
+    def _deviation_and_mean(self, gate: Tensor) -> tuple[Tensor, Tensor]:
+        if self.ranks.count == 1:
+            return torch.std_mean(gate, dim=1, correction=0, keepdim=True)
+        wide = gate.float()
+        powers = torch.stack([torch.ones_like(wide), wide, wide.square()]).sum(-1, keepdim=True)
+        width, total, squares = self.ranks.sum(powers).unbind()
+        mean = total / width
+        return (squares / width - mean.square()).relu_().sqrt_().to(gate.dtype), mean.to(gate.dtype)
 
 
 def _mean_square(x: Tensor) -> Tensor:

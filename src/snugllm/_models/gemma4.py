@@ -14,7 +14,7 @@ Every addition is fused with the norms around it, so a layer receives its input 
 import torch
 from torch import Tensor
 
-from snugllm._models.blocks import Attention, Mlp, Ropes, embed
+from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Experts, Ops, SideBranch
 from snugllm._spec.model import ModelSpec
@@ -26,8 +26,8 @@ class Gemma4:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
         self.eps = spec.norm_eps
-        self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
+        self.vocabulary = Vocabulary(spec.vocab_size, weights, ops)
         self.embedding = weights.matrix("model.embed_tokens")
         self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
         self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
@@ -39,7 +39,7 @@ class Gemma4:
 
     def forward(self, step: ForwardPass) -> Tensor:
         context = self.ropes.context(step)
-        stream = embed(self.embedding, step.token_ids, self.dtype).mul_(self.embedding_scale)
+        stream = self.vocabulary.embed(self.embedding, step.token_ids).mul_(self.embedding_scale)
         per_layer = self.per_layer(step.token_ids, stream) if self.per_layer else None
         x = self.ops.norm(stream, self.layers[0].input_norm, self.eps)
 
@@ -58,7 +58,7 @@ class Gemma4:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.head)
+        return self.vocabulary.logits(self.head, hidden)
 
 
 class Layer:
@@ -66,6 +66,7 @@ class Layer:
         weights = model.under(f"model.layers.{index}")
         self.ops = ops
         self.eps = spec.norm_eps
+        self.ranks = model.ranks
         self.activation = spec.activation
         self.input_norm = weights.read("input_layernorm.weight")
         self.attention = Attention(spec, index, model, ops)
@@ -115,6 +116,8 @@ class Layer:
         if self.experts:
             x, experts_input, router_input = x.unbind()
             parts = ops.experts(experts_input, router_input, self.experts, self.activation)
+            if self.ranks.count > 1:
+                parts = self.ranks.sum(parts.sum(1, keepdim=True))
             side = SideBranch(parts, self.post_experts_norm, self.post_dense_norm)
         branch, branch_norm = self.mlp(x), self.post_mlp_norm
 
@@ -142,6 +145,7 @@ class PerLayerEmbedding:
         self.ops = ops
         self.dim = spec.per_layer_dim
         self.eps = spec.norm_eps * spec.hidden_size
+        self.vocabulary = Vocabulary(spec.per_layer_vocab_size, weights, ops)
         self.table = weights.matrix("embed_tokens_per_layer")
         self.table_scale = rounded(self.dim**0.5, weights.dtype) * 2**-0.5
         self.projection = weights.matrix("per_layer_model_projection")
@@ -151,7 +155,7 @@ class PerLayerEmbedding:
         """[rows, layers, dim]"""
         projected = self.ops.linear(embedded, self.projection).reshape(-1, self.dim)
         inputs = self.ops.norm(projected, self.norm, self.eps)
-        inputs.add_(embed(self.table, token_ids, inputs.dtype).view(-1, self.dim), alpha=self.table_scale)
+        inputs.add_(self.vocabulary.embed(self.table, token_ids).view(-1, self.dim), alpha=self.table_scale)
         return inputs.view(len(token_ids), -1, self.dim)
 
 

@@ -10,7 +10,7 @@ Every addition is fused with the norm that follows it, so a layer receives its i
 
 from torch import Tensor
 
-from snugllm._models.blocks import Attention, Mlp, Ropes, embed
+from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
 from snugllm._spec.model import ModelSpec
@@ -30,8 +30,8 @@ class Llama:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
         self.eps = spec.norm_eps
-        self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
+        self.vocabulary = Vocabulary(spec.vocab_size, weights, ops)
         self.embedding = weights.matrix("model.embed_tokens")
         self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
         self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
@@ -42,7 +42,7 @@ class Llama:
     def forward(self, step: ForwardPass) -> Tensor:
         ops, eps = self.ops, self.eps
         context = self.ropes.context(step)
-        stream = embed(self.embedding, step.token_ids, self.dtype)
+        stream = self.vocabulary.embed(self.embedding, step.token_ids)
         x = ops.norm(stream, self.layers[0].input_norm, eps)
 
         for layer, next_norm in zip(self.layers, self.next_norms, strict=True):
@@ -59,4 +59,4 @@ class Llama:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.head)
+        return self.vocabulary.logits(self.head, hidden)

@@ -12,8 +12,9 @@ from snugllm._models.gemma4 import Gemma4
 from snugllm._models.llama import Llama
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
+from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._spec.model import ModelSpec
-from snugllm._spec.tensors import needed_tensors
+from snugllm._spec.split import Share
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.reader import Weights
@@ -40,9 +41,11 @@ def load_model(
     dtype: torch.dtype,
     seed: int,
     streamed: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Model:
-    """Load a folder of safetensors or, with none, draw dummy weights from the seed."""
+    """Load this rank's share of a folder of safetensors or, with none, draw dummy weights from the seed."""
     device = torch.device(device)
-    source = DummyWeights(spec, device, seed) if weights is None else Checkpoint(weights, spec, streamed)
+    share = Share(spec, ranks.count, ranks.index)
+    source = Checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
     family = _FAMILIES.get(spec.family, Llama)
-    return family(spec, Weights(source, needed_tensors(spec), device, dtype), ops)
+    return family(share.spec, Weights(source, share.shapes, device, dtype, ranks=ranks), ops)

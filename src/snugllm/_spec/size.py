@@ -4,7 +4,7 @@ import math
 
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.schemes import Scheme
-from snugllm._spec.tensors import needed_tensors
+from snugllm._spec.tensors import Shapes, needed_tensors
 
 
 def parameter_count(spec: ModelSpec) -> int:
@@ -12,10 +12,10 @@ def parameter_count(spec: ModelSpec) -> int:
     return sum(map(math.prod, needed_tensors(spec).values()))
 
 
-def weight_bytes(spec: ModelSpec, value_bytes: int) -> int:
-    """The memory that those values take, where a plain one takes `value_bytes`."""
+def weight_bytes(spec: ModelSpec, value_bytes: int, shapes: Shapes | None = None) -> int:
+    """The memory that those values take, or a rank's `shapes` of them. A plain one takes `value_bytes`."""
     total = 0
-    for name, shape in needed_tensors(spec).items():
+    for name, shape in (shapes or needed_tensors(spec)).items():
         if scheme := declared_scheme(spec, name.removesuffix(".weight"), shape):
             total += math.prod(shape[:-1]) * _row_bytes(scheme, shape[-1], value_bytes)
         else:

@@ -1,5 +1,6 @@
 """A folder of safetensors, checked against the model from its headers before any data is read."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -8,29 +9,41 @@ from torch import Tensor
 from snugllm._ops.packed import Matrix
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.size import declared_scheme
+from snugllm._spec.split import Cut
 from snugllm._weights.contents import Contents, Piece
+from snugllm._weights.cutting import cut_plain, cut_quantized
 from snugllm._weights.files import Files, MappedFiles, StreamedFiles, read_headers
 from snugllm._weights.matrices import quantize_to_fp8, stack_experts
 from snugllm._weights.storage import Shape, normalize, stored_parts
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, spec: ModelSpec, streamed: bool = False) -> None:
+    """`spec` is the whole model's. Of a tensor with a cut, only that part is delivered."""
+
+    def __init__(
+        self, folder: Path, spec: ModelSpec, streamed: bool = False, cuts: Mapping[str, Cut] | None = None
+    ) -> None:
         entries = read_headers(folder)
         contents = Contents(spec, entries)
         self._spec = spec
+        self._cuts = cuts or {}
         self._pieces, self._stored_names = contents.pieces, contents.stored_names
         used = {name: entries[name] for name in self._stored_names.values()}
         self._files: Files = StreamedFiles(used) if streamed else MappedFiles(used)
 
     def fill(self, name: str, destination: Tensor) -> None:
-        destination.copy_(self._read(name).view_as(destination))
+        tensor, cut = self._read(name), self._cuts.get(name)
+        destination.copy_((cut_plain(tensor, cut) if cut else tensor).view_as(destination))
 
     def is_plain(self, module: str, shape: Shape) -> bool:
-        return self._pieces[module] == [(module, shape, None)] and not self._quantized_at_load(module, shape)
+        stored = self._pieces[module][0]
+        return stored.module == module and not stored.scheme and not self._quantized_at_load(module, shape)
 
     def matrix(self, module: str, shape: Shape, device: torch.device, dtype: torch.dtype) -> Matrix:
-        pieces = [self._piece(piece, device, dtype) for piece in self._pieces[module]]
+        stored, cut = self._pieces[module], self._cuts.get(f"{module}.weight")
+        if cut and stored[0].module != module:  # an expert's gate and up are apart, and are cut alike
+            cut = cut._replace(runs=cut.runs[:1])
+        pieces = [self._piece(piece, cut, device, dtype) for piece in stored]
         matrix = pieces[0]
         if len(matrix.shape) < len(shape):
             each = len(pieces) // shape[0]
@@ -45,15 +58,20 @@ class Checkpoint:
         quantization = self._spec.quantization
         return bool(quantization and quantization.at_load and declared_scheme(self._spec, module, shape))
 
-    def _piece(self, piece: Piece, device: torch.device, dtype: torch.dtype) -> Matrix:
+    def _piece(self, piece: Piece, cut: Cut | None, device: torch.device, dtype: torch.dtype) -> Matrix:
         module, shape, scheme = piece
         if scheme is None:
-            return self._read(f"{module}.weight").view(shape).to(device, dtype, copy=True)
+            weight = self._read(f"{module}.weight").view(shape)
+            return (cut_plain(weight, cut).contiguous() if cut else weight).to(device, dtype, copy=True)
         parts = {
-            name: self._read(f"{module}.{name}").to(device, copy=True)
+            name: self._read(f"{module}.{name}")
             for name in stored_parts(scheme, shape)
             if f"{module}.{name}" in self._stored_names
         }
+        if cut:
+            scheme, parts = cut_quantized(module, scheme, shape, parts, cut)
+            shape = cut.shape_of(shape)
+        parts = {name: part.to(device, copy=True) for name, part in parts.items()}
         return normalize(module, scheme, shape, parts, dtype)
 
     def _read(self, name: str) -> Tensor:

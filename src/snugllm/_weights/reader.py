@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.packed import Matrix
+from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._spec.tensors import Shapes
 from snugllm._weights.matrices import can_join, join
 from snugllm._weights.storage import Shape
@@ -30,13 +31,14 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors whose names start with `prefix`."""
+    """This rank's part of the tensors whose names start with `prefix`."""
 
     source: Source
     shapes: Shapes
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
+    ranks: Ranks = ALONE
 
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
