@@ -80,6 +80,11 @@ def test_every_scheme(either_ops, scheme, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_one_row_by_symmetric_four_bit_weights(either_ops, dtype):
+    check_products(either_ops, draw(1, 704, dtype=dtype) + 1, random_matrix("int4", 96, 704, dtype=dtype))
+
+
 @pytest.mark.parametrize("rows", [1, 13, 30, 70, 200])
 def test_every_number_of_rows(either_ops, rows, monkeypatch):
     monkeypatch.setattr(linear, "UNPACKED_BYTES", 2**18)

@@ -72,6 +72,12 @@ template <bool BFLOAT> DEVICE unsigned pack(float low, float high) {
   return pair;
 }
 
+template <bool BFLOAT> DEVICE float widen(unsigned short half) {
+  float x = __uint_as_float(half << 16);
+  if (!BFLOAT) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
 // a * b + c, for pairs of 16-bit floats.
 template <bool BFLOAT> DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
   if (BFLOAT) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));

@@ -15,6 +15,7 @@ constexpr int STACK = ACTIVATION ? 2 : 1, BLOCK_OUTPUTS = ROWS / STACK, ROW_BLOC
 constexpr int LANE_CODES = CODE < UINT8 ? 32 : 16, STEP = 4 * LANE_CODES, DEPTH = WARPS_ACROSS * STEPS * STEP;
 constexpr int SPLIT_STAGES = ((INPUTS + DEPTH - 1) / DEPTH + SPLITS - 1) / SPLITS;
 constexpr int GROUPS = (INPUTS + GROUP - 1) / GROUP, STAGE_GROUPS = (DEPTH + GROUP - 1) / GROUP;
+constexpr bool BY_GROUP = TOKENS == 1 && CODE == UINT4 && HAS_SCALES && GROUP >= LANE_CODES;  // see `multiply_by_group`
 constexpr int SCALE_BYTES = CODE == E2M1 ? 1 : 2;
 constexpr unsigned ALL_LANES = 0xffffffff, ONES = BFLOAT ? 0x3f803f80 : 0x3c003c00, NEGATIVE_ZEROS = 0x80008000;
 constexpr unsigned MAGIC = BFLOAT ? 0x43004300 : 0x64006400;  // its last mantissa bit counts 1
@@ -26,7 +27,9 @@ struct Stage {
   char alignment[128 - (sizeof scales + sizeof zeros) % 128];
 
   DEVICE int code_place(int row, int unit) { return DEPTH > STEP ? unit ^ row % 2 * 4 : unit; }
-  DEVICE int input_place(int token, int unit) { return unit ^ (LANE_CODES == 32 ? unit / 8 % 2 + token % 2 * 2 : token % 2); }
+  DEVICE int input_place(int token, int unit) {
+    return BY_GROUP ? unit : unit ^ (LANE_CODES == 32 ? unit / 8 % 2 + token % 2 * 2 : token % 2);
+  }
 };
 
 struct Memory {
@@ -35,6 +38,7 @@ struct Memory {
     float sums[WARPS_ACROSS][TOKENS][ROWS + 4];
   };
   int pairs[TOKENS];
+  uint4 nothing[4];
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "fused.py reserves too little shared memory");
 
@@ -64,12 +68,15 @@ struct Codes {
     }
   }
 
+  // The 4-bit codes 2i and 2i + 1, each plus the magic number.
+  __device__ __forceinline__ unsigned raw(int i) const { return mask_into(words[i / 4] >> i % 4 * 4, 0x000f000f, MAGIC); }
+
   // Weights 2i and 2i + 1.
   __device__ __forceinline__ unsigned pair(int i) const {
     const int group = 2 * i * SCALES / LANE_CODES, byte = i % 2 * 2;
     const unsigned word = words[i * 8 / LANE_CODES], offset = zeros[group] * 0x10001 + (MAGIC | NEGATIVE_ZEROS);
     unsigned x;
-    if (CODE == UINT4) x = fma_pairs<BFLOAT>(mask_into(word >> i % 4 * 4, 0x000f000f, MAGIC), ONES, offset);
+    if (CODE == UINT4) x = fma_pairs<BFLOAT>(raw(i), ONES, offset);
     else if (CODE == E2M1) x = small_floats<2, 1>(word << (12 - i % 4 * 4));
     else if (CODE == E4M3) x = small_floats<4, 3>(__byte_perm(word, 0, 0x1404 + byte * 0x1010));
     else if (!BFLOAT) x = fma_pairs<false>(__byte_perm(word, MAGIC, 0x5150 + byte * 0x0101), ONES, offset);
@@ -147,6 +154,36 @@ DEVICE void multiply(Sums& sums, const Stage& stage, int first_row, int step, in
   }
 }
 
+// One token leaves seven of a product's eight columns idle. So each lane of a quad takes a column to itself, and
+// sees zeros in the others. That gives it the sum over its own codes, which share a scale and a zero, so these
+// can be applied to the sum and not to every weight. The lanes' results are still to be added.
+DEVICE void multiply_by_group(Sums& sums, const Stage& stage, const uint4* nothing, int first_row, int step, int lane) {
+  const uint4 share = stage.inputs[0][step * (STEP / 8) + lane / 8 * 4 + lane % 4];
+  float input_sums[4] = {}, dots[ROW_TILES][4] = {};
+  mma<BFLOAT>(input_sums, {ONES, ONES, ONES, ONES}, {share.x, share.y});
+  mma<BFLOAT>(input_sums, {ONES, ONES, ONES, ONES}, {share.z, share.w});
+  Codes codes[ROW_TILES][2];
+#pragma unroll
+  for (int i = 0; i < 2 * ROW_TILES; i++) codes[i / 2][i % 2].load(stage, first_row + i * 8 + lane / 4, step * 4 + lane % 4);
+  const uint4* own = lane / 4 == lane % 4 * 2 ? &stage.inputs[0][step * (STEP / 8) + lane % 4 * 4] : nothing;
+#pragma unroll
+  for (int unit = 0; unit < 4; unit++) {
+    const uint4 inputs = own[unit];
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_TILES; i++) {
+      const int tile = i % ROW_TILES, half = i / ROW_TILES, first = unit * 4 + half * 2;
+      const unsigned weights[4] = {codes[tile][0].raw(first), codes[tile][1].raw(first), codes[tile][0].raw(first + 1), codes[tile][1].raw(first + 1)};
+      mma<BFLOAT>(dots[tile], weights, {half ? inputs.z : inputs.x, half ? inputs.w : inputs.y});
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * ROW_TILES; i++) {
+    const Codes& row = codes[i / 2][i % 2];
+    const float zero = widen<BFLOAT>((MAGIC & 0xffff) + row.zeros[0]);
+    sums[i / 2][0][i % 2 * 2] += (dots[i / 2][i % 2 * 2] - zero * input_sums[0]) * widen<BFLOAT>(row.scales[0]);
+  }
+}
+
 // The expert that owns a tile, where each has as many tiles as its pairs fill. `tile` becomes the expert's own index.
 DEVICE int find_expert(const int* counts, int& tile, int lane) {
   for (int first = 0; first < EXPERTS; first += 32) {
@@ -200,6 +237,7 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
 
   for (int stage = 0; stage < STAGES - 1; stage++)
     if (first_column + stage * DEPTH < end_column) weights.copy(memory.ring[stage], first_column + stage * DEPTH);
+  if (threadIdx.x < 4) memory.nothing[threadIdx.x] = {};
   if (!EXPERTS) await_inputs();
   for (int stage = 0; stage < STAGES - 1; stage++) {
     if (first_column + stage * DEPTH < end_column) copy_inputs(memory.ring[stage], first_column + stage * DEPTH);
@@ -217,9 +255,12 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
     }
     commit_copies();
 #pragma unroll
-    for (int step = 0; step < STEPS; step++)
-      if (INPUTS % DEPTH == 0 || column + (step * WARPS_ACROSS + across) * STEP < INPUTS)
-        multiply(sums, memory.ring[current], warp_row, step * WARPS_ACROSS + across, lane);
+    for (int step = 0; step < STEPS; step++) {
+      const int own = step * WARPS_ACROSS + across;
+      if (INPUTS % DEPTH && column + own * STEP >= INPUTS) break;
+      if (BY_GROUP) multiply_by_group(sums, memory.ring[current], memory.nothing, warp_row, own, lane);
+      else multiply(sums, memory.ring[current], warp_row, own, lane);
+    }
     current = current + 1 < STAGES ? current + 1 : 0;
   }
 
@@ -227,7 +268,9 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
 #pragma unroll
   for (int i = 0; i < ROW_TILES * TOKEN_TILES * 4; i++) {
     const int row_tile = i / 4 / TOKEN_TILES, token_tile = i / 4 % TOKEN_TILES, token = token_tile * 8 + lane % 4 * 2 + i % 2;
-    if (token < TOKENS) memory.sums[across][token][warp_row + row_tile * 16 + i / 2 % 2 * 8 + lane / 4] = sums[row_tile][token_tile][i % 4];
+    float sum = sums[row_tile][token_tile][i % 4];
+    for (int distance = 1; BY_GROUP && i % 2 == 0 && distance < 4; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    if (token < TOKENS) memory.sums[across][token][warp_row + row_tile * 16 + i / 2 % 2 * 8 + lane / 4] = sum;
   }
   __syncthreads();
   const auto total = [&](int token, int row) {

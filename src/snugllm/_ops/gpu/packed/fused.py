@@ -86,7 +86,7 @@ class Problem:
         stage = (
             shape.rows * depth // self.lane_codes * 16 + shape.tokens * depth * 2 + tables * shape.rows + 128
         )
-        return max(shape.stages * stage, shape.warps_across * shape.tokens * (shape.rows + 4) * 4) + 256 + 16
+        return max(shape.stages * stage, shape.warps_across * shape.tokens * (shape.rows + 4) * 4) + 384
 
 
 def supports(card: Card, problem: Problem) -> bool:
