@@ -47,6 +47,11 @@ class EngineOptions:
     max_logprobs: int = 20  # -1 is the whole vocabulary
     device: str = "auto"
     compact_kv_rows: bool = True
+    tensor_parallel_size: int = 1  # ranks, over all hosts
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str | None = None
+    master_port: int = 29501
 
     def __post_init__(self) -> None:
         self._settle_spellings()
@@ -81,6 +86,7 @@ class EngineOptions:
         share = self.gpu_memory_utilization
         if not (_is_integer(share) or isinstance(share, float)) or not 0 < share <= 1:
             raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        self._check_hosts()
 
     @property
     def fixed_model_len(self) -> int | None:
@@ -92,6 +98,25 @@ class EngineOptions:
         seqs = self.max_num_seqs or _DEFAULT_SEQS[device]
         tokens = self.max_num_batched_tokens or max(_DEFAULT_BATCHED_TOKENS[device], seqs)
         return min(seqs, tokens), tokens
+
+    def _check_hosts(self) -> None:
+        for name, least in ("tensor_parallel_size", 1), ("nnodes", 1), ("node_rank", 0), ("master_port", 1):
+            _check_integer(name, getattr(self, name), least)
+        if self.master_port >= 2**16:
+            raise ConfigError(f"master_port must be at most 65535, not {self.master_port}.")
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(
+                f"node_rank must be below nnodes, which is {self.nnodes}, not {self.node_rank}."
+            )
+        if self.tensor_parallel_size % self.nnodes:
+            raise ConfigError(
+                f"tensor_parallel_size counts the ranks of all hosts, so it must be a multiple of nnodes, "
+                f"which is {self.nnodes}, not {self.tensor_parallel_size}."
+            )
+        if self.master_addr is not None:
+            _check_text("master_addr", self.master_addr)
+        elif self.nnodes > 1:
+            raise ConfigError("Several hosts need master_addr: an address of the one with node_rank 0.")
 
     def _settle_spellings(self) -> None:
         def settle(name: str, value: object) -> None:

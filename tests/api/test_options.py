@@ -16,7 +16,7 @@ SMALL = {"device": "cpu", "kv_cache_memory_bytes": 2**22}
     [
         ({"max_model_length": 8}, "Did you mean max_model_len"),
         ({"enable_lora": True}, "enable_lora"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
         ({"kv_cache_dtype": "int3"}, "int4_per_token_head"),
         ({}, "no folder"),
     ],

@@ -13,6 +13,7 @@ from snugllm._frontend.options import engine_options
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _SIZE: dict[str, Any] = {"type": size, "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 _NAME: dict[str, Any] = {"metavar": "NAME"}
 
 # Option: (help, how argparse reads it)
@@ -58,7 +59,13 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "seed": ("for dummy weights, and for requests that bring no seed", {"type": int}),
     "disable_log_stats": ("log no throughput figures", _SWITCH),
+    "tensor_parallel_size": ("the GPUs that the model is split among, over all hosts", _COUNT),
+    "nnodes": ("the hosts that those GPUs are in", _COUNT),
+    "node_rank": ("which of them this is; host 0 takes the requests", _COUNT),
+    "master_addr": ("host 0's address, on a network that you trust", {"metavar": "ADDRESS"}),
+    "master_port": ("where host 0 waits for the others", {"type": int, "metavar": "PORT"}),
 }
+_SHORT = {"quantization": "-q", "tensor_parallel_size": "-tp", "nnodes": "-n", "node_rank": "-r"}
 _DEFAULTS = {field.name: field.default for field in fields(EngineOptions)}
 
 
@@ -71,7 +78,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
     for name in names:
         text, reading = FLAGS[name]
         default = "" if _DEFAULTS[name] in (None, False) else f" (default: {_DEFAULTS[name]})"
-        short = ["-q"] if name == "quantization" else []
+        short = [_SHORT[name]] if name in _SHORT else []
         group.add_argument(flag(name), *short, help=text + default, **reading)
 
 

@@ -16,6 +16,7 @@ from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.reader import read_spec
 from snugllm._spec.size import weight_bytes
+from snugllm._spec.split import Share, split_model
 
 # For activations, CUDA graphs and the CUDA context. The engine measures these; a plan has to assume.
 ALLOWANCE_BYTES = 3 * 2**30
@@ -28,6 +29,7 @@ _ENGINE_FLAGS = (
     "dtype",
     "quantization",
     "compact_kv_rows",
+    "tensor_parallel_size",
     "revision",
     "download_dir",
 )
@@ -85,18 +87,20 @@ def run(flags: dict[str, Any]) -> int:
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)
     dtype = _model_dtype(options, spec)
-    card = None if gpu_memory is None else _divide_card(gpu_memory, options, spec, dtype)
+    shares = split_model(spec, options.tensor_parallel_size)
+    card = None if gpu_memory is None else _divide_card(gpu_memory, options, shares, dtype)
     budget = card.cache_bytes if card else options.kv_cache_memory_bytes or 0
 
     plans = {}
     for name in [resolve_kv_cache_dtype(options, spec)] if one_format else FORMAT_CHOICES:
-        layout = plan_layout(spec, cache_format(name, dtype), options.compact_kv_rows)
+        layout = plan_layout(shares[0].spec, cache_format(name, dtype), options.compact_kv_rows)
         plan = capacity(layout, layout.slabs_in(budget), length)
         plans[plan.kv_cache_dtype] = plan
     by_size = sorted(plans.values(), key=lambda plan: -plan.bytes_per_token)
 
     if as_json:
         report = {"model": options.model, "max_model_len": length, "kv_cache_memory_bytes": budget}
+        report["tensor_parallel_size"] = len(shares)
         report |= asdict(card) if card else {}
         report |= asdict(by_size[0]) if one_format else {}
         print(
@@ -106,6 +110,8 @@ def run(flags: dict[str, Any]) -> int:
         )
     else:
         print(f"{options.model}: requests of {length:,} tokens in {format_bytes(budget)} of KV cache")
+        if len(shares) > 1:
+            print(f"The model is split among {len(shares)} ranks. All sizes are for each of them.")
         if card:
             print(f"That is {card.describe()}.")
         print("", *(by_size[0].describe() if one_format else _table(by_size)), sep="\n")
@@ -119,11 +125,14 @@ def _model_dtype(options: EngineOptions, spec: ModelSpec) -> str:
     return "bfloat16" if spec.checkpoint_dtype == "float32" else spec.checkpoint_dtype
 
 
-def _divide_card(gpu_memory: int, options: EngineOptions, spec: ModelSpec, dtype: str) -> Card:
-    card = Card(gpu_memory, options.gpu_memory_utilization, weight_bytes(spec, FORMATS[dtype].bits // 8))
+def _divide_card(gpu_memory: int, options: EngineOptions, shares: list[Share], dtype: str) -> Card:
+    """The card of the rank with the most weights, which limits every rank's cache."""
+    weights = max(weight_bytes(share.whole, FORMATS[dtype].bits // 8, share.shapes) for share in shares)
+    card = Card(gpu_memory, options.gpu_memory_utilization, weights)
     if card.cache_bytes <= 0:
         raise ConfigError(
-            f"Nothing is left for the cache of {card.describe()}. Use a larger card or a smaller model."
+            f"Nothing is left for the cache of {card.describe()}. "
+            "Use a larger card, a larger --tensor-parallel-size or a smaller model."
         )
     return card
 

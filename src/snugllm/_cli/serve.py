@@ -11,6 +11,7 @@ from snugllm._cli.engine_flags import FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import Parser, flag, json_object, json_or_text, standard_spelling
 from snugllm._errors import ConfigError
 from snugllm._frontend.vllm_options import LACKING, SHORT_FLAGS, UNNEEDED_SWITCHES, UNNEEDED_VALUES
+from snugllm._server.follower import serve_as_follower
 from snugllm._server.options import ServerOptions
 from snugllm._server.serve import serve
 from snugllm._text.chat_template import check_template
@@ -64,6 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
     for name, (text, reading) in SERVER_FLAGS.items():
         group.add_argument(flag(name), help=text, **reading)
+    group.add_argument("--headless", help="serve no HTTP, which any --node-rank but 0 implies", **_SWITCH)
     add_engine_flags(parser, FLAGS)
 
     for name in (*UNNEEDED_SWITCHES, *UNNEEDED_VALUES, *LACKING):
@@ -88,7 +90,15 @@ def run(flags: dict[str, Any]) -> int:
         flags = from_file | flags
     own = {field.name: flags.pop(field.name) for field in fields(ServerOptions) if field.name in flags}
     server = _server_options(own)
-    return serve(read_engine_flags(flags), server)
+    headless = flags.pop("headless", False)
+    options = read_engine_flags(flags)
+    if options.node_rank:
+        return serve_as_follower(options)
+    if headless:
+        raise ConfigError(
+            "--headless is for the hosts that follow host 0. Give --node-rank, or leave it out."
+        )
+    return serve(options, server)
 
 
 def _server_options(given: dict[str, Any]) -> ServerOptions:

@@ -14,6 +14,7 @@ from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import ConfigError
 from snugllm._grammar.guide import token_masks
+from snugllm._parallel.runner import ParallelRunner, start_group
 from snugllm._runners.protocol import Runner, RunnerSetup
 from snugllm._scheduler.plan import Plan
 from snugllm._scheduler.scheduler import Limits, Scheduler, Totals
@@ -25,10 +26,17 @@ _TRIAL_PROMPT_TOKENS = 4
 _TRIAL_OUTPUT_TOKENS = 2
 
 
-def _torch_runner(setup: RunnerSetup) -> Runner:
+def start_runner(setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None) -> Runner:
+    """Ranks in other processes may fail between steps. Then a thread calls `on_failure`."""
+    if setup.placement.ranks > 1:
+        return ParallelRunner(setup, start_group(setup, on_failure or _log_failure))
     from snugllm._runners.torch_runner import TorchRunner
 
     return TorchRunner(setup)
+
+
+def _log_failure(error: Exception) -> None:
+    logger.error("All ranks have stopped. %s", error)
 
 
 class Engine:
@@ -42,11 +50,15 @@ class Engine:
     def __init__(
         self,
         options: EngineOptions,
-        make_runner: Callable[[RunnerSetup], Runner] = _torch_runner,
+        make_runner: Callable[[RunnerSetup], Runner] = start_runner,
         overlap: bool | None = None,
     ) -> None:
+        if options.node_rank:
+            raise ConfigError(
+                "Only the host with node_rank 0 takes requests. Run `snugllm serve` on the others."
+            )
         setup = plan_setup(options)
-        self.spec = setup.spec
+        self.spec = setup.whole_spec or setup.spec
         self.layout = setup.layout
         self.runner = make_runner(setup)
         self._closed = False

@@ -11,8 +11,9 @@ from snugllm._cache.formats import cache_format
 from snugllm._cache.layout import CacheLayout, plan_layout
 from snugllm._config import EngineOptions, resolve_kv_cache_dtype, resolve_max_model_len
 from snugllm._errors import ConfigError
-from snugllm._runners.protocol import RunnerSetup
+from snugllm._runners.protocol import Placement, RunnerSetup
 from snugllm._spec.reader import read_spec
+from snugllm._spec.split import split_model
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         raise ConfigError("load_format 'runai_streamer' needs its library. Run: pip install 'snugllm[runai]'")
     folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
+    own_spec = split_model(spec, options.tensor_parallel_size)[0].spec
     length = resolve_max_model_len(options, spec)
     kv_cache_dtype = resolve_kv_cache_dtype(options, spec)
     if kv_cache_dtype != options.kv_cache_dtype:
@@ -36,11 +38,14 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
 
     _shorten_thread_spinning()
     # This imports torch, which the checks above need not wait for.
-    from snugllm._runners.device import choose_platform
+    from snugllm._runners.device import check_gpu_count, choose_platform
 
     platform = choose_platform(options.device, options.dtype, options.attention_backend, spec, kv_cache_dtype)
     device, dtype, backend = platform.device, platform.dtype, platform.backend
-    layout = plan_layout(spec, cache_format(kv_cache_dtype, dtype), options.compact_kv_rows)
+    placement = _placement(options, device)
+    if device == "cuda":
+        check_gpu_count(placement)
+    layout = plan_layout(own_spec, cache_format(kv_cache_dtype, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
@@ -49,7 +54,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         length = fit_length(options, layout, layout.slabs_in(budget), length)
 
     setup = RunnerSetup(
-        spec=spec,
+        spec=own_spec,
         layout=layout,
         weights=None,
         device=device,
@@ -60,8 +65,10 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         max_num_batched_tokens=tokens,
         kv_cache_memory_bytes=budget,
         gpu_memory_utilization=options.gpu_memory_utilization,
-        enforce_eager=options.enforce_eager,
+        enforce_eager=options.enforce_eager or placement.share_gpu,  # a graph cannot hold gloo's collectives
         seed=options.seed,
+        placement=placement,
+        whole_spec=spec if placement.ranks > 1 else None,
     )
     if options.load_format == "dummy":
         return setup
@@ -90,6 +97,24 @@ def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: 
         raise ConfigError(f"{shortfall} Lower max_model_len to {longest}, {remedy}.")
     logger.warning("%s So max_model_len is %d. For more, %s.", shortfall, longest, remedy)
     return longest
+
+
+def _placement(options: EngineOptions, device: str) -> Placement:
+    ranks = options.tensor_parallel_size
+    share_gpu = ranks > 1 and device == "cuda" and os.environ.get("SNUGLLM_SHARE_GPU") == "1"
+    if share_gpu and options.kv_cache_memory_bytes is None:
+        raise ConfigError(
+            "Ranks that share a GPU cannot measure what is left of it. Set kv_cache_memory_bytes."
+        )
+    if ranks > 1:
+        logger.info("The model is split among %d ranks. The KV cache's figures are for each of them.", ranks)
+    if options.master_addr and options.nnodes > 1:
+        return Placement(
+            ranks, options.nnodes, options.node_rank, options.master_addr, options.master_port, share_gpu
+        )
+    if options.master_addr:
+        logger.info("master_addr has no effect, since there is one host.")
+    return Placement(ranks, share_gpu=share_gpu)
 
 
 def _shorten_thread_spinning() -> None:

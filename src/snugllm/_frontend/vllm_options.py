@@ -76,7 +76,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "scheduling_policy": ("fcfs",),
     "speculative_config": (),
     "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),
-    "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
     "trust_request_chat_template": (False,),
 }
@@ -89,5 +88,4 @@ SHORT_FLAGS = {
     "optimization_level": "-O",
     "pipeline_parallel_size": "-pp",
     "speculative_config": "-sc",
-    "tensor_parallel_size": "-tp",
 }

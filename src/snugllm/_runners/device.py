@@ -10,7 +10,7 @@ import torch
 
 from snugllm._cache.formats import cache_format
 from snugllm._errors import ConfigError
-from snugllm._runners.protocol import Backend, RunnerSetup
+from snugllm._runners.protocol import Backend, Placement, RunnerSetup
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.size import parameter_count, weight_bytes
 
@@ -62,6 +62,15 @@ def choose_platform(
     return Platform(device, dtype, chosen)
 
 
+def check_gpu_count(placement: Placement) -> None:
+    gpus = torch.cuda.device_count()
+    if placement.local_ranks > gpus and not placement.share_gpu:
+        raise ConfigError(
+            f"tensor_parallel_size {placement.ranks} needs {placement.local_ranks} GPUs on this host, and "
+            f"torch sees {gpus}. Lower it, check CUDA_VISIBLE_DEVICES, or span more hosts with nnodes."
+        )
+
+
 def _requested_backend(option: str | None) -> str | None:
     name = (option or os.environ.get("VLLM_ATTENTION_BACKEND") or "AUTO").strip().upper()
     if name == "AUTO":
@@ -105,7 +114,8 @@ def _cpu_dtype(spec: ModelSpec) -> str:
 def spare_host_bytes(setup: RunnerSetup) -> float:
     """What a CPU's ops may spend on faster copies of quantized weights."""
     weights = weight_bytes(setup.spec, getattr(torch, setup.dtype).itemsize)
-    return _host_memory() * _CPU_MEMORY_SHARE - weights - (setup.kv_cache_memory_bytes or 0)
+    memory = _host_memory() * _CPU_MEMORY_SHARE / setup.placement.local_ranks
+    return memory - weights - (setup.kv_cache_memory_bytes or 0)
 
 
 def _host_memory() -> int:

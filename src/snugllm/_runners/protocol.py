@@ -1,22 +1,39 @@
 """What the engine asks of a runner, in terms of no tensor framework."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
 from snugllm._cache.layout import CacheLayout
 from snugllm._spec.model import ModelSpec
+from snugllm._spec.split import Share
 from snugllm._step import Step, StepResult, TokenMasks
 
 Backend = Literal["TRITON_ATTN", "TORCH_SDPA"]
 
 
 @dataclass(frozen=True)
+class Placement:
+    """How many ranks share the model, and on which hosts."""
+
+    ranks: int = 1
+    hosts: int = 1
+    host: int = 0  # this one
+    address: str = "127.0.0.1"  # of host 0
+    port: int = 0
+    share_gpu: bool = False  # for testing: a host's ranks all use its first GPU
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks // self.hosts
+
+
+@dataclass(frozen=True)
 class RunnerSetup:
     """Everything that is decided before weights load."""
 
-    spec: ModelSpec
+    spec: ModelSpec  # one rank's heads and widths
     layout: CacheLayout
     weights: Path | None  # a local folder of safetensors; None makes dummy weights
     device: str  # "cpu" or "cuda"
@@ -30,6 +47,12 @@ class RunnerSetup:
     enforce_eager: bool = False
     seed: int = 0
     streamed: bool = False  # the Run:ai Model Streamer reads the weights
+    placement: Placement = Placement()
+    whole_spec: ModelSpec | None = None  # where there are several ranks
+
+    def of_rank(self, rank: int) -> "RunnerSetup":
+        """Ranks have the same heads, and so the same layout. Their inner widths may differ."""
+        return replace(self, spec=Share(self.whole_spec or self.spec, self.placement.ranks, rank).spec)
 
 
 class Runner(Protocol):

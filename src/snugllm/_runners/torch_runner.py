@@ -9,6 +9,7 @@ from torch import Tensor
 from snugllm._models.load import load_model
 from snugllm._ops.cpu import CpuOps
 from snugllm._ops.interface import Ops
+from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.transfer import download, fence, upload
 from snugllm._runners.device import spare_host_bytes
@@ -29,15 +30,17 @@ class TorchRunner:
     """Owns the weights, the cache and the sampling state of one device."""
 
     @torch.inference_mode()
-    def __init__(self, setup: RunnerSetup) -> None:
+    def __init__(self, setup: RunnerSetup, ranks: Ranks = ALONE) -> None:
         self._setup = setup
+        self._ranks = ranks
         self._device = torch.device(setup.device)
         dtype = getattr(torch, setup.dtype)
         budget = setup.kv_cache_memory_bytes
         free_at_start = free_bytes() if budget is None else 0
         self._ops = self._choose_ops()
+        whole_spec = setup.whole_spec or setup.spec
         self.model = load_model(
-            setup.spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed
+            whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
         )
         self.forward = Forward(self.model, setup)
         self.sampler = Sampler(
@@ -50,7 +53,7 @@ class TorchRunner:
         self.graphs: Graphs | None = None
         self._unsampled: Callable[[TokenMasks], None] | None = None
         if budget is None:
-            budget = self._measure_cache_bytes(free_at_start)
+            budget = ranks.least(self._measure_cache_bytes(free_at_start))
         self._open_pool(setup.layout.slabs_in(budget))
 
     @property
@@ -147,6 +150,7 @@ class TorchRunner:
         if not len(seats):
             return torch.empty(0, dtype=torch.int32), None
         token_ids, logprobs = self.sampler.sample(self.model.logits(hidden), seats, positions, masks)
+        token_ids = self._ranks.first(token_ids)  # unlike cards might round a draw differently
         # A failed row may run once more before the host learns of it, so it too needs a real id.
         self.forward.last_sampled[upload(seats.astype(np.int64), self._device)] = token_ids.clamp(min=0)
         return download(token_ids), logprobs

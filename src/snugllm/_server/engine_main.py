@@ -8,16 +8,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
 from snugllm._config import EngineOptions
-from snugllm._engine.engine import Engine
+from snugllm._engine.engine import Engine, start_runner
 from snugllm._engine.messages import EngineRequest
 from snugllm._errors import ConfigError
 from snugllm._grammar.compiler import GrammarCompiler
 from snugllm._grammar.guide import Vocabulary, describe_failure
 from snugllm._logging import set_up_logging
+from snugllm._parallel.group import RankError
 from snugllm._server import wire
 
 logger = logging.getLogger("snugllm._server.engine_main")  # __name__ is "__main__" here
@@ -32,7 +34,7 @@ class _Compiled:
     requests: list[EngineRequest]
 
 
-Commands = SimpleQueue[wire.Add | wire.Abort | _Compiled]
+Commands = SimpleQueue[wire.Add | wire.Abort | _Compiled | Exception]
 
 
 def main(connection: socket.socket) -> int:
@@ -41,14 +43,14 @@ def main(connection: socket.socket) -> int:
     commands: Commands = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
     try:
-        engine = Engine(options)
+        engine = Engine(options, partial(start_runner, on_failure=commands.put))
         connection.sendall(
             wire.pack(
                 wire.Ready(engine.spec, engine.max_model_len, _cache_config(engine, options), engine.stats())
             )
         )
         _run(engine, commands, connection)
-    except ConfigError as error:
+    except (ConfigError, RankError) as error:
         cause = str(error)
     except Exception as error:
         logger.exception("The engine failed.")
@@ -115,7 +117,11 @@ def _run(engine: Engine, commands: Commands, connection: socket.socket) -> NoRet
         connection.sendall(wire.pack(wire.Progress(outputs, engine.stats())))
 
 
-def _obey(engine: Engine, command: wire.Add | wire.Abort | _Compiled, compiling: set[str]) -> None:
+def _obey(
+    engine: Engine, command: wire.Add | wire.Abort | _Compiled | Exception, compiling: set[str]
+) -> None:
+    if isinstance(command, Exception):
+        raise command
     if isinstance(command, wire.Abort):
         compiling.difference_update(command.request_ids)
         for request_id in command.request_ids:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -64,7 +65,10 @@ def launch(card: Card, kernel: Any, grid: tuple[int, ...], *arguments: Any, **op
 @contextmanager
 def rehearsing(load: bool = True) -> Iterator[Rehearsal]:
     """Inside, kernels do not run, and so leave garbage. They compile side by side, and are ready on exit."""
-    with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as compilers:
+    # A kernel is loaded onto its thread's GPU, and a new thread starts on the first.
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # which leaves it unset
+    threads = min(_MAX_COMPILERS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(gpu,)) as compilers:
         rehearsal = Rehearsal(compilers)
         token = current_rehearsal.set(rehearsal)
         try:
