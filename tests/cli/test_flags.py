@@ -3,12 +3,15 @@
 from dataclasses import fields
 
 import pytest
+from support.paths import REPO
 
 from snugllm import __version__
 from snugllm._cli import main
 from snugllm._cli.engine_flags import FLAGS
-from snugllm._cli.parsing import size
+from snugllm._cli.parsing import flag, size
+from snugllm._cli.serve import SERVER_FLAGS
 from snugllm._config import EngineOptions
+from snugllm._frontend.vllm_options import LACKING, UNNEEDED_SWITCHES, UNNEEDED_VALUES
 from snugllm._server.options import ServerOptions
 
 
@@ -64,11 +67,18 @@ def test_sizes(text, value):
         ("serve", "Name one model"),
         ("serve a/b --enable-lora", "--enable-lora is not supported"),
         ("serve --max-loras 2 a/b", "--max-loras is not supported"),
-        ("serve a/b -tp 2", "--tensor-parallel-size=2"),
+        ("serve a/b -pp 2", "--pipeline-parallel-size=2"),
         ("serve a/b --kv-cache-dtype int3", "int8_per_token_head"),
         ("serve a/b --max-model-len lots", "--max-model-len"),
         ("serve a/b --attention-config {", "JSON object"),
         ("serve a/b --port 70000", "--port"),
+        ("serve a/b --tool-call-parser mistral", "hermes"),
+        ("serve a/b --chat-template absent.jinja", "--chat-template"),
+        ("serve a/b --chat-template {%if%}", "not valid Jinja"),
+        ("serve a/b --api-key=", "--api-key is empty"),
+        ("serve a/b --ssl-keyfile key.pem", "--ssl-certfile"),
+        ("serve a/b --ssl-certfile absent.pem", "TLS files"),
+        ("chat --url localhost", "--url"),
     ],
 )
 def test_mistake_gets_one_line(line, named, capsys):
@@ -87,3 +97,73 @@ def test_help_and_version(line, shown, capsys):
         main(line.split())
 
     assert shown in capsys.readouterr().out
+
+
+def test_flags_that_tune_nothing_here_share_one_notice(served, caplog):
+    caplog.set_level("INFO", "snugllm")
+
+    options = served("a/b --no-async-scheduling --block-size 32 -O3 -cc.mode=0 --limit-mm-per-prompt.image 0")
+
+    assert options == served("a/b")
+    (notice,) = caplog.messages
+    assert all(name in notice for name in ("--async-scheduling", "--block-size", "--limit-mm-per-prompt"))
+
+
+@pytest.mark.parametrize("name", LACKING)
+def test_flag_for_a_feature_we_lack_is_refused_by_name(name, served, capsys):
+    is_switch = any(value is False for value in LACKING[name])
+
+    assert main(["serve", "a/b", flag(name), *([] if is_switch else ["7"])]) == 1
+
+    assert flag(name) in capsys.readouterr().err
+    if is_switch:
+        assert served(f"a/b --no-{name}") == served("a/b")
+
+
+def test_docs_list_every_flag():
+    docs = "".join((REPO / "docs" / page).read_text("utf-8") for page in ("cli.md", "server.md"))
+    names = (*FLAGS, *SERVER_FLAGS, *LACKING, *UNNEEDED_SWITCHES, *UNNEEDED_VALUES)
+
+    assert [name for name in names if f"`{flag(name)}`" not in docs] == []
+    assert SERVER_FLAGS.keys() == {field.name for field in fields(ServerOptions)}
+
+
+def test_command_line_outranks_the_config_file(served, tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "model: a/b\nport: 1\nmax_model_len: 32K\nenable-prefix-caching: false\nno-enforce-eager: false\n"
+        "served-model-name: [x, y]\ndefault-chat-template-kwargs:\n  enable_thinking: true\nrevision:\n"
+    )
+
+    engine, server = served(f"--config {tmp_path}/c.yaml --port 2")
+
+    assert engine == EngineOptions(
+        "a/b", max_model_len=32768, enable_prefix_caching=False, enforce_eager=True
+    )
+    assert server == ServerOptions(
+        port=2, served_model_name=["x", "y"], default_chat_template_kwargs={"enable_thinking": True}
+    )
+    assert served(f"c/d --config {tmp_path}/c.yaml")[0].model == "c/d"
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("max-loras: 2", "max-loras"),
+        ("enable-lora: true", "--enable-lora"),
+        ("[1]", "must map"),
+        ("a: [", "Cannot read"),
+    ],
+)
+def test_mistake_in_the_config_file_is_named(text, named, tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text(text)
+
+    assert main(["serve", "a/b", "--config", str(tmp_path / "c.yaml")]) == 1
+
+    (message,) = capsys.readouterr().err.splitlines()
+    assert named in message
+
+
+def test_key_can_come_from_vllms_variable(served, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hidden")
+
+    assert [served(line)[1].api_key for line in ("a/b", "a/b --api-key k")] == [["hidden"], ["k"]]

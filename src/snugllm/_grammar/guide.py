@@ -169,5 +169,5 @@ def _grammar_masks(guides: dict[int, Guide]) -> list[tuple[int, NDArray[np.uint8
 
 def describe_failure(cause: str) -> str:
     """The library's message goes on to quote the grammar, line by line."""
-    lines = [line.strip() for line in cause[:4000].splitlines() if "|" not in line[:8]]
+    lines = [line.strip() for line in cause[:4000].splitlines() if "|" not in line[:8] and line.strip(" ^")]
     return f"{FAILURE}: {' '.join(lines)[:400].rstrip('.')}."

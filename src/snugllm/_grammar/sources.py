@@ -64,7 +64,7 @@ def _check_size(text: str) -> str:
 
 def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
     if params.regex is not None:
-        return {"lark_grammar": f"start: /{regex_to_lark(_check_size(params.regex))}/"}
+        return {"lark_grammar": f"start: /{regex_to_lark(_check_size(params.regex), 'd')}/"}
     if params.choice is not None:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, params.choice))}"}
     if params.grammar is not None:

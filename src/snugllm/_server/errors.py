@@ -57,5 +57,5 @@ def _invalid_body(problem: dict[str, Any]) -> ApiError:
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
     # Pydantic also lists the member of a union that it tried, which means nothing to a client.
     path = [str(step)[:60] for step in problem["loc"][1:] if not set(str(step)) & set("[-")]
-    place = ".".join(step for step in path if step not in ("str", "int"))
+    place = ".".join(step for step in path if step not in ("str", "NamedToolChoice"))
     return ApiError(400, f"{place}: {problem['msg']}.", str(problem["loc"][1]))

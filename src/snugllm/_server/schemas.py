@@ -1,9 +1,10 @@
 """The bodies of requests. Null means the default, and unknown fields are ignored, as clients expect."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, SkipValidation, StrictInt, model_validator
+from pydantic import BaseModel, Field, SkipValidation, StrictInt, field_validator, model_validator
 
 from snugllm._server import limits
 from snugllm._server.errors import ApiError
@@ -40,7 +41,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _BIAS_LIMIT = 100.0
 
-Messages = Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+Messages = Annotated[
+    list[dict[str, Any]], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+]
 
 
 class _Body(BaseModel):
@@ -86,7 +89,14 @@ class ResponseFormat(_Body):
 
 
 class FunctionName(_Body):
-    name: str = Field(pattern=r'^[^\s{(<"\\]+$', max_length=256)
+    name: str = Field(min_length=1, max_length=256)
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if re.search(r'[\s{(<"\\]', name):  # a parser would take these for the end of the name
+            raise ApiError(400, f"The function name {name!r} may hold no space, quote or bracket.", "tools")
+        return name
 
 
 class FunctionDefinition(FunctionName):
