@@ -30,6 +30,7 @@ from snugllm._server.schemas import (
 from snugllm._version import __version__
 
 _TRIALS_AT_ONCE = 4
+_SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
 
 
 def build_app(engine: EngineClient, prompts: Prompts, model: str) -> FastAPI:
@@ -122,7 +123,11 @@ class _Api:
 
     async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
         """Continue a prompt, or a batch of them, given as text or token ids."""
-        return await self._answer(body, request, lambda name: CompletionReply(body, name, self._prompts))
+        # Without a thread in between, the first of a burst reaches the engine before the last has been read.
+        quick = len(await request.body()) < _SHORT_BODY_BYTES and len(body.prompts()) == 1
+        return await self._answer(
+            body, request, lambda name: CompletionReply(body, name, self._prompts), quick
+        )
 
     async def create_chat_completion(self, body: ChatRequest, request: Request) -> Response:
         """Write a conversation's next message."""
@@ -136,11 +141,15 @@ class _Api:
         return self._served_names[0]
 
     async def _answer(
-        self, body: GenerationRequest, request: Request, make_reply: Callable[[str], Reply]
+        self,
+        body: GenerationRequest,
+        request: Request,
+        make_reply: Callable[[str], Reply],
+        quick: bool = False,
     ) -> Response:
         arrival, name = time.monotonic(), self._served_name(body)
         self._engine.check_room(1)
-        reply = await asyncio.to_thread(make_reply, name)
+        reply = make_reply(name) if quick else await asyncio.to_thread(make_reply, name)
         if reply.grammar is not None:
             await asyncio.wrap_future(self._trials.submit(try_grammar, reply.grammar.source))
         job = self._engine.submit(reply.choices, body.stream, arrival)

@@ -83,13 +83,16 @@ def _parse(body: bytes) -> Any:
     if body.count(b",") > MAX_JSON_VALUES:
         raise ApiError(413, f"A request's body may hold {MAX_JSON_VALUES} values at most. Split the request.")
     too_deep = ApiError(400, f"The body's JSON may be nested {MAX_JSON_DEPTH} levels deep at most.")
+    # Calls into Python are slower, but they let the streams have their turns during a long list.
+    hooks: dict[str, Any] = {"parse_int": lambda text: int(text), "object_hook": lambda fields: fields}
     try:
-        # Calls into Python are slower, but they let the streams have their turns during a long list.
-        value = json.loads(body, parse_int=lambda text: int(text), object_hook=lambda fields: fields)
+        value = json.loads(body) if len(body) < _QUICK_BYTES else json.loads(body, **hooks)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {str(error)[:200].rstrip('.')}.") from None
+    if body.count(b"[") + body.count(b"{") < MAX_JSON_DEPTH:
+        return value
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         inner = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
