@@ -1,7 +1,7 @@
 """The engine's options, under vLLM's names and with its defaults."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -47,6 +47,13 @@ class EngineOptions:
     max_logprobs: int = 20  # -1 is the whole vocabulary
     device: str = "auto"
     compact_kv_rows: bool = True
+    # The values that are not switches are checked where they are read, in _media.
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    disable_chunked_mm_input: bool = False
+    allowed_media_domains: Sequence[str] | None = None
+    allowed_local_media_path: str | None = None
     tensor_parallel_size: int = 1  # ranks, over all hosts
     nnodes: int = 1
     node_rank: int = 0
@@ -69,6 +76,8 @@ class EngineOptions:
             "skip_tokenizer_init",
             "disable_log_stats",
             "compact_kv_rows",
+            "language_model_only",
+            "disable_chunked_mm_input",
         ):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}.")

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 Part = Literal["config", "tokenizer", "weights"]
 
 _SMALL_FILES = {
-    "config": ("config.json", "generation_config.json", MODELOPT_FILE),
+    "config": ("config.json", "generation_config.json", "processor_config.json", MODELOPT_FILE),
     "tokenizer": (
         "tokenizer.json",
         "tokenizer_config.json",

@@ -6,11 +6,14 @@ device and a Step carries only their changes, so its size does not grow with the
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+MediaKind = Literal["image", "audio"]
+TowerInputs = tuple[NDArray[Any], NDArray[Any]]  # patches and their places, or frames and their mask
 
 # Stands for the token that this seat sampled last, which may not have reached the host yet.
 LAST_SAMPLED = -1
@@ -35,6 +38,21 @@ class Sampling:
     min_tokens: int = 0  # until this many are generated, no stop token is sampled
     logprobs: int | None = None  # how many top alternatives to report
     prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """An image or a sound, whose features stand in for the embeddings of positions [start, end)."""
+
+    kind: MediaKind
+    start: int
+    end: int
+    digest: bytes  # of the inputs
+    inputs: TowerInputs = field(repr=False)
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,7 @@ class Step:
     scorings: tuple[PromptScoring, ...] = ()
     # A grammar's mask follows from the token before, so sampling must wait until the runner is given them.
     awaits_masks: bool = False
+    media: tuple[tuple[int, Media], ...] = ()  # each with the chunk that holds some of it, in their order
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The forms that a prompt can take."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
 
@@ -10,14 +10,18 @@ class TextPrompt(TypedDict):
 
     prompt: str
     cache_salt: NotRequired[str]  # only prompts with the same salt share cached prefixes
+    multi_modal_data: NotRequired[dict[str, Any]]  # under "image" and "audio", one or a list
+    mm_processor_kwargs: NotRequired[dict[str, Any] | None]
 
 
 class TokensPrompt(TypedDict):
-    """Token ids, which reach the model exactly as given."""
+    """Token ids, which reach the model as given, but that the placeholders of media are widened."""
 
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # only passed on to the output
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any] | None]
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt

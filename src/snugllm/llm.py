@@ -17,6 +17,8 @@ from snugllm._frontend.grammars import LocalGrammars, grammar_of
 from snugllm._frontend.intake import Intake, TextFiles
 from snugllm._frontend.options import engine_options
 from snugllm._logging import set_up_logging
+from snugllm._media import parts
+from snugllm._step import Media
 from snugllm._text.chat_template import Message
 from snugllm._text.tokenizer import Tokenizer
 from snugllm.inputs import PromptType, TokensPrompt
@@ -46,7 +48,9 @@ class LLM:
         files = TextFiles.load(settings)
         self._engine = Engine(settings)
         weakref.finalize(self, self._engine.close).atexit = False
-        self._intake = Intake(settings, files, self._engine.spec, self._engine.max_model_len)
+        files.media.load_processors()
+        limits = self._engine.limits
+        self._intake = Intake(settings, files, self._engine.spec, limits.max_model_len, media=limits.media)
         self._grammars = LocalGrammars(files)
         self._request_numbers = itertools.count()
         self._one_batch_at_a_time = threading.Lock()
@@ -86,6 +90,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation of OpenAI-style messages, or a list of conversations.
 
@@ -105,7 +110,14 @@ class LLM:
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
             )
-            prompts.append(TokensPrompt(prompt=text, prompt_token_ids=tokenizer.encode_chat(text)))
+            prompts.append(
+                TokensPrompt(
+                    prompt=text,
+                    prompt_token_ids=tokenizer.encode_chat(text),
+                    multi_modal_data=parts.as_data(parts.in_messages(conversation)),
+                    mm_processor_kwargs=mm_processor_kwargs,
+                )
+            )
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -146,9 +158,15 @@ class LLM:
                 raise RequestError("A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.")
             token_ids = self._intake.tokenizer.encode(text)
         request_id = str(next(self._request_numbers))
-        choices = self._intake.choices(
-            request_id, token_ids, params, fields.get("cache_salt"), grammar_of(params)
+        salt = fields.get("cache_salt")
+        media: tuple[Media, ...] = ()
+        attachments, settings = (
+            parts.in_data(fields.get("multi_modal_data")),
+            fields.get("mm_processor_kwargs"),
         )
+        if attachments or settings:
+            token_ids, media = self._intake.attach(token_ids, attachments, settings, salt)
+        choices = self._intake.choices(request_id, token_ids, params, salt, grammar_of(params), media=media)
         self._grammars.compile(choices)
         return _Request(request_id, text, choices)
 
@@ -168,7 +186,7 @@ def _prompt_fields(prompt: object) -> Mapping[str, Any]:
         return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     for key, value in prompt.items():
         if key not in TokensPrompt.__annotations__ and value is not None:
-            raise RequestError(f"The prompt field {key!r} is not supported. Give text or token ids only.")
+            raise RequestError(f"The prompt field {key!r} is not supported. Leave it out.")
     return prompt
 
 

@@ -165,7 +165,7 @@ def test_progress_bar_counts_sequences_and_can_be_turned_off(llm, capsys):
         ([[VOCAB_SIZE]], None, "out of vocabulary"),
         ([[1.5]], None, "list of integers"),
         ({"prompt_token_ids": []}, None, "empty"),
-        ({"prompt": "x", "multi_modal_data": {"image": 1}}, None, "multi_modal_data"),
+        ({"prompt": "x", "multi_modal_data": {"image": 1}}, None, "takes no image input"),
         ({}, None, "needs text"),
         (None, None, "prompts must be"),
         (["a", "b"], [GREEDY], "1 SamplingParams for 2 prompts"),

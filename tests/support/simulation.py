@@ -12,10 +12,20 @@ from support.fake_runner import FakeRunner
 
 class Simulation:
     def __init__(
-        self, layout, slabs, max_model_len, *, seqs=8, tokens=256, caching=True, overlap=True, runner=None
+        self,
+        layout,
+        slabs,
+        max_model_len,
+        *,
+        seqs=8,
+        tokens=256,
+        caching=True,
+        overlap=True,
+        runner=None,
+        whole=(),
     ):
         self.layout = layout
-        self.limits = Limits(max_model_len, min(seqs, tokens), tokens)
+        self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole))
         self.tables = SlabTables(layout, slabs, caching)
         self.scheduler = Scheduler(self.tables, self.limits)
         self.runner = runner or FakeRunner(layout, slabs, max_model_len)

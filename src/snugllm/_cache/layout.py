@@ -84,6 +84,10 @@ class CacheLayout:
     def slabs_per_request(self, length: int, chunk: int = 1) -> int:
         return sum(group.peak_slabs(length, chunk) for group in self.groups)
 
+    def slabs_for_chunk(self, start: int, end: int) -> int:
+        """What a request holds while it runs positions [start, end) in one step."""
+        return sum(group.slabs_for(end) - group.first_column(start) for group in self.groups)
+
     def resident_requests(self, slabs: int, length: int) -> int:
         """How many requests of `length` tokens can decode at once in a pool of `slabs`."""
         return max(slabs - 1, 0) // self.slabs_per_request(length)

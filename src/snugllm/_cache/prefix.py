@@ -12,6 +12,7 @@ from math import gcd
 
 from snugllm._cache.layout import NULL_SLAB, CacheLayout
 from snugllm._cache.slabs import SlabPool, Worth
+from snugllm._step import Media
 
 
 def link_tokens(layout: CacheLayout) -> int:
@@ -19,18 +20,28 @@ def link_tokens(layout: CacheLayout) -> int:
 
 
 class HashChain:
-    """A request's tokens and the hashes of their whole links. Different salts share no hash."""
+    """A request's tokens and the hashes of their whole links. Different salts share no hash.
 
-    def __init__(self, tokens: "array[int]", link: int, salt: str | None = None) -> None:
+    All images have the same placeholder tokens, so the link in which one starts also takes in its digest.
+    """
+
+    def __init__(
+        self, tokens: "array[int]", link: int, salt: str | None = None, media: Sequence[Media] = ()
+    ) -> None:
         self.tokens = tokens
         self._link = link
+        self._digests: dict[int, bytes] = {}  # by the link's first position
+        for item in media:
+            start = item.start - item.start % link
+            self._digests[start] = self._digests.get(start, b"") + b"%d:" % item.start + item.digest
         self._hashes: list[bytes] = []
         self._last = sha256(b"" if salt is None else b"salt" + salt.encode(errors="surrogatepass")).digest()
 
     def __getitem__(self, index: int) -> bytes:
         while len(self._hashes) <= index:
             start = len(self._hashes) * self._link
-            self._last = sha256(self._last + self.tokens[start : start + self._link].tobytes()).digest()
+            tokens = self.tokens[start : start + self._link].tobytes()
+            self._last = sha256(self._last + tokens + self._digests.get(start, b"")).digest()
             self._hashes.append(self._last)
         return self._hashes[index]
 

@@ -39,6 +39,7 @@ class SlabTables:
         self.pool = SlabPool(slabs)
         self.index = PrefixIndex(layout, self.pool)
         self.prefix_caching = prefix_caching
+        self.layout = layout
         self._groups = layout.groups
         self._sheds = any(group.window is not None for group in layout.groups)
         self._slabs_per_token = sum(1 / group.slab_tokens for group in layout.groups)

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from snugllm._cache.formats import FORMAT_CHOICES
-from snugllm._cli.parsing import flag, json_object, length, size
+from snugllm._cli.parsing import flag, json_object, json_or_pairs, length, size
 from snugllm._config import DEVICE_CHOICES, DTYPE_CHOICES, LOAD_FORMAT_CHOICES, EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._frontend.options import engine_options
@@ -59,6 +59,27 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "seed": ("for dummy weights, and for requests that bring no seed", {"type": int}),
     "disable_log_stats": ("log no throughput figures", _SWITCH),
+    "language_model_only": ("take no images or audio, and leave their towers' memory to the cache", _SWITCH),
+    "limit_mm_per_prompt": (
+        'the most of each in a prompt, like {"image": 4, "audio": 0} (default: 64); 0 leaves its tower out',
+        {"type": json_or_pairs, "metavar": "JSON"},
+    ),
+    "mm_processor_kwargs": (
+        'the most tokens for an image, like {"max_soft_tokens": 560}',
+        {"type": json_object, "metavar": "JSON"},
+    ),
+    "disable_chunked_mm_input": (
+        "run every image and sound in one step, even where it could be cut",
+        _SWITCH,
+    ),
+    "allowed_media_domains": (
+        "the hosts that images and audio may be fetched from (default: none)",
+        {"nargs": "+", "metavar": "HOST"},
+    ),
+    "allowed_local_media_path": (
+        "the folder that file:// URLs may name (default: none)",
+        {"metavar": "FOLDER"},
+    ),
     "tensor_parallel_size": ("the GPUs that the model is split among, over all hosts", _COUNT),
     "nnodes": ("the hosts that those GPUs are in", _COUNT),
     "node_rank": ("which of them this is; host 0 takes the requests", _COUNT),

@@ -14,6 +14,7 @@ from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import ConfigError
 from snugllm._grammar.guide import token_masks
+from snugllm._media.limits import MediaLimits
 from snugllm._parallel.runner import ParallelRunner, start_group
 from snugllm._runners.protocol import Runner, RunnerSetup
 from snugllm._scheduler.plan import Plan
@@ -68,8 +69,12 @@ class Engine:
         self._stats_log: StatsLog | None = None
         try:
             self.max_model_len = fit_length(options, self.layout, self.runner.num_slabs, setup.max_model_len)
-            self.limits = RequestLimits(self.spec.vocab_size, self.max_model_len, options.max_logprobs)
-            self._batch_limits = Limits(self.max_model_len, setup.max_num_seqs, setup.max_num_batched_tokens)
+            chunk = setup.max_num_batched_tokens
+            media = MediaLimits(setup.media, chunk, self.layout, self.runner.num_slabs - 1)
+            self.limits = RequestLimits(self.spec.vocab_size, self.max_model_len, options.max_logprobs, media)
+            self._batch_limits = Limits(
+                self.max_model_len, setup.max_num_seqs, chunk, setup.media.whole_kinds
+            )
             for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
                 logger.info("%s", line)
             self._scheduler = self._empty_scheduler(Totals())

@@ -1,10 +1,10 @@
-"""What goes into the engine and what comes out: token ids only, which cross a process border cheaply."""
+"""What goes into the engine and what comes out: plain data, which crosses a process border cheaply."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from snugllm._grammar.guide import Guide
-from snugllm._step import Logprobs, Sampling
+from snugllm._step import Logprobs, Media, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -19,6 +19,7 @@ class EngineRequest:
     sampling: Sampling
     cache_salt: str | None = None
     guide: Guide | None = None  # which a compiler must have prepared by the time the engine gets it
+    media: tuple[Media, ...] = ()  # in order, and each followed by at least one token of the prompt
 
 
 @dataclass(slots=True)

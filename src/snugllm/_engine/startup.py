@@ -11,6 +11,7 @@ from snugllm._cache.formats import cache_format
 from snugllm._cache.layout import CacheLayout, plan_layout
 from snugllm._config import EngineOptions, resolve_kv_cache_dtype, resolve_max_model_len
 from snugllm._errors import ConfigError
+from snugllm._media.spec import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
 from snugllm._runners.protocol import Placement, RunnerSetup
 from snugllm._spec.reader import read_spec
 from snugllm._spec.split import split_model
@@ -32,6 +33,9 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     own_spec = split_model(spec, options.tensor_parallel_size)[0].spec
     length = resolve_max_model_len(options, spec)
+    media = read_media_spec(folder, options)
+    if MISSING_LIBRARIES in media.refusals.values():
+        logger.warning("Serving text only. %s", MISSING_LIBRARIES)
     kv_cache_dtype = resolve_kv_cache_dtype(options, spec)
     if kv_cache_dtype != options.kv_cache_dtype:
         logger.info("This checkpoint asks for an fp8 cache. Set kv_cache_dtype to use another format.")
@@ -47,6 +51,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         check_gpu_count(placement)
     layout = plan_layout(own_spec, cache_format(kv_cache_dtype, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
+    tokens = _fit_whole_media(options, media, seqs, tokens)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
         budget = _cpu_budget(layout, options.fixed_model_len or min(length, _CPU_LEAST_LENGTH), tokens)
@@ -67,13 +72,18 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         gpu_memory_utilization=options.gpu_memory_utilization,
         enforce_eager=options.enforce_eager or placement.share_gpu,  # a graph cannot hold gloo's collectives
         seed=options.seed,
+        media=media,
         placement=placement,
         whole_spec=spec if placement.ranks > 1 else None,
     )
     if options.load_format == "dummy":
         return setup
     weights = _hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
-    return replace(setup, weights=weights, streamed=streamed)
+    if media.modalities:
+        from snugllm._models.towers import without_absent_towers
+
+        media = without_absent_towers(media, weights)
+    return replace(setup, weights=weights, streamed=streamed, media=media)
 
 
 def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: int) -> int:
@@ -115,6 +125,18 @@ def _placement(options: EngineOptions, device: str) -> Placement:
     if options.master_addr:
         logger.info("master_addr has no effect, since there is one host.")
     return Placement(ranks, share_gpu=share_gpu)
+
+
+def _fit_whole_media(options: EngineOptions, media: MediaSpec, seqs: int, tokens: int) -> int:
+    """A step's tokens. By default, the longest input that no chunk may cut fits beside every decode."""
+    if options.max_num_batched_tokens is None:
+        return max([tokens, *(MAX_TOKENS[kind] + seqs for kind in media.whole_kinds)])
+    if "image" in media.whole_kinds and tokens < media.soft_tokens:
+        logger.warning(
+            "An image runs in one step, so most will be refused. Raise max_num_batched_tokens to %d or more.",
+            media.soft_tokens,
+        )
+    return tokens
 
 
 def _shorten_thread_spinning() -> None:

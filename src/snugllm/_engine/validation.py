@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snugllm._engine.messages import EngineRequest
 from snugllm._errors import RequestError
+from snugllm._media.limits import MediaLimits
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class RequestLimits:
     vocab_size: int
     max_model_len: int
     max_logprobs: int  # -1 is the whole vocabulary
+    media: MediaLimits = field(default_factory=MediaLimits)
 
 
 def validate_request(request: EngineRequest, limits: RequestLimits) -> None:
@@ -27,6 +29,7 @@ def validate_request(request: EngineRequest, limits: RequestLimits) -> None:
         )
     if request.max_tokens < 1:
         raise RequestError(f"max_tokens must be at least 1, not {request.max_tokens}.")
+    limits.media.check(request.media)
     _check_ids("The prompt", request.prompt_token_ids, limits.vocab_size)
     _check_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
     _check_ids("stop_token_ids", sampling.stop_token_ids, limits.vocab_size)

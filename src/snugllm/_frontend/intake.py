@@ -17,8 +17,11 @@ from snugllm._errors import RequestError
 from snugllm._frontend.choice import Choice
 from snugllm._frontend.defaults import GenerationDefaults, read_defaults
 from snugllm._grammar.guide import Grammar, Guide, Thought, Vocabulary
+from snugllm._media.limits import MediaLimits
+from snugllm._media.parts import Attachment
+from snugllm._media.reader import MediaReader, Prompt
 from snugllm._spec.model import ModelSpec
-from snugllm._step import Sampling
+from snugllm._step import Media, Sampling
 from snugllm._text.markup import Markup, Thinking
 from snugllm._text.tokenizer import Tokenizer
 from snugllm.sampling_params import SamplingParams
@@ -32,19 +35,21 @@ class TextFiles:
 
     tokenizer: Tokenizer | None
     defaults: GenerationDefaults
+    media: MediaReader
 
     @classmethod
     def load(cls, options: EngineOptions, overrides: Mapping[str, Any] | None = None) -> "TextFiles":
         folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
         defaults = read_defaults(folder, options.generation_config, overrides)
+        media = MediaReader(folder, options)
         if defaults.params:
             logger.info("Sampling defaults from generation_config.json: %s", defaults.params)
         if options.skip_tokenizer_init:
-            return cls(None, defaults)
+            return cls(None, defaults, media)
         source = options.tokenizer or options.model
         revision = options.revision if source == options.model else None
         folder = _hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir)
-        return cls(Tokenizer(folder), defaults)
+        return cls(Tokenizer(folder), defaults, media)
 
     def vocabulary(self) -> Vocabulary | None:
         """What grammars are compiled for."""
@@ -65,6 +70,7 @@ class Intake:
         spec: ModelSpec,
         max_model_len: int,
         markup: Markup | None = None,
+        media: MediaLimits | None = None,
     ) -> None:
         self.max_model_len = max_model_len
         self.vocab_size = spec.vocab_size
@@ -73,7 +79,10 @@ class Intake:
         self._markup = markup or (None if files.tokenizer is None else Markup(files.tokenizer))
         self._vocabulary = range(spec.vocab_size)
         self._seeds = random.Random(options.seed)
-        self._limits = RequestLimits(spec.vocab_size, max_model_len, options.max_logprobs)
+        self._limits = RequestLimits(
+            spec.vocab_size, max_model_len, options.max_logprobs, media or MediaLimits()
+        )
+        self._media = files.media
 
         tokenizer_eos = self._tokenizer.eos_token_id if self._tokenizer is not None else None
         listed = (tokenizer_eos, *(files.defaults.eos_token_ids or spec.eos_token_ids))
@@ -90,6 +99,15 @@ class Intake:
     def markup(self) -> Markup:
         return self._markup or Markup(self.tokenizer)
 
+    def attach(
+        self, prompt: Iterable[Any], attachments: Sequence[Attachment], settings: object, salt: object = None
+    ) -> Prompt:
+        """Read a prompt's media, which may take seconds. `settings` are its `mm_processor_kwargs`."""
+        limits = self._limits.media
+        return self._media.attach(
+            _as_token_ids(prompt), attachments, settings, salt, limits, self.max_model_len
+        )
+
     def choices(
         self,
         request_id: str,
@@ -98,6 +116,7 @@ class Intake:
         cache_salt: object = None,
         grammar: Grammar | None = None,
         markers: tuple[str, ...] = (),
+        media: tuple[Media, ...] = (),
     ) -> list[Choice]:
         """The `params.n` sequences that answer a prompt of token ids.
 
@@ -115,7 +134,9 @@ class Intake:
         plain_eos = self._eos_ids[0] if self._eos_ids and not params.ignore_eos else None
 
         sampling = self._sampling(params, max_tokens)
-        validate_request(EngineRequest(request_id, token_ids, max_tokens, sampling), self._limits)
+        validate_request(
+            EngineRequest(request_id, token_ids, max_tokens, sampling, media=media), self._limits
+        )
         thought = None if grammar is None else self._thought(token_ids)
 
         choices = []
@@ -123,7 +144,9 @@ class Intake:
             scores = None if index else params.prompt_logprobs
             own = replace(sampling, seed=seeds.getrandbits(63), prompt_logprobs=scores)
             guide = None if grammar is None else Guide(grammar, thought)
-            request = EngineRequest(f"{request_id}-{index}", token_ids, max_tokens, own, cache_salt, guide)
+            request = EngineRequest(
+                f"{request_id}-{index}", token_ids, max_tokens, own, cache_salt, guide, media
+            )
             choices.append(Choice(request, params, tokenizer, plain_eos, markers))
         return choices
 

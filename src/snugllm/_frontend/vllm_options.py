@@ -6,7 +6,6 @@ from typing import Any
 UNNEEDED_SWITCHES = (
     "async_scheduling",
     "disable_cascade_attn",
-    "disable_chunked_mm_input",
     "disable_custom_all_reduce",
     "disable_hybrid_kv_cache_manager",
     "disable_log_requests",
@@ -15,7 +14,6 @@ UNNEEDED_SWITCHES = (
     "enable_flashinfer_autotune",
     "enable_prompt_tokens_details",
     "kv_sharing_fast_prefill",
-    "language_model_only",
     "skip_mm_profiling",
     "trust_remote_code",
     "use_tqdm_on_load",
@@ -29,7 +27,6 @@ UNNEEDED_VALUES = (
     "disable_access_log_for_endpoints",
     "distributed_executor_backend",
     "kernel_config",
-    "limit_mm_per_prompt",
     "linear_backend",
     "long_prefill_token_threshold",
     "max_cudagraph_capture_size",
@@ -50,8 +47,6 @@ UNNEEDED_VALUES = (
 
 # They ask for a feature that snugllm lacks, and are refused unless they have one of these values.
 LACKING: dict[str, tuple[Any, ...]] = {
-    "allowed_local_media_path": (),
-    "allowed_media_domains": (),
     "calculate_kv_scales": (False,),
     "config_format": ("auto", "hf"),
     "convert": ("auto", "none"),
@@ -69,7 +64,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "kv_transfer_config": (),
     "logprobs_mode": ("raw_logprobs",),
     "lora_modules": (),
-    "mm_processor_kwargs": ({},),
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": (1,),
     "runner": ("auto", "generate"),

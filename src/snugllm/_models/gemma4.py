@@ -40,6 +40,8 @@ class Gemma4:
     def forward(self, step: ForwardPass) -> Tensor:
         context = self.ropes.context(step)
         stream = self.vocabulary.embed(self.embedding, step.token_ids).mul_(self.embedding_scale)
+        for row, features in step.features:
+            stream[row : row + len(features)] = features
         per_layer = self.per_layer(step.token_ids, stream) if self.per_layer else None
         x = self.ops.norm(stream, self.layers[0].input_norm, self.eps)
 

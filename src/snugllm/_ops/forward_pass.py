@@ -23,3 +23,5 @@ class ForwardPass:
     batch: Batch
     caches: tuple[LayerCache, ...]  # by layer; a KV-shared layer gets its source's
     narrowing: Narrowing | None = None
+    # Of images and sounds: a first row, and what replaces the embeddings from there on.
+    features: tuple[tuple[int, Tensor], ...] = ()

@@ -42,7 +42,7 @@ class Forward:
         )
         batch = Batch(seats, positions, rows.decode_rows, rows.chunks, rows.seats, rows.positions)
         narrowing = None if wanted is None else self._narrow(rows, wanted)
-        return self._model.forward(ForwardPass(token_ids, batch, caches, narrowing))
+        return self._model.forward(ForwardPass(token_ids, batch, caches, narrowing, rows.features))
 
     def _narrow(self, rows: Rows, wanted: Ints) -> Narrowing:
         count, host = len(wanted), (rows.seats[wanted], rows.positions[wanted])

@@ -46,7 +46,7 @@ class Graphs:
 
     def suit(self, rows: Rows) -> bool:
         reads = sum(chunk.length * (chunk.start + chunk.length) for chunk in rows.chunks)
-        return len(rows) <= self._most and reads <= _CHUNK_READS
+        return len(rows) <= self._most and reads <= _CHUNK_READS and not rows.features
 
     def run(self, rows: Rows) -> Tensor:
         """Every row's final hidden state. The next call overwrites it."""

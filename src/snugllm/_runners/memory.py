@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from snugllm._cache.capacity import format_bytes
+from snugllm._runners.media import MediaRows
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._step import Arrival, PromptScoring, Sampling, Step
 
@@ -23,12 +24,17 @@ def free_bytes() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
-def measure_cache_bytes(setup: RunnerSetup, free_at_start: int, run: Callable[[Step], object]) -> int:
+def measure_cache_bytes(
+    setup: RunnerSetup, free_at_start: int, run: Callable[[Step], object], media: MediaRows | None
+) -> int:
     """Call this with everything but the cache in place. `gpu_memory_utilization` limits this engine alone."""
     torch.cuda.reset_peak_memory_stats()
     for step in heaviest_steps(setup):
         run(step)
+    if media:
+        media.encode_largest()  # a tower is done before its step's pass begins, so their peaks do not add
     transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + _MARGIN
+    transient += media.most_bytes if media else 0
     if setup.backend == "TORCH_SDPA":
         widest = max(2 * layer.kv_heads * layer.head_dim for layer in setup.spec.layers)
         transient += setup.max_model_len * widest * _GATHERED_BYTES

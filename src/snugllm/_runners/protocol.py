@@ -1,11 +1,12 @@
 """What the engine asks of a runner, in terms of no tensor framework."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
 from snugllm._cache.layout import CacheLayout
+from snugllm._media.spec import MediaSpec
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.split import Share
 from snugllm._step import Step, StepResult, TokenMasks
@@ -49,6 +50,7 @@ class RunnerSetup:
     streamed: bool = False  # the Run:ai Model Streamer reads the weights
     placement: Placement = Placement()
     whole_spec: ModelSpec | None = None  # where there are several ranks
+    media: MediaSpec = field(default_factory=MediaSpec)
 
     def of_rank(self, rank: int) -> "RunnerSetup":
         """Ranks have the same heads, and so the same layout. Their inner widths may differ."""

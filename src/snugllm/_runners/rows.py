@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from snugllm._ops.interface import Chunk
 from snugllm._step import Ints, Step
@@ -18,6 +19,7 @@ class Rows:
     seats: Ints
     positions: Ints
     chunks: tuple[Chunk, ...] = ()
+    features: tuple[tuple[int, Tensor], ...] = ()  # as in ForwardPass
 
     def __len__(self) -> int:
         return len(self.seats)

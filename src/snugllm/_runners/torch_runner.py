@@ -15,6 +15,7 @@ from snugllm._ops.transfer import download, fence, upload
 from snugllm._runners.device import spare_host_bytes
 from snugllm._runners.forward import Forward
 from snugllm._runners.graphs import Graphs
+from snugllm._runners.media import MediaRows
 from snugllm._runners.memory import free_bytes, measure_cache_bytes
 from snugllm._runners.pool import Pool
 from snugllm._runners.protocol import RunnerSetup
@@ -39,6 +40,7 @@ class TorchRunner:
         free_at_start = free_bytes() if budget is None else 0
         self._ops = self._choose_ops()
         whole_spec = setup.whole_spec or setup.spec
+        self.media = MediaRows(setup, self._device, dtype) if setup.media.modalities else None
         self.model = load_model(
             whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
         )
@@ -66,7 +68,7 @@ class TorchRunner:
             self.sampler.admit(arrival)
         self.pool.prepare(step)
 
-        rows = Rows.of(step)
+        rows = self.media.rows_of(step) if step.media and self.media else Rows.of(step)
         ends = step.counts.cumsum(dtype=np.int32)
         sampling_rows = ends[step.samples] - 1
         narrowed = bool(rows.chunks) and not step.scorings
@@ -104,7 +106,7 @@ class TorchRunner:
 
     def close(self) -> None:
         if hasattr(self, "pool"):
-            self.graphs = self._unsampled = None
+            self.graphs = self.media = self._unsampled = None
             del self._ops, self.model, self.forward, self.sampler, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
@@ -130,7 +132,7 @@ class TorchRunner:
 
     def _measure_cache_bytes(self, free_at_start: int) -> int:
         self._open_pool(_TRIAL_SLABS)
-        budget = measure_cache_bytes(self._setup, free_at_start, lambda step: self.submit(step)())
+        budget = measure_cache_bytes(self._setup, free_at_start, lambda step: self.submit(step)(), self.media)
         self.graphs = None
         del self.pool
         torch.cuda.empty_cache()

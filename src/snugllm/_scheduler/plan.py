@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugllm._scheduler.request import Request
-from snugllm._step import Arrival, Ints, PromptScoring, Step
+from snugllm._step import Arrival, Ints, Media, PromptScoring, Step
 
 _GUIDE = attrgetter("guide")
 
@@ -47,11 +47,13 @@ class Draft:
         sampled = self.decoding
         counts, samples = [1] * len(sampled), [True] * len(sampled)
         scorings, scored = [], []
+        media: list[tuple[int, Media]] = []
         for request, seat, start, end in sorted(self.prefills, key=lambda chunk: chunk.end - chunk.start):
             if request.needs_scores(start, end):
                 targets = np.array(request.tokens[start + 1 : min(end + 1, request.prompt_length)], np.int32)
                 scorings.append(PromptScoring(len(counts), targets, request.sampling.prompt_logprobs or 0))
                 scored.append((request, start))
+            media += ((len(counts), item) for item in request.media if item.start < end and start < item.end)
             self.seats.append(seat)
             self.starts.append(start)
             self.token_ids += request.tokens[start:end]
@@ -69,6 +71,7 @@ class Draft:
             slab_copies=slab_copies,
             arrivals=tuple(self.arrivals),
             scorings=tuple(scorings),
+            media=tuple(media),
             awaits_masks=any(map(_GUIDE, sampled)),
         )
         return Plan(step, sampled, scored)

@@ -18,7 +18,8 @@ class Request:
         self.sampling = message.sampling
         self.guide = message.guide
         self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back
-        self.chain = HashChain(self.tokens, link, message.cache_salt)
+        self.media = message.media
+        self.chain = HashChain(self.tokens, link, message.cache_salt, self.media)
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + message.max_tokens, max_model_len)
         self.computed = 0  # positions whose rows are in the cache once the scheduled steps have run

@@ -15,7 +15,7 @@ from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._errors import RequestError
 from snugllm._scheduler.plan import Draft, Plan, Prefill
 from snugllm._scheduler.request import Request
-from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Arrival, StepResult
+from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Arrival, Media, MediaKind, StepResult
 
 # A request is admitted only if it and all running ones can then decode this many more tokens.
 # Otherwise it would be the next to be preempted, and its prefill would be wasted.
@@ -29,6 +29,7 @@ class Limits:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    whole_media: frozenset[MediaKind] = frozenset()  # no chunk may end inside one of these
 
 
 @dataclass
@@ -150,6 +151,9 @@ class Scheduler:
         """Run as much of a request as the budget and the free slabs allow. Returns whether that is all."""
         table, start, length = self.running[request], request.computed, len(request.tokens)
         end = self.tables.furthest_end(table, start, min(start + budget, length))
+        for item in self._whole_media(request, start):
+            if item.start < end < item.end:
+                end = item.start if start < item.start else self._end_for(draft, table, start, item)
         if end == start:
             return False
         self.tables.grow(table, end)
@@ -161,6 +165,15 @@ class Scheduler:
         if length + 1 == request.max_length:
             draft.leaving.append(request)
         return True
+
+    def _whole_media(self, request: Request, start: int) -> list[Media]:
+        return [item for item in request.media if item.end > start and item.kind in self._limits.whole_media]
+
+    def _end_for(self, draft: Draft, table: SlabTable, start: int, item: Media) -> int:
+        """A chunk that begins with an input takes all of it or nothing. Only the hard limits stop it."""
+        tokens = len(draft.decoding) + sum(chunk.end - chunk.start for chunk in draft.prefills)
+        reach = min(start + self._limits.max_num_batched_tokens - tokens, item.end)
+        return item.end if self.tables.furthest_end(table, start, reach) == item.end else start
 
     def _admit(self, draft: Draft, budget: int) -> None:
         """Start waiting requests in order, until one does not fit or does not finish its prefill."""
@@ -202,6 +215,9 @@ class Scheduler:
         if self._reads_cache(request):
             hit = self.tables.index.find(request.chain, len(request.tokens) - 1)
         request.slabs_wanted = self.tables.slabs_to_start(hit, _horizon(request))
+        for item in self._whole_media(request, hit.length):
+            at_once = self.tables.layout.slabs_for_chunk(item.start, item.end)
+            request.slabs_wanted = max(request.slabs_wanted, at_once)
         return hit if request.slabs_wanted <= room else None
 
     def _seat(self, draft: Draft, request: Request, hit: Hit) -> SlabTable:

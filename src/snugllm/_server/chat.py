@@ -26,10 +26,10 @@ class ChatReply(Reply):
         tools = plan_tool_use(request, params.structured_outputs, prompts)
         params.logit_bias = (params.logit_bias or {}) | tools.bans
         hides_tools = request.tool_choice == "none" and prompts.options.exclude_tools_when_tool_choice_none
-        prompt = prompts.encode_chat(request, with_tools=not hides_tools)
+        prompt, media = prompts.read_chat(request, with_tools=not hides_tools, salt=request.cache_salt)
         thoughts = intake.markup.thoughts
         markers = tuple(markers_of(thoughts, tools.syntax))
-        super().__init__(request, params, [prompt], model_name, intake, tools.grammar, markers)
+        super().__init__(request, params, [prompt], model_name, intake, tools.grammar, markers, media)
 
         in_thought = intake.markup.thinking(prompt) is Thinking.BEGUN
         self._parsers = [

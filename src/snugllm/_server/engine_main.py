@@ -44,11 +44,9 @@ def main(connection: socket.socket) -> int:
     threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
     try:
         engine = Engine(options, partial(start_runner, on_failure=commands.put))
-        connection.sendall(
-            wire.pack(
-                wire.Ready(engine.spec, engine.max_model_len, _cache_config(engine, options), engine.stats())
-            )
-        )
+        config = _cache_config(engine, options)
+        ready = wire.Ready(engine.spec, engine.max_model_len, config, engine.stats(), engine.limits.media)
+        connection.sendall(wire.pack(ready))
         _run(engine, commands, connection)
     except (ConfigError, RankError) as error:
         cause = str(error)

@@ -2,6 +2,8 @@
 
 from snugllm._errors import RequestError
 from snugllm._frontend.intake import Intake
+from snugllm._media.parts import in_messages
+from snugllm._media.reader import Prompt
 from snugllm._server.options import ServerOptions
 from snugllm._server.schemas import Conversation
 
@@ -20,7 +22,12 @@ class Prompts:
         self._refuse_if_huge(text, most)
         return self.intake.tokenizer.encode(text, add_special_tokens)
 
-    def encode_chat(self, chat: Conversation, with_tools: bool = True, most: int | None = None) -> list[int]:
+    def encode_chat(self, chat: Conversation, most: int | None = None) -> list[int]:
+        return self.read_chat(chat, most=most).token_ids
+
+    def read_chat(
+        self, chat: Conversation, with_tools: bool = True, most: int | None = None, salt: str | None = None
+    ) -> Prompt:
         variables = dict(self.options.default_chat_template_kwargs)
         if effort := chat.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -34,7 +41,10 @@ class Prompts:
             variables=variables,
         )
         self._refuse_if_huge(text, most)
-        return self.intake.tokenizer.encode_chat(text)
+        token_ids = self.intake.tokenizer.encode_chat(text)
+        if attachments := in_messages(chat.messages):
+            return self.intake.attach(token_ids, attachments, None, salt)
+        return Prompt(token_ids)
 
     def _refuse_if_huge(self, text: str, most: int | None) -> None:
         """Tokenising megabytes takes many seconds and gigabytes, so count in slices and stop early."""

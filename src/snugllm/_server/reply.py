@@ -14,6 +14,7 @@ from snugllm._grammar.guide import Grammar
 from snugllm._server import limits
 from snugllm._server.errors import ApiError
 from snugllm._server.schemas import GenerationRequest
+from snugllm._step import Media
 from snugllm.sampling_params import SamplingParams
 
 Json = dict[str, Any]
@@ -44,6 +45,7 @@ class Reply(ABC):
         intake: Intake,
         grammar: Grammar | None,
         markers: tuple[str, ...] = (),
+        media: tuple[Media, ...] = (),
     ) -> None:
         if (asked := request.max_tokens or 0) > intake.max_model_len:
             raise ApiError(
@@ -61,7 +63,7 @@ class Reply(ABC):
             self._prompt_tokens += len(prompt)
             check_sequences((number + 1) * params.n)
             name = f"{reply_id}-{number}"
-            self.choices += intake.choices(name, prompt, params, request.cache_salt, grammar, markers)
+            self.choices += intake.choices(name, prompt, params, request.cache_salt, grammar, markers, media)
             _check_volume(self._prompt_tokens, params)
 
         self._head = {"id": reply_id, "created": int(time.time()), "model": model_name}

@@ -30,10 +30,11 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
             from snugllm._server.prompts import Prompts
 
             files = TextFiles.load(options, server.override_generation_config)
+            files.media.load_processors()
             ready = process.wait_until_ready(files.vocabulary())
             parsers = server.reasoning_parser, server.tool_call_parser
             markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
-            intake = Intake(options, files, ready.spec, ready.max_model_len, markup)
+            intake = Intake(options, files, ready.spec, ready.max_model_len, markup, ready.media)
             _listen(listener)
             return asyncio.run(run_http(listener, process, ready, Prompts(intake, server), options.model))
     except KeyboardInterrupt:

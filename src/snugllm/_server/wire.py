@@ -9,16 +9,17 @@ import pickle
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._media.limits import MediaLimits
 from snugllm._spec.model import ModelSpec
 
 _LENGTH = struct.Struct("!Q")
-_AS_TUPLE = attrgetter(*(field.name for field in fields(EngineOutput)))
+_AS_TUPLE = attrgetter(*(column.name for column in fields(EngineOutput)))
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Ready:
     max_model_len: int
     cache_config: dict[str, str]  # the labels of vllm:cache_config_info
     stats: EngineStats
+    media: MediaLimits = field(default_factory=MediaLimits)
 
 
 class Progress:

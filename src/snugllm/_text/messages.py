@@ -6,10 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugllm._errors import RequestError
+from snugllm._step import MediaKind
+
+MEDIA_PARTS: dict[str, MediaKind] = {
+    "image_url": "image",
+    "image_pil": "image",
+    "image": "image",
+    "input_audio": "audio",
+    "audio_url": "audio",
+    "audio": "audio",
+}
 
 
 def plain_messages(messages: object, knows_developer: bool = True) -> list[dict[str, Any]]:
-    """Checked copies, in which content is a string and a tool call's arguments are a mapping."""
+    """Checked copies, in which text content is a string and a tool call's arguments are a mapping."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list with at least one message.")
     plain = [_plain_message(message) for message in messages]
@@ -23,7 +33,7 @@ def _plain_message(message: object) -> dict[str, Any]:
         raise RequestError(f"Each message needs a role and content, unlike {reprlib.repr(message)}.")
     # Templates test whether a key is there, so a null must look like an absent key.
     plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = _text(message.get("content"))
+    plain["content"] = _content(message.get("content"))
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError("A message's tool_calls must be a list.")
@@ -31,27 +41,32 @@ def _plain_message(message: object) -> dict[str, Any]:
     return plain
 
 
-def _text(content: object) -> str:
+def _content(content: object) -> str | list[dict[str, str]]:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(
             f"A message's content must be text or a list of parts, not {reprlib.repr(content)}."
         )
-    return "\n".join(_part_text(part) for part in content)
+    parts = [_plain_part(part) for part in content]
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts  # the template writes a placeholder for each image and sound
 
 
-def _part_text(part: object) -> str:
+def _plain_part(part: object) -> dict[str, str]:
     if isinstance(part, str):
-        return part
+        return {"type": "text", "text": part}
     kind = part.get("type") if isinstance(part, Mapping) else None
+    if isinstance(kind, str) and kind in MEDIA_PARTS:
+        return {"type": MEDIA_PARTS[kind]}
     if not isinstance(part, Mapping) or kind != "text":
         raise RequestError(
-            f"Content parts of type {reprlib.repr(kind)} are not supported. Send text parts only."
+            f"Content parts of type {reprlib.repr(kind)} are not supported. Send text, images or audio."
         )
     if not isinstance(text := part.get("text"), str):
         raise RequestError("A text part needs a string under 'text'.")
-    return text
+    return {"type": "text", "text": text}
 
 
 def _plain_call(call: object) -> dict[str, Any]:

@@ -1,0 +1,175 @@
+"""Turns pixels and sound into features that stand in for embeddings. The modules are transformers' own."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from snugllm._errors import ConfigError
+from snugllm._media.spec import MediaSpec
+from snugllm._ops.transfer import upload
+from snugllm._step import MediaKind, TowerInputs
+from snugllm._weights.files import Entry, MappedFiles, StreamedFiles, read_headers
+from snugllm._weights.storage import FLOATS
+
+logger = logging.getLogger(__name__)
+
+_MODULES = {
+    "image": ("vision_tower", "vision_embedder", "embed_vision"),
+    "audio": ("audio_tower", "embed_audio"),
+}
+# The unified model's published names, and those of its modules.
+_UNIFIED_RENAMES = {
+    r"^vision_embedder\.": "embed_vision.",
+    r"^embed_vision\.(?=embedding_projection)": "embed_vision.multimodal_embedder.",
+}
+# cuDNN is left out, since it builds a plan for every new length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_DUMMY_STD = 0.02
+
+
+class Towers:
+    def __init__(
+        self,
+        spec: MediaSpec,
+        hidden_size: int,
+        weights: Path | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        streamed: bool = False,
+    ) -> None:
+        self._spec, self._device, self._dtype = spec, device, dtype
+        self._modules = build_modules(spec, hidden_size)
+        shapes = {name: tuple(tensor.shape) for name, tensor in self._modules.state_dict().items()}
+        if weights is None:
+            generator = torch.Generator(device).manual_seed(seed)
+            state = {name: _dummy(name, shape, generator).to(dtype) for name, shape in shapes.items()}
+        else:
+            entries = read_headers(weights)
+            stored = stored_names(spec, shapes, entries)
+            files = (StreamedFiles if streamed else MappedFiles)({n: entries[n] for n in stored.values()})
+            state = {
+                name: files.read(stored[name]).reshape(shape).to(device, dtype, copy=True)
+                for name, shape in shapes.items()
+            }
+        # Assigning leaves the rope's frequencies, which no checkpoint holds, in float32.
+        self._modules.load_state_dict(state, assign=True)
+        self._modules.to(device)
+
+    def __call__(self, kind: MediaKind, inputs: TowerInputs) -> Tensor:
+        """[tokens, hidden]"""
+        batch = [upload(np.require(array, requirements=("C", "W")), self._device)[None] for array in inputs]
+        with sdpa_kernel(_ATTENTION):
+            features: Tensor = self._see(*batch) if kind == "image" else self._hear(*batch)
+        return features
+
+    def blank(self, kind: MediaKind, tokens: int) -> TowerInputs:
+        """An input that gives this many features."""
+        if kind == "audio":
+            if self._spec.unified:
+                shape = tokens, self._spec.extractor.get("audio_samples_per_token", 640)
+            else:
+                shape = 4 * tokens, self._spec.extractor.get("feature_size", 128)
+            return np.zeros(shape, np.float32), np.ones(shape[0], np.bool_)
+        patch, side = self._spec.patch_geometry()
+        places = np.indices((side, side * tokens))[::-1].reshape(2, -1).T
+        return np.zeros((len(places), 3 * patch**2), np.uint8), places
+
+    def _see(self, pixels: Tensor, places: Tensor) -> Any:
+        pixels = pixels.float() / 255
+        if self._spec.unified:
+            return self._modules["embed_vision"](pixels, places, return_dict=True).pooler_output[0]
+        return self._modules["embed_vision"](self._modules["vision_tower"](pixels, places).last_hidden_state)
+
+    def _hear(self, frames: Tensor, mask: Tensor) -> Any:
+        frames = frames.to(self._dtype)
+        if self._spec.unified:
+            return self._modules["embed_audio"](frames[0])
+        heard = self._modules["audio_tower"](frames, mask)
+        return self._modules["embed_audio"](heard.last_hidden_state[heard.attention_mask])
+
+
+def build_modules(spec: MediaSpec, hidden_size: int) -> nn.ModuleDict:
+    """Their weights are never written, so they take no memory."""
+    from transformers.initialization import no_init_weights
+    from transformers.models.gemma4 import modeling_gemma4 as towers
+    from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
+
+    text: Any = SimpleNamespace(hidden_size=hidden_size)
+    modules = nn.ModuleDict()
+    with no_init_weights():
+        for kind, modality in spec.modalities.items():
+            config: Any
+            # The audio tower reads its mask as booleans, which only this implementation makes.
+            fields = {**modality.config, "attn_implementation": "sdpa"}
+            if kind == "image" and spec.unified:
+                config = unified.Gemma4UnifiedVisionConfig(**fields)
+                modules["embed_vision"] = unified.Gemma4UnifiedVisionEmbedder(config, text)
+            elif kind == "image":
+                config = towers.Gemma4VisionConfig(**fields)
+                modules["vision_tower"] = towers.Gemma4VisionModel(config)
+                modules["embed_vision"] = towers.Gemma4MultimodalEmbedder(config, text)
+            elif spec.unified:
+                config = unified.Gemma4UnifiedAudioConfig(**fields)
+                modules["embed_audio"] = unified.Gemma4UnifiedMultimodalEmbedder(config, text)
+            else:
+                config = towers.Gemma4AudioConfig(**fields)
+                modules["audio_tower"] = towers.Gemma4AudioModel(config)
+                modules["embed_audio"] = towers.Gemma4MultimodalEmbedder(config, text)
+    return modules.eval().requires_grad_(False)
+
+
+def without_absent_towers(spec: MediaSpec, weights: Path) -> MediaSpec:
+    """Some exports keep a tower in their config, and drop or quantize its weights. They still serve text."""
+    entries = read_headers(weights)
+    for kind in spec.modalities:
+        own = _entries_of(kind, entries).values()
+        if not own or any(entry.dtype not in FLOATS for entry in own):
+            fault = "quantizes" if own else "lacks"
+            spec = spec.without(kind, f"The checkpoint {fault} those weights. Use one that has them plain.")
+            logger.warning("Serving without %s input. %s", kind, spec.refusals[kind])
+    return spec
+
+
+def stored_names(
+    spec: MediaSpec, shapes: Mapping[str, tuple[int, ...]], entries: Mapping[str, Entry]
+) -> dict[str, str]:
+    """The checkpoint's name for each of the modules' tensors."""
+    stored = {}
+    for kind in spec.modalities:
+        for theirs in _entries_of(kind, entries):
+            name = theirs.removeprefix("model.")
+            for pattern, replacement in _UNIFIED_RENAMES.items() if spec.unified else ():
+                name = re.sub(pattern, replacement, name)
+            stored[name] = theirs
+    faults = [f"lacks model.{name}" for name in shapes if name not in stored]
+    for name, theirs in stored.items():
+        if name not in shapes:
+            faults.append(f"has the unexpected tensor {theirs!r}")
+        elif (entries[theirs].shape or (1,)) != (shapes[name] or (1,)):
+            faults.append(f"has {theirs} as {list(entries[theirs].shape)} in place of {list(shapes[name])}")
+    if faults:
+        raise ConfigError(
+            f"The checkpoint {faults[0]}. Use the original weights, or set language_model_only."
+        )
+    return stored
+
+
+def _entries_of(kind: MediaKind, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    prefixes = tuple(f"model.{module}." for module in _MODULES[kind])
+    return {name: entry for name, entry in entries.items() if name.startswith(prefixes)}
+
+
+def _dummy(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    tensor = torch.empty(shape, device=generator.device)
+    if len(shape) > 1:
+        return tensor.normal_(std=_DUMMY_STD, generator=generator)
+    return tensor.fill_({"min": -torch.inf, "max": torch.inf, "bias": 0}.get(re.split("[._]", name)[-1], 1))
