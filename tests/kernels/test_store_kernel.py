@@ -35,7 +35,7 @@ def test_the_kernel_writes_what_the_reference_writes_and_nothing_else(ops, layer
 
 @pytest.mark.parametrize("fmt", ["float16", "fp8_e4m3", "fp8_e5m2"])
 def test_values_beyond_a_format_saturate(ops, fmt):
-    rig = Rig(LAYERS["96"], fmt, 1, 16, norms=False)
+    rig = Rig(LAYERS["96"], fmt, 1, 16, norms=False, bases=False)
     batch = rig.batch([(0, 0, 1)])
     _, (k, v) = rig.projections(batch)
     ops.store(rig.layer, batch, rig.rope(ops, batch), k.fill_(1e6), v.fill_(-1e6))

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support.kernel_rig import in_random_bases, relative_error
 
 from snugllm._cache.formats import FORMATS
 from snugllm._cache.layout import NULL_SLAB, plan_layout
@@ -37,7 +38,7 @@ class Rig:
         self.pool = torch.full((SEATS * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8)
         self.table = (torch.randperm(SEATS * columns) + 1).int().view(SEATS, columns)
         norms = torch.rand(2, spec.head_dim, dtype=torch.float64) + 0.5
-        cache = LayerCache.of(self.pool, self.layout, 1, self.table)
+        cache = in_random_bases(LayerCache.of(self.pool, self.layout, 1, self.table))
         self.spec, self.ops = spec, ReferenceOps()
         self.layer = AttentionLayer(spec, cache, EPS, *norms, value_norm=True)
         self.q, self.k, self.v = (
@@ -112,6 +113,23 @@ def test_the_cache_holds_normed_and_turned_rows(kind, compact):
     keys, values = read_rows(rig.layer, 2, 0, LENGTH, torch.float64)
     torch.testing.assert_close(keys, rig.finished(rig.k, rig.layer.key_norm)[2], atol=5e-5, rtol=0)
     torch.testing.assert_close(values, rig.finished(rig.v, 1.0, turned=False)[2], atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_basis_is_undone_on_the_way_out(kind):
+    rig = Rig(LAYERS[kind], "int8_per_token_head")
+    rig.attend([(2, 0, LENGTH)])
+    keys, values = read_rows(rig.layer, 2, 0, LENGTH, torch.float64)
+    assert relative_error(keys, rig.finished(rig.k, rig.layer.key_norm)[2]) < 0.01
+    assert relative_error(values, rig.finished(rig.v, 1.0, turned=False)[2]) < 0.01
+
+
+def test_spreads_bring_values_within_the_range_of_unscaled_fp8():
+    rig = Rig(LAYERS["plain"], "fp8_e4m3")
+    rig.v *= 1e4
+    rig.layer = replace(rig.layer, cache=rig.layer.cache.with_spreads(0.01, 200.0), value_norm=False)
+    rig.attend([(1, 0, 20)])
+    assert relative_error(read_rows(rig.layer, 1, 0, 20, torch.float64)[1].flatten(1), rig.v[1, :20]) < 0.03
 
 
 def test_columns_behind_the_window_are_never_read():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from snugllm._cache.formats import FORMATS, MIN_SCALE, rotation_sign
+from snugllm._ops.reference.basis import rotate
 from snugllm._ops.reference.codec import decode, encode
 
 INT8, INT4 = FORMATS["int8_per_token_head"], FORMATS["int4_per_token_head"]
@@ -43,7 +44,7 @@ def test_round_trip_stays_within_the_formats_error(name, width):
 
 @pytest.mark.parametrize("offset", [0.0, 300.0, -300.0])
 @pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
-def test_integer_codes_are_never_clipped(offset, size):
+def test_int8_codes_are_never_clipped(offset, size):
     rows = (random_rows(64) + offset) * size
     step, low = step_and_low(encode(rows, INT8)[1])
     least, most = rows.double().aminmax(dim=-1)
@@ -62,9 +63,29 @@ def test_int4_rotates_and_puts_the_even_dim_in_the_low_nibble():
     hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
     signs = torch.tensor([rotation_sign(dim) for dim in range(48)])
     rotated = torch.arange(48.0) % 16
-    codes, scales = encode((rotated @ torch.block_diag(*[hadamard] * 3) / 4 * signs)[None], INT4)
+    codes, scales = encode(
+        rotate((rotated @ torch.block_diag(*[hadamard] * 3) / 4 * signs)[None], INT4), INT4
+    )
     assert codes[0].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 3
-    assert [part.item() for part in step_and_low(scales)] == [1.0, 0.0]
+    assert [part.item() for part in step_and_low(scales)] == pytest.approx([1.0, 0.0], abs=0.005)
+
+
+@pytest.mark.parametrize("width", [64, 256, 512])
+def test_int4_beats_a_grid_from_minimum_to_maximum_and_does_not_shrink_rows(width):
+    rows = random_rows(width, count=256)
+    least, most = rows.aminmax(dim=-1, keepdim=True)
+    step = (most - least) / 15
+    plain_error = ((rows - least) / step).round() * step + least - rows
+    error = round_trip(rows, INT4) - rows
+    assert error.square().sum() < 0.96 * plain_error.square().sum()
+    assert abs((error * rows).sum() / rows.square().sum()) < 1e-3
+
+
+@pytest.mark.parametrize("value", [1e-30, 0.3, -7.0, 1e20])
+@pytest.mark.parametrize("noise", [0.0, 1e-7, 1e-4])
+def test_int4_keeps_a_row_that_is_all_but_constant(value, noise):
+    rows = value * (1 + noise * random_rows(96))
+    assert ((round_trip(rows, INT4) - rows).abs() <= abs(value) / 200).all()
 
 
 @pytest.mark.parametrize("name", FORMATS)

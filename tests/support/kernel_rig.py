@@ -27,10 +27,21 @@ def layer_spec(head_dim, q_heads=4, kv_heads=2, window=None, k_eq_v=False, pairs
     return LayerSpec(q_heads, kv_heads, head_dim, rope, head_dim**-0.5, 8, window, k_eq_v)
 
 
+def in_random_bases(cache):
+    """Every head gets a spread and a mirror of its own, if the format takes 8 bits or fewer."""
+    if cache.group.format.bits > 8:
+        return cache
+    cache = cache.with_spreads(1.0, 1.0)
+    for basis in cache.key_basis, cache.value_basis:
+        basis[:, 0].uniform_(-0.7, 0.7).exp_()
+        basis[:, 1] = torch.nn.functional.normalize(torch.randn_like(basis[:, 1]), dim=-1) * 2**0.5
+    return cache
+
+
 class Rig:
     """The second layer of two. The pool starts as NaN, so any read of an unwritten row shows."""
 
-    def __init__(self, spec, fmt, seats, length, dtype=torch.bfloat16, norms=True, compact=True):
+    def __init__(self, spec, fmt, seats, length, dtype=torch.bfloat16, norms=True, compact=True, bases=True):
         torch.manual_seed(0)
         model = ModelSpec("gemma4", (spec,) * 2, 8, 8, length, 1e-6, "silu", True, "bfloat16")
         self.layout = plan_layout(model, FORMATS[fmt], compact)
@@ -40,9 +51,8 @@ class Rig:
         )
         table = (torch.randperm(seats * columns, device=DEVICE) + 1).int().view(seats, columns)
         weights = (torch.rand(2, spec.head_dim, device=DEVICE) + 0.5).to(dtype) if norms else (None, None)
-        self.layer = AttentionLayer(
-            spec, LayerCache.of(self.pool, self.layout, 1, table), 1e-6, *weights, norms
-        )
+        cache = LayerCache.of(self.pool, self.layout, 1, table)
+        self.layer = AttentionLayer(spec, in_random_bases(cache) if bases else cache, 1e-6, *weights, norms)
         self.spec, self.dtype = spec, dtype
 
     def batch(self, spans):

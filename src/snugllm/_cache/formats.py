@@ -19,9 +19,12 @@ class CacheFormat:
 
     - Float codes with no scale are the values themselves, saturated at the type's largest finite one.
     - Scaled e4m3 codes are `value / scale`, with a float32 `scale = max|value| / 448`.
-    - Integer codes are `round((value - low) / step)`. The four bytes hold `step` and then `low`, both
-      bfloat16: `low` is the row's minimum rounded down, and `step` is `(max - low) / (2^bits - 1)`
-      rounded up, so no code is clipped. In a byte of 4-bit codes the even dim is the low nibble.
+    - Integer codes stand for `code * step + low`. The four bytes hold `step` and then `low`, both bfloat16.
+      - With 8 bits, `low` is the row's minimum rounded down and `step` is `(max - low) / 255` rounded up,
+        so no code is clipped.
+      - With 4 bits, the codes come from a grid over the middle `INT4_COVER` of the row's range. Then `step`
+        and `low` are fitted to them, so that the error has no mean and no part along the row itself.
+        The even dim is a byte's low nibble.
 
     Scales and steps are at least `MIN_SCALE`, so that a row of zeros divides safely.
     """
@@ -36,6 +39,11 @@ class CacheFormat:
         return _BITS[self.code]
 
     @property
+    def calibrated(self) -> bool:
+        """Whether each head gets a basis of its own. A float's error is relative, and no basis lowers it."""
+        return self.code in ("uint8", "uint4")
+
+    @property
     def scale_bytes(self) -> int:
         return SCALE_BYTES if self.scaled else 0
 
@@ -44,6 +52,7 @@ class CacheFormat:
 
 
 MIN_SCALE = 2.0**-60
+INT4_COVER = 0.94  # a finer grid for all values is worth clipping the two extremes by half a step
 
 FORMATS = {
     fmt.name: fmt

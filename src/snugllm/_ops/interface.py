@@ -1,6 +1,6 @@
 """The operations that models are written in. They are cut where the GPU kernels fuse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,7 +17,16 @@ _CODE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16":
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's views into the pool. Codes of 8 bits and fewer appear as bytes."""
+    """One layer's views into the pool. Codes of 8 bits and fewer appear as bytes.
+
+    Rows are stored in a *basis* that suits their format. It is linear, so attention can work on the stored
+    rows, once the queries are moved into it too:
+
+        y = rotate(row / spread)             # if the format is `rotated`
+        stored = y - (y . mirror) * mirror   # a reflection: the mirror's length is sqrt(2), or else 0
+
+    A basis must not change while the cache holds rows.
+    """
 
     group: GroupLayout
     table: Tensor  # int32 [seats, columns]: the slab that holds each run of `slab_tokens` positions
@@ -25,6 +34,8 @@ class LayerCache:
     values: Tensor
     key_scales: Tensor | None  # int32 [slabs, kv heads, slab tokens]; CacheFormat says what the bits mean
     value_scales: Tensor | None
+    key_basis: Tensor | None = None  # float32 [kv heads, 2, row's dims]: the spread, then the mirror
+    value_basis: Tensor | None = None
 
     @staticmethod
     def of(pool: Tensor, layout: CacheLayout, layer: int, table: Tensor) -> "LayerCache":
@@ -45,7 +56,22 @@ class LayerCache:
         if not fmt.scaled:
             return LayerCache(group, table, keys, values, None, None)
         scales = sides(pool[:, codes_end : tokens * group.bytes_per_token], fmt.scale_bytes, torch.int32)
-        return LayerCache(group, table, keys, values, scales[0][..., 0], scales[1][..., 0])
+        cache = LayerCache(group, table, keys, values, scales[0][..., 0], scales[1][..., 0])
+        return cache.with_spreads(1.0, 1.0) if fmt.calibrated else cache
+
+    def with_spreads(self, key_spread: Tensor | float, value_spread: Tensor | float) -> "LayerCache":
+        """The same rows in new bases, with no mirror. A spread broadcasts to [kv heads, row's dims]."""
+
+        def basis(spread: Tensor | float, dims: int) -> Tensor:
+            result = self.keys.new_zeros((self.group.kv_heads, 2, dims), dtype=torch.float32)
+            result[:, 0] = spread
+            return result
+
+        return replace(
+            self,
+            key_basis=basis(key_spread, self.group.key_dim),
+            value_basis=basis(value_spread, self.group.value_dim),
+        )
 
 
 class Chunk(NamedTuple):

@@ -55,7 +55,7 @@ class Attention:
             plan = self._spans[batch]
             partials = empty_partials(plan, spec.q_heads, group.value_dim)
             self.decode(layer, queries.stored_basis, plan, partials)
-            merge_spans(self._card, plan, partials, group, out)
+            merge_spans(self._card, plan, partials, layer.cache, out)
         if batch.chunks:
             self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])
         return out

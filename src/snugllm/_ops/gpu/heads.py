@@ -1,4 +1,4 @@
-"""One kernel makes attention's inputs of raw projections: norm, rope, rotation, quantization and write."""
+"""One kernel makes attention's inputs of raw projections: norm, rope, basis, quantization and write."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm._ops.gpu.basis import load_basis, to_stored
 from snugllm._ops.gpu.card import Card, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
-from snugllm._ops.gpu.rotation import rotate
 from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.interface import AttentionLayer, Batch
 
@@ -66,9 +66,7 @@ def _turned(
 
 
 @triton.jit
-def _store_heads(x, heads, live, WIDTH: tl.constexpr, ROTATE: tl.constexpr):
-    if ROTATE:
-        x = rotate(x, WIDTH)
+def _store_heads(x, heads, live, WIDTH: tl.constexpr):
     dims = tl.arange(0, x.shape[1])
     mask = live[:, None] & (dims < WIDTH)[None, :]
     tl.store(heads[:, None] + dims[None, :], rounded(x, heads.dtype.element_ty), mask=mask)
@@ -77,13 +75,13 @@ def _store_heads(x, heads, live, WIDTH: tl.constexpr, ROTATE: tl.constexpr):
 @triton.jit(do_not_specialize=["decode_rows"], do_not_specialize_on_alignment=["seats", "positions"])
 def _prepare_heads(
     q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, seats, positions, decode_rows, stored_basis,
-    plain, eps, keys, values, key_scales, value_scales, table, table_stride, ROWS: tl.constexpr,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, Q_TILE: tl.constexpr, KV_TILE: tl.constexpr,
-    VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr, CHAINED: tl.constexpr,
+    plain, eps, key_bases, value_bases, keys, values, key_scales, value_scales, table, table_stride,
+    ROWS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    Q_TILE: tl.constexpr, KV_TILE: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program takes some query heads of one row, or some KV heads."""
     DIM: tl.constexpr = ROWS.value_dim
-    COMPACT: tl.constexpr = ROWS.key_dim < DIM
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     await_inputs_alone(CHAINED)
@@ -93,28 +91,17 @@ def _prepare_heads(
             head = tile * Q_TILE + tl.arange(0, Q_TILE)
             live = head < Q_HEADS
             source = q + row * q_stride + head * DIM
-            x, factor = _load_heads(source, live, query_norm, eps, query_norm is not None, DIM)
-            turned, turns = _turned(source, live, factor, query_norm, rope, DIM, DISTANCE, PAIRS, DISTANCE)
             if row >= decode_rows:
-                target = plain + ((row - decode_rows) * Q_HEADS + head) * DIM
-                _store_heads(tl.where(turns, turned, x), target, live, DIM, False)
-            elif COMPACT:
-                target = stored_basis + (row * Q_HEADS + head) * (ROWS.key_dim + DIM)
-                dense, _ = _turned(
-                    source, live, factor, query_norm, rope, ROWS.key_dim, PAIRS, PAIRS, DISTANCE
-                )
-                _store_heads(dense, target, live, ROWS.key_dim, ROWS.rotated)
-                dims = tl.arange(0, padded(DIM))
-                weight = tl.load(key_norm + dims, mask=dims < DIM, other=0.0).to(tl.float32)
-                _store_heads(
-                    tl.where(turns, 0.0, x * weight[None, :]), target + ROWS.key_dim, live, DIM, ROWS.rotated
-                )
+                x, _ = _finished(source, live, query_norm, rope, eps, DIM, PAIRS, DISTANCE)
+                _store_heads(x, plain + ((row - decode_rows) * Q_HEADS + head) * DIM, live, DIM)
             else:
-                target = stored_basis + (row * Q_HEADS + head) * DIM
-                _store_heads(tl.where(turns, turned, x), target, live, DIM, ROWS.rotated)
+                _move_queries(
+                    source, live, query_norm, key_norm, rope, eps, key_bases, value_bases, head // GROUP,
+                    stored_basis, row * Q_HEADS + head, ROWS, PAIRS, DISTANCE,
+                )  # fmt: skip
     elif k is not None:
         _write_heads(
-            k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps,
+            k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps, key_bases, value_bases,
             (tile - Q_TILES) * KV_TILE + tl.arange(0, KV_TILE), table + tl.load(seats + row) * table_stride,
             tl.load(positions + row), keys, values, key_scales, value_scales, ROWS, KV_HEADS, VALUE_NORM,
             PAIRS, DISTANCE,
@@ -122,21 +109,61 @@ def _prepare_heads(
 
 
 @triton.jit
+def _finished(heads, live, weight, rope, eps, DIM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr):
+    """Whole heads, normalised and turned, and which of their dims turn."""
+    x, factor = _load_heads(heads, live, weight, eps, weight is not None, DIM)
+    turned, turns = _turned(heads, live, factor, weight, rope, DIM, DISTANCE, PAIRS, DISTANCE)
+    return tl.where(turns, turned, x), turns
+
+
+@triton.jit
+def _stored_dims(
+    heads, live, weight, rope, eps, ROWS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr
+):
+    """The finished dims of keys that the cache holds, or those of queries that meet them."""
+    if ROWS.key_dim < ROWS.value_dim:
+        _, factor = _load_heads(heads, live, weight, eps, weight is not None, ROWS.value_dim)
+        x, _turns = _turned(heads, live, factor, weight, rope, ROWS.key_dim, PAIRS, PAIRS, DISTANCE)
+    else:
+        x, _turns = _finished(heads, live, weight, rope, eps, ROWS.key_dim, PAIRS, DISTANCE)
+    return x
+
+
+@triton.jit
+def _move_queries(
+    source, live, query_norm, key_norm, rope, eps, key_bases, value_bases, kv_head, stored_basis, slot,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
+):  # fmt: skip
+    DIM: tl.constexpr = ROWS.value_dim
+    COMPACT: tl.constexpr = ROWS.key_dim < DIM
+    target = stored_basis + slot * (ROWS.key_dim + DIM * COMPACT)
+    key_basis = None if key_bases is None else load_basis(key_bases, kv_head, live, ROWS.key_dim)
+    query = _stored_dims(source, live, query_norm, rope, eps, ROWS, PAIRS, DISTANCE)
+    if COMPACT:
+        value_basis = None if value_bases is None else load_basis(value_bases, kv_head, live, DIM)
+        whole, turns = _finished(source, live, query_norm, rope, eps, DIM, PAIRS, DISTANCE)
+        dims = tl.arange(0, padded(DIM))
+        weight = tl.load(key_norm + dims, mask=dims < DIM, other=0.0).to(tl.float32)
+        still = to_stored(tl.where(turns, 0.0, whole * weight[None, :]), value_basis, DIM, ROWS.rotated, True)
+        _store_heads(still, target + ROWS.key_dim, live, DIM)
+    _store_heads(to_stored(query, key_basis, ROWS.key_dim, ROWS.rotated, True), target, live, ROWS.key_dim)
+
+
+@triton.jit
 def _write_heads(
-    k, v, key_norm, rope, eps, head, seat_table, position, keys, values, key_scales, value_scales,
-    ROWS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
+    k, v, key_norm, rope, eps, key_bases, value_bases, head, seat_table, position, keys, values, key_scales,
+    value_scales, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
     DISTANCE: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     live = head < KV_HEADS
+    key_basis = None if key_bases is None else load_basis(key_bases, head, live, ROWS.key_dim)
+    value_basis = None if value_bases is None else load_basis(value_bases, head, live, DIM)
     slab, place = locate(seat_table, position, position >= 0, ROWS)
     value, _ = _load_heads(v + head * DIM, live, None, eps, VALUE_NORM, DIM)
-    key, factor = _load_heads(k + head * DIM, live, key_norm, eps, key_norm is not None, DIM)
-    if ROWS.key_dim < DIM:
-        key, _ = _turned(k + head * DIM, live, factor, key_norm, rope, ROWS.key_dim, PAIRS, PAIRS, DISTANCE)
-    else:
-        turned, turns = _turned(k + head * DIM, live, factor, key_norm, rope, DIM, DISTANCE, PAIRS, DISTANCE)
-        key = tl.where(turns, turned, key)
+    key = _stored_dims(k + head * DIM, live, key_norm, rope, eps, ROWS, PAIRS, DISTANCE)
+    key = to_stored(key, key_basis, ROWS.key_dim, ROWS.rotated)
+    value = to_stored(value, value_basis, DIM, ROWS.rotated)
     write_side(key, keys, key_scales, slab, place, head, live, ROWS.key_dim, ROWS)
     write_side(value, values, value_scales, slab, place, head, live, DIM, ROWS)
 
@@ -168,9 +195,10 @@ def prepare_heads(
     launch(
         card, _prepare_heads, (rows, triton.cdiv(q_heads, q_tile) + triton.cdiv(kv_heads, kv_tile)), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
-        rope, batch.seats, batch.positions, batch.decode_rows, *queries, layer.eps,
-        **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile,
-        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
+        rope, batch.seats, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
+        layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,
+        GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile, VALUE_NORM=layer.value_norm,
+        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
     )  # fmt: skip
     return queries
 

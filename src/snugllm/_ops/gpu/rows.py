@@ -17,10 +17,10 @@ import triton.language as tl
 from snugllm._cache import formats
 from snugllm._cache.layout import GroupLayout
 from snugllm._ops.gpu.card import padded, rounded
-from snugllm._ops.gpu.rotation import rotate, unrotate
 from snugllm._ops.interface import LayerCache
 
 MIN_SCALE = tl.constexpr(formats.MIN_SCALE)
+_INT4_COVER = tl.constexpr(formats.INT4_COVER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +148,7 @@ def load_side(
 
 @triton.jit
 def read_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
-    """One side of some rows as float32 [rows, dims], with any rotation undone."""
+    """One side of some rows as float32 [rows, dims], in the stored basis."""
     words, step, low = load_side(side, side_scales, slabs, places, head, live, DIM, ROWS, 1)
     planes = ()
     for plane in tl.static_range(ROWS.planes):
@@ -160,22 +160,20 @@ def read_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, R
         x = tl.interleave(planes[0], planes[1])
     else:
         x = planes[0]
-    if ROWS.rotated:
-        x = unrotate(x, DIM)
     return x
 
 
 @triton.jit
 def write_side(x, side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
-    """Rotate, quantize and store float32 rows. Codes and scales are only ever written together, here."""
+    """Quantize and store float32 rows. Codes and scales are only ever written together, here."""
     pointers, mask = word_pointers(side, slabs, places, head, live, DIM, ROWS, 1)
     if ROWS.planes == 1:
         tl.store(pointers, rounded(x, side.dtype.element_ty), mask=mask)
     else:
-        if ROWS.rotated:
-            x = rotate(x, DIM)
-        if is_integer(ROWS.code):
-            codes, scales = _integer_codes(x, DIM, 16 // ROWS.planes)
+        if ROWS.code == "uint4":
+            codes, scales = _int4_codes(x, DIM)
+        elif ROWS.code == "uint8":
+            codes, scales = _int8_codes(x, DIM)
         else:
             codes, scales = _fp8_codes(x, ROWS.code, ROWS.scaled)
         codes = tl.reshape(codes, (x.shape[0], x.shape[1] // ROWS.planes, ROWS.planes))
@@ -192,16 +190,46 @@ def _nearest_integer(x):
 
 
 @triton.jit
-def _integer_codes(x, DIM: tl.constexpr, BITS: tl.constexpr):
+def _extremes(x, DIM: tl.constexpr):
     real = tl.arange(0, x.shape[1])[None, :] < DIM
-    low_bits = tl.min(tl.where(real, x, float("inf")), 1).to(tl.int32, bitcast=True)
+    return tl.min(tl.where(real, x, float("inf")), 1), tl.max(tl.where(real, x, -float("inf")), 1)
+
+
+@triton.jit
+def _int8_codes(x, DIM: tl.constexpr):
+    least, most = _extremes(x, DIM)
+    low_bits = least.to(tl.int32, bitcast=True)
     low_bits = tl.where(low_bits < 0, low_bits + 0xFFFF, low_bits) & -65536  # down to a bfloat16
     low = low_bits.to(tl.float32, bitcast=True)
-    step = tl.maximum((tl.max(tl.where(real, x, -float("inf")), 1) - low) / (2**BITS - 1), MIN_SCALE)
+    step = tl.maximum((most - low) / 255, MIN_SCALE)
     step_bits = (step.to(tl.int32, bitcast=True) + 0xFFFF) >> 16  # up to a bfloat16
     per_step = 1 / (step_bits << 16).to(tl.float32, bitcast=True)
     codes = _nearest_integer((x - low[:, None]) * per_step[:, None])
-    return codes & (2**BITS - 1), low_bits | step_bits & 0xFFFF
+    return codes & 0xFF, low_bits | step_bits & 0xFFFF
+
+
+@triton.jit
+def _int4_codes(x, DIM: tl.constexpr):
+    """The reference's fit, arranged so that its sums come in two rounds, with no waits within a round."""
+    real = tl.arange(0, x.shape[1])[None, :] < DIM
+    least, most = _extremes(x, DIM)
+    mean = tl.sum(tl.where(real, x, 0.0), 1) / DIM
+    unit = tl.maximum((most - least) * (_INT4_COVER / 15), MIN_SCALE)
+    per_unit = (1 / unit)[:, None]
+    exact = (x - (least + (most - least) * ((1 - _INT4_COVER) / 2))[:, None]) * per_unit
+    codes = _nearest_integer(tl.where(real, tl.minimum(tl.maximum(exact, 0.0), 15.0), 0.0))
+
+    centred, levels = tl.where(real, (x - mean[:, None]) * per_unit, 0.0), codes.to(tl.float32)
+    mean_level = tl.sum(levels, 1) / DIM
+    gain = (tl.sum(centred * centred, 1) + 1) / (tl.sum(centred * (levels - mean_level[:, None]), 1) + 1)
+    step_bits = _bfloat16_bits(unit * gain)
+    low = mean - mean_level * (step_bits << 16).to(tl.float32, bitcast=True)
+    return codes & 0xF, _bfloat16_bits(low) << 16 | step_bits
+
+
+@triton.jit
+def _bfloat16_bits(x):
+    return rounded(x, tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
 
 
 @triton.jit

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
-from snugllm._ops.reference.rows import Addresses, Slots, gather_rows
+from snugllm._ops.reference.basis import from_stored, to_stored
+from snugllm._ops.reference.rows import Addresses, Slots, gather_rows, gather_stored, stored_dims, turned_dims
 
 _GATHERED_VALUES = 2**20  # decode rows go in bundles whose keys and values stay in the CPU's cache
 _SCORES = 2**24  # the most scores that one tile of a chunk's queries may have
@@ -76,11 +77,20 @@ def _chunk_context(cache: LayerCache, chunk: Chunk) -> Addresses:
 
 
 def _attend_bundle(layer: AttentionLayer, bundle: _Bundle, queries: Tensor) -> Tensor:
-    keys, values = gather_rows(layer, bundle.context, queries.dtype)
+    """Works in the stored basis, since there are far fewer queries to move than rows."""
+    cache, fmt = layer.cache, layer.cache.group.format
+    keys, values = gather_stored(cache, bundle.context, queries.dtype)
     # The heads that share a KV head pose as a run of queries, so its rows are read once.
     grouped = queries.view(len(queries), layer.spec.kv_heads, -1, layer.spec.head_dim)
-    output = scaled_dot_product_attention(grouped, keys, values, bundle.visible, scale=layer.spec.score_scale)
-    return output.reshape(queries.shape)
+    moved = to_stored(stored_dims(layer, grouped), fmt, cache.key_basis, queries=True)
+    if cache.group.compact:  # the dims that rope leaves alone meet V
+        still = grouped.clone() if layer.key_norm is None else grouped * layer.key_norm
+        for dims in turned_dims(layer):
+            still[..., dims] = 0
+        moved = torch.cat([moved, to_stored(still, fmt, cache.value_basis, queries=True)], dim=-1)
+        keys = torch.cat([keys, values], dim=-1)
+    output = scaled_dot_product_attention(moved, keys, values, bundle.visible, scale=layer.spec.score_scale)
+    return from_stored(output, fmt, cache.value_basis).reshape(queries.shape)
 
 
 def _attend_chunk(

@@ -1,14 +1,10 @@
 """Rows to codes and back, bit for bit as `CacheFormat` describes."""
 
-from functools import cache
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from snugllm._cache.formats import MIN_SCALE, CacheFormat, rotation_block, rotation_sign
-from snugllm._ops.reference.numerics import cast, widen
+from snugllm._cache.formats import INT4_COVER, MIN_SCALE, CacheFormat
+from snugllm._ops.reference.numerics import cast
 
 _FLOAT_CODES = {
     "float32": torch.float32,
@@ -22,12 +18,9 @@ _HIGH_HALF = -0x10000  # the bits of a float32 that make a bfloat16
 
 def encode(rows: Tensor, fmt: CacheFormat) -> tuple[Tensor, Tensor | None]:
     """Turn rows [..., width] into codes and int32 scales [...], in the types that `LayerCache` holds."""
-    if fmt.rotated:
-        rows = widen(rows)
-        rows = rows @ _rotation(rows)
     rows = cast(rows, torch.float32)
     if fmt.code not in _FLOAT_CODES:
-        return _encode_integers(rows, fmt.bits)
+        return _encode_int4(rows) if fmt.bits == 4 else _encode_int8(rows)
 
     code_type = _FLOAT_CODES[fmt.code]
     if code_type is torch.float32:
@@ -41,7 +34,7 @@ def encode(rows: Tensor, fmt: CacheFormat) -> tuple[Tensor, Tensor | None]:
 
 
 def decode(codes: Tensor, scales: Tensor | None, fmt: CacheFormat, dtype: torch.dtype) -> Tensor:
-    """The rows that codes stand for, with any rotation undone."""
+    """The rows that codes stand for, in the stored basis."""
     if scales is None:
         return cast(codes.view(_FLOAT_CODES[fmt.code]) if fmt.bits == 8 else codes, dtype)
 
@@ -54,21 +47,33 @@ def decode(codes: Tensor, scales: Tensor | None, fmt: CacheFormat, dtype: torch.
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
         step, low = (scales << 16).view(torch.float32), (scales & _HIGH_HALF).view(torch.float32)
         rows = codes.to(wide).mul_(step).add_(low)
-    if fmt.rotated:
-        rows = rows @ _rotation(rows).T
     return cast(rows, dtype)
 
 
-def _encode_integers(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    top_code = 2**bits - 1
+def _encode_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
     least, most = rows.aminmax(dim=-1, keepdim=True)
     low = -_round_up_to_bfloat16(-least)
-    step = _round_up_to_bfloat16(_divide(most - low, top_code).clamp(min=MIN_SCALE))
-    codes = ((rows - low) / step).round_().to(torch.uint8)
-    if bits == 4:
-        codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    scales = low.view(torch.int32) | (step.view(torch.int32) >> 16) & 0xFFFF
-    return codes, scales[..., 0]
+    step = _round_up_to_bfloat16(_divide(most - low, 255).clamp(min=MIN_SCALE))
+    return ((rows - low) / step).round_().to(torch.uint8), _scale_bits(step, low)
+
+
+def _encode_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
+    least, most = rows.aminmax(dim=-1, keepdim=True)
+    span = most - least
+    unit = (span * (INT4_COVER / 15)).clamp_(min=MIN_SCALE)
+    exact = (rows - least.add_(span, alpha=(1 - INT4_COVER) / 2)).div_(unit)
+    codes = exact.round().clamp_(0, 15)
+
+    # Least squares would shrink every row a little, and with it every score. The ones serve a constant row.
+    exact -= exact.mean(-1, keepdim=True)
+    gain = (exact * exact).sum(-1, keepdim=True).add_(1) / (exact * codes).sum(-1, keepdim=True).add_(1)
+    step = unit.mul_(gain).bfloat16()
+    low = torch.addcmul(rows, codes, step, value=-1).mean(-1, keepdim=True)
+    return torch.add(codes[..., 0::2], codes[..., 1::2], alpha=16).to(torch.uint8), _scale_bits(step, low)
+
+
+def _scale_bits(step: Tensor, low: Tensor) -> Tensor:
+    return torch.cat([step, low], dim=-1).bfloat16().view(torch.int32)[..., 0]
 
 
 def _round_up_to_bfloat16(x: Tensor) -> Tensor:
@@ -80,18 +85,3 @@ def _round_up_to_bfloat16(x: Tensor) -> Tensor:
 def _divide(x: Tensor, divisor: float) -> Tensor:
     """A true division. On a GPU, torch multiplies by the reciprocal of a plain number, which rounds twice."""
     return x / x.new_full((), divisor)
-
-
-def _rotation(rows: Tensor) -> Tensor:
-    return torch.from_numpy(_rotation_matrix(rows.shape[-1])).to(rows.device, rows.dtype)
-
-
-@cache
-def _rotation_matrix(width: int) -> NDArray[np.float64]:
-    block = rotation_block(width)
-    hadamard = np.ones((1, 1))
-    while len(hadamard) < block:
-        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
-    signs = np.array([[rotation_sign(dim)] for dim in range(width)])
-    matrix: NDArray[np.float64] = signs * np.kron(np.eye(width // block), hadamard) / np.sqrt(block)
-    return matrix

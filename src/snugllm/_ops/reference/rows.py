@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.interface import AttentionLayer, LayerCache
+from snugllm._ops.reference.basis import from_stored, to_stored
 from snugllm._ops.reference.codec import decode, encode
 from snugllm._ops.reference.numerics import cast
 
@@ -45,20 +46,28 @@ class Addresses(NamedTuple):
 
 def write_rows(layer: AttentionLayer, slots: Slots, keys: Tensor, values: Tensor) -> None:
     """Store finished keys and values, [tokens, kv heads, head dim]."""
-    cache = layer.cache
-    if cache.group.compact:
-        keys = torch.cat([keys[..., dims] for dims in _turned_dims(layer)], dim=-1)
-    sides = (keys, cache.keys, cache.key_scales), (values, cache.values, cache.value_scales)
-    for rows, code_plane, scale_plane in sides:
-        codes, scales = encode(rows, cache.group.format)
+    cache, fmt = layer.cache, layer.cache.group.format
+    for rows, basis, code_plane, scale_plane in (
+        (stored_dims(layer, keys), cache.key_basis, cache.keys, cache.key_scales),
+        (values, cache.value_basis, cache.values, cache.value_scales),
+    ):
+        if basis is not None or fmt.rotated:
+            rows = to_stored(rows[:, :, None], fmt, basis)[:, :, 0]
+        codes, scales = encode(rows, fmt)
         code_plane[slots.slabs, :, slots.offsets] = codes
         if scale_plane is not None and scales is not None:
             scale_plane[slots.slabs, :, slots.offsets] = scales
 
 
-def gather_rows(layer: AttentionLayer, at: Addresses, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Keys and values as [sequences, kv heads, tokens, head dim]. Only the addressed rows are read."""
-    cache = layer.cache
+def stored_dims(layer: AttentionLayer, keys: Tensor) -> Tensor:
+    """The dims of keys that the cache holds, or those of queries that meet them."""
+    if not layer.cache.group.compact:
+        return keys
+    return torch.cat([keys[..., dims] for dims in turned_dims(layer)], dim=-1)
+
+
+def gather_stored(cache: LayerCache, at: Addresses, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Both sides in the stored basis, [sequences, kv heads, tokens, dims]. No other row is read."""
 
     def side(code_plane: Tensor, starts: Tensor, scale_plane: Tensor | None) -> Tensor:
         codes = _take(code_plane, starts, code_plane.shape[-1]).view(*at.shape, -1)
@@ -66,12 +75,19 @@ def gather_rows(layer: AttentionLayer, at: Addresses, dtype: torch.dtype) -> tup
             return decode(codes, None, cache.group.format, dtype)
         return decode(codes, _take(scale_plane, at.scales, 1).view(at.shape), cache.group.format, dtype)
 
-    keys = side(cache.keys, at.keys, cache.key_scales)
-    values = side(cache.values, at.values, cache.value_scales)
+    return side(cache.keys, at.keys, cache.key_scales), side(cache.values, at.values, cache.value_scales)
+
+
+def gather_rows(layer: AttentionLayer, at: Addresses, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Whole keys and values in the model's basis, [sequences, kv heads, tokens, head dim]."""
+    cache = layer.cache
+    keys, values = gather_stored(cache, at, dtype)
+    keys = from_stored(keys, cache.group.format, cache.key_basis)
+    values = from_stored(values, cache.group.format, cache.value_basis)
     if cache.group.compact:
         turned = keys.chunk(2, dim=-1)
         keys = values.clone() if layer.key_norm is None else values * cast(layer.key_norm, dtype)
-        for dims, part in zip(_turned_dims(layer), turned, strict=True):
+        for dims, part in zip(turned_dims(layer), turned, strict=True):
             keys[..., dims] = part
     return keys, values
 
@@ -87,7 +103,7 @@ def read_rows(
     return keys[0].transpose(0, 1), values[0].transpose(0, 1)
 
 
-def _turned_dims(layer: AttentionLayer) -> tuple[slice, slice]:
+def turned_dims(layer: AttentionLayer) -> tuple[slice, slice]:
     rope = layer.spec.rope
     return slice(rope.pairs), slice(rope.pair_distance, rope.pair_distance + rope.pairs)
 

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._cache.layout import TOKEN_GRAIN, GroupLayout
+from snugllm._cache.layout import TOKEN_GRAIN
+from snugllm._ops.gpu.basis import from_stored, load_head_basis
 from snugllm._ops.gpu.card import Card, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.gpu.rotation import unrotate
-from snugllm._ops.interface import Batch
+from snugllm._ops.interface import Batch, LayerCache
 
 _GRAIN = tl.constexpr(TOKEN_GRAIN)
 _MIN_GRAINS = tl.constexpr(4)  # a shorter span costs more to merge than it saves
@@ -104,10 +104,11 @@ def empty_partials(plan: Spans, q_heads: int, head_dim: int) -> Partials:
 
 @triton.jit
 def _merge_spans(
-    means, log_sums, by_row, out, HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    means, log_sums, by_row, bases, out, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    ROTATED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(DIM))
+    basis = None if bases is None else load_head_basis(bases, head // GROUP, DIM)
     await_inputs(CHAINED)
     first_slot, count = tl.load(by_row + 2 * row), tl.load(by_row + 2 * row + 1)
     peak, total, sums = -1e30, 0.0, tl.zeros((1, padded(DIM)), tl.float32)
@@ -120,27 +121,16 @@ def _merge_spans(
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights)
         sums = sums * decay + tl.sum(mean * weights, 0, keep_dims=True)
-    merged = sums / total
-    if ROTATED:
-        merged = unrotate(merged, DIM)
+    merged = from_stored(sums / total, basis, DIM, ROTATED)
     target = out + (row * HEADS + head) * DIM + dims[None, :]
     tl.store(target, rounded(merged, out.dtype.element_ty), mask=(dims < DIM)[None, :])
 
 
-def merge_spans(card: Card, plan: Spans, partials: Partials, group: GroupLayout, out: Tensor) -> None:
+def merge_spans(card: Card, plan: Spans, partials: Partials, cache: LayerCache, out: Tensor) -> None:
     """Write each decode row's attention to `out`, in the model's own basis."""
-    rows, heads = len(plan.by_row), partials.means.shape[1]
+    rows, heads, group = len(plan.by_row), partials.means.shape[1], cache.group
     block, warps = next(shape for most, *shape in _MERGE_SHAPES if len(plan.spans) <= most * rows)
     launch(
-        card,
-        _merge_spans,
-        (rows, heads),
-        *partials,
-        plan.by_row,
-        out,
-        heads,
-        group.value_dim,
-        group.format.rotated,
-        block,
-        num_warps=warps,
-    )
+        card, _merge_spans, (rows, heads), *partials, plan.by_row, cache.value_basis, out, heads,
+        heads // group.kv_heads, group.value_dim, group.format.rotated, block, num_warps=warps,
+    )  # fmt: skip

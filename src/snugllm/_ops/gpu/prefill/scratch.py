@@ -3,7 +3,7 @@
     [kv head][tile][key panels | value panels][token][64 dims]
 
 Within a token's 128 bytes, each 16-byte unit is at its index XOR the token's. That is Hopper's 128-byte
-swizzle, so a panel reaches shared memory in one plain bulk copy. Keys are whole, and no row is rotated.
+swizzle, so a panel reaches shared memory in one plain bulk copy. Keys are whole, in the model's basis.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm._ops.gpu.basis import from_stored, load_head_basis
 from snugllm._ops.gpu.card import Card, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill import passes
@@ -47,21 +48,25 @@ def offsets_in_tile(tokens, dims):
 
 @triton.jit(do_not_specialize=["first_head"])
 def _unpack(
-    tiles, scratch, key_norm, first_head, keys, values, key_scales, value_scales, table, table_stride,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    tiles, scratch, key_norm, key_bases, value_bases, first_head, keys, values, key_scales, value_scales,
+    table, table_stride, ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     PER_TILE: tl.constexpr = TILE // TOKENS
     tile, head = tl.program_id(0) // PER_TILE, first_head + tl.program_id(1)
     tokens = tl.program_id(0) % PER_TILE * TOKENS + tl.arange(0, TOKENS)
     scratch += (tl.program_id(1) * (tl.num_programs(0) // PER_TILE) + tile).to(tl.int64) * tile_elements(DIM)
+    key_basis = None if key_bases is None else load_head_basis(key_bases, head, ROWS.key_dim)
+    value_basis = None if value_bases is None else load_head_basis(value_bases, head, DIM)
     await_inputs(CHAINED)
     positions = tl.load(tiles + 4 * tile + 1) + tokens
     live = positions < tl.load(tiles + 4 * tile + 2)
     slabs, places = locate(table + tl.load(tiles + 4 * tile) * table_stride, positions, live, ROWS)
     key = read_side(keys, key_scales, slabs, places, head, live, ROWS.key_dim, ROWS)
     value = read_side(values, value_scales, slabs, places, head, live, DIM, ROWS)
+    key = from_stored(key, key_basis, ROWS.key_dim, ROWS.rotated)
+    value = from_stored(value, value_basis, DIM, ROWS.rotated)
 
     dims = tl.arange(0, padded(DIM))[None, :]
     dtype: tl.constexpr = scratch.dtype.element_ty
@@ -88,6 +93,7 @@ def unpack(card: Card, layer: AttentionLayer, work: DevicePass, scratch: Tensor)
     tokens = min(_PROGRAM_ELEMENTS // triton.next_power_of_2(spec.head_dim), passes.TILE)
     launch(
         card, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
-        layer.key_norm, work.heads.start, **cache_arguments(layer.cache), TOKENS=tokens,
-        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance,
+        layer.key_norm, layer.cache.key_basis, layer.cache.value_basis, work.heads.start,
+        **cache_arguments(layer.cache), TOKENS=tokens, PAIRS=spec.rope.pairs,
+        DISTANCE=spec.rope.pair_distance,
     )  # fmt: skip
