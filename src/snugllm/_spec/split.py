@@ -50,8 +50,8 @@ class Share:
         layers = tuple(
             replace(
                 layer,
-                q_heads=len(self._heads(layer.q_heads)),
-                kv_heads=len(self._heads(layer.kv_heads)),
+                q_heads=len(self.heads(layer.q_heads)),
+                kv_heads=len(self.heads(layer.kv_heads)),
                 mlp_width=len(self._inner(layer.mlp_width)),
             )
             for layer in self.whole.layers
@@ -91,13 +91,13 @@ class Share:
             start += size
         return Cut("columns" if projection in ("o", "down") else "rows", tuple(runs))
 
-    def _heads(self, count: int) -> range:
+    def heads(self, count: int) -> range:
         """Where there are fewer heads than ranks, neighbouring ranks hold the same one."""
         first = self.rank * count // self.ranks
         return range(first, first + max(count // self.ranks, 1))
 
     def _dims(self, layer: LayerSpec, heads: int) -> tuple[range, int]:
-        own = self._heads(heads)
+        own = self.heads(heads)
         return range(own.start * layer.head_dim, own.stop * layer.head_dim), heads * layer.head_dim
 
     def _inner(self, width: int) -> range:
