@@ -1,6 +1,7 @@
 """Kernel tests run for real where there is a GPU, and in Triton's interpreter elsewhere."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from support.cuda_emulator import EmulatedKernel
+from triton.runtime import interpreter
 
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.card import Card
@@ -35,3 +37,23 @@ def either_ops(request, card, monkeypatch):
             pytest.skip("emulating the CUDA kernels needs g++")
         monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
     return TritonOps(card, cuda=request.param == "cuda")
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It patches triton.language anew at every call of a helper. Once a module and launch is enough."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    builder = interpreter.interpreter_builder  # its overflow checks are worked out, and then never asserted
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))

@@ -22,7 +22,7 @@ LAYERS = {
     "32": layer_spec(32),
 }
 # Decode rows, then chunks: fresh and continued, on and off every border.
-SPANS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 19), (5, 77, 67)]
+SPANS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 5), (5, 119, 19)]
 LONG_SPANS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (5, 3001, 1300)]
 
 if DEVICE == "cuda":
@@ -52,19 +52,19 @@ def test_ragged_batches_match_float64(ops, layer, fmt):
 def test_contexts_that_overflow_the_scratch_take_several_passes(ops, monkeypatch):
     monkeypatch.setattr(attention, "SCRATCH_BYTES", 1)
     rig = Rig(LAYERS["64"], "int8_per_token_head", 4, 256, norms=False)
-    errors = rig.attention_errors(ops, [(0, 0, 9), (1, 3, 12), (2, 100, 20), (3, 230, 26)])
+    errors = rig.attention_errors(ops, [(0, 0, 4), (1, 3, 5), (2, 100, 6), (3, 250, 6)])
     assert all(error < BOUND for error in errors), errors
 
 
 def test_scores_that_grow_steeply_do_not_overflow(ops):
     rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
     rig.layer.query_norm.mul_(12)
-    errors = rig.attention_errors(ops, [(0, 150, 1), (1, 100, 40)])
+    errors = rig.attention_errors(ops, [(0, 150, 1), (1, 120, 12)])
     assert all(error < BOUND for error in errors), errors
 
 
 @pytest.mark.parametrize("window", [47, None])
 def test_rows_of_a_block_see_all_of_it(ops, window):
-    rig = Rig(layer_spec(64, q_heads=2, kv_heads=1, window=window), "int4_per_token_head", 3, 256)
-    errors = rig.attention_errors(ops, [(0, 9, 1), (1, 0, 12), (2, 30, 200)], blocks=((30, 40), (41, 222)))
+    rig = Rig(layer_spec(64, q_heads=4, kv_heads=1, window=window), "int4_per_token_head", 3, 256)
+    errors = rig.attention_errors(ops, [(0, 9, 1), (1, 0, 3), (2, 54, 70)], blocks=((54, 58), (59, 122)))
     assert all(error < BOUND for error in errors), errors

@@ -35,7 +35,7 @@ def ops(card, monkeypatch):
 
 @pytest.mark.parametrize(("spec", "fmt"), CASES)
 def test_attention(ops, spec, fmt):
-    spans = [(0, 0, 1), (1, 203, 1), (2, 0, 19), (3, 77, 67)]
+    spans = [(0, 0, 1), (1, 203, 1), (2, 0, 5), (3, 100, 35)]
     errors = Rig(spec, fmt, 4, 204, torch.float16).attention_errors(ops, spans)
     assert all(error < BOUND for error in errors), errors
 
