@@ -102,11 +102,11 @@ def test_help_and_version(line, shown, capsys):
 def test_flags_that_tune_nothing_here_share_one_notice(served, caplog):
     caplog.set_level("INFO", "snugllm")
 
-    options = served("a/b --no-async-scheduling --block-size 32 -O3 -cc.mode=0 --limit-mm-per-prompt.image 0")
+    options = served("a/b --no-async-scheduling --block-size 32 -O3 -cc.mode=0")
 
     assert options == served("a/b")
     (notice,) = caplog.messages
-    assert all(name in notice for name in ("--async-scheduling", "--block-size", "--limit-mm-per-prompt"))
+    assert all(name in notice for name in ("--async-scheduling", "--block-size", "--compilation-config"))
 
 
 @pytest.mark.parametrize("name", LACKING)
@@ -125,6 +125,8 @@ def test_docs_list_every_flag():
     names = (*FLAGS, *SERVER_FLAGS, *LACKING, *UNNEEDED_SWITCHES, *UNNEEDED_VALUES)
 
     assert [name for name in names if f"`{flag(name)}`" not in docs] == []
+    others = docs.partition("## vLLM's other flags")[2].partition("\n## ")[0]
+    assert [name for name in FLAGS if f"`{flag(name)}`" in others] == []
     assert SERVER_FLAGS.keys() == {field.name for field in fields(ServerOptions)}
 
 
