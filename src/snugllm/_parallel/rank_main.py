@@ -53,7 +53,7 @@ def join_ranks(place: Place) -> Callable[[RunnerSetup], Runner]:
 
     if place.gpu is not None:
         torch.cuda.set_device(place.gpu)
-    store = distributed.TCPStore(
+    store = distributed.TCPStore(  # type: ignore[attr-defined]
         place.store_host,
         place.store_port,
         place.ranks,
@@ -67,7 +67,7 @@ def join_ranks(place: Place) -> Callable[[RunnerSetup], Runner]:
         rank=place.rank,
         world_size=place.ranks,
         timeout=_PATIENCE,
-        device_id=torch.device("cuda", place.gpu) if place.backend == "nccl" else None,
+        device_id=place.gpu if place.backend == "nccl" else None,
     )
     return lambda setup: TorchRunner(setup.of_rank(place.rank), DistributedRanks())
 
