@@ -124,7 +124,7 @@ class _Api:
     async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
         """Continue a prompt, or a batch of them, given as text or token ids."""
         # Without a thread in between, the first of a burst reaches the engine before the last has been read.
-        quick = len(await request.body()) < _SHORT_BODY_BYTES and len(body.prompts()) == 1
+        quick = len(await request.body()) < _SHORT_BODY_BYTES and body.is_simple()
         return await self._answer(
             body, request, lambda name: CompletionReply(body, name, self._prompts), quick
         )

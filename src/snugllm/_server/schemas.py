@@ -213,6 +213,11 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = None
     add_special_tokens: bool = True
 
+    def is_simple(self) -> bool:
+        """One free-form answer to one prompt, which takes little work to prepare."""
+        free_form = self.structured_outputs is None and self.response_format.type == "text"
+        return free_form and self.n in (None, 1) and len(self.prompts()) == 1
+
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
