@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from snugllm._cache.formats import FORMAT_CHOICES
+from snugllm._cache.mix import FormatMix, read_skip_layers
 from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.quantization import QUANTIZATION_CHOICES
@@ -28,6 +29,9 @@ class EngineOptions:
     dtype: str = "auto"
     quantization: str | None = None  # checked against the checkpoint; "fp8" quantizes a plain one
     kv_cache_dtype: str = "auto"
+    kv_cache_dtype_sliding: str | None = None  # these two replace `kv_cache_dtype` in one kind of layer
+    kv_cache_dtype_global: str | None = None
+    kv_cache_dtype_skip_layers: Sequence[int | str] = ()  # indices and kinds of layers that stay unquantized
     max_model_len: int | Literal["auto"] | None = None  # "auto" or -1 is the longest that the cache holds
     max_num_seqs: int | None = None  # the default depends on the device
     max_num_batched_tokens: int | None = None  # likewise
@@ -83,6 +87,9 @@ class EngineOptions:
                 raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         _check_choice("dtype", self.dtype, DTYPE_CHOICES)
         _check_choice("kv_cache_dtype", self.kv_cache_dtype, FORMAT_CHOICES)
+        for name in ("kv_cache_dtype_sliding", "kv_cache_dtype_global"):
+            if getattr(self, name) is not None:
+                _check_choice(name, getattr(self, name), FORMAT_CHOICES)
         if self.quantization is not None:
             _check_choice("quantization", self.quantization, tuple(QUANTIZATION_CHOICES))
         _check_choice("load_format", self.load_format, LOAD_FORMAT_CHOICES)
@@ -144,6 +151,7 @@ class EngineOptions:
             settle("quantization", None if name == "none" else name)
         if self.max_model_len == -1:
             settle("max_model_len", "auto")
+        settle("kv_cache_dtype_skip_layers", read_skip_layers(self.kv_cache_dtype_skip_layers))
         settle("attention_backend", _backend(self.attention_config, self.attention_backend))
 
 
@@ -158,10 +166,17 @@ def resolve_max_model_len(options: EngineOptions, spec: ModelSpec) -> int:
     return length
 
 
-def resolve_kv_cache_dtype(options: EngineOptions, spec: ModelSpec) -> str:
+def resolve_formats(options: EngineOptions, spec: ModelSpec) -> FormatMix:
     """As in vLLM, "auto" is fp8 for a checkpoint that was calibrated for it."""
     calibrated = spec.quantization is not None and spec.quantization.fp8_cache
-    return "fp8" if calibrated and options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    mix = FormatMix(
+        "fp8" if calibrated and options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
+        options.kv_cache_dtype_sliding,
+        options.kv_cache_dtype_global,
+        tuple(map(str, options.kv_cache_dtype_skip_layers)),
+    )
+    mix.check(spec)
+    return mix
 
 
 def _backend(config: object, backend: object) -> str | None:

@@ -41,11 +41,25 @@ def test_table_shows_the_figures_of_the_json(plan, config_only):
     rows = [line.split() for line in plan(config_only, "--kv-cache-memory-bytes 1G").splitlines()]
 
     shown = {row[0]: (row[1], row[-1]) for row in rows if row and row[0] in formats}
-    assert len(shown) == 7
+    assert len(shown) == 9
     assert shown == {
         name: (f"{figures['bytes_per_token']:,}", f"{figures['resident_requests']:,}")
         for name, figures in formats.items()
     }
+
+
+def test_a_mix_costs_what_its_formats_cost_in_their_own_layers(plan, config_only):
+    budget = "--kv-cache-memory-bytes 1G --json"
+    formats = plan(config_only, budget)["formats"]
+    mixed = plan(config_only, f"{budget} --kv-cache-dtype fp8 --kv-cache-dtype-global int4_per_token_head")
+    skipped = plan(config_only, f"{budget} --kv-cache-dtype fp8 --kv-cache-dtype-skip-layers sliding_window")
+
+    def costs(*names):
+        return [formats[name]["groups"][g]["bytes_per_token"] for g, name in enumerate(names)]
+
+    assert mixed["kv_cache_dtype"] == "sliding=fp8_e4m3,global=int4"
+    assert [group["bytes_per_token"] for group in mixed["groups"]] == costs("fp8_e4m3", "int4_per_token_head")
+    assert [group["bytes_per_token"] for group in skipped["groups"]] == costs("bfloat16", "fp8_e4m3")
 
 
 def test_start_up_log_prints_the_plans_figures(plan, config_only, caplog):

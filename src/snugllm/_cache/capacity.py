@@ -12,14 +12,16 @@ class GroupCapacity:
 
     layers: int
     window: int | None
+    kv_cache_dtype: str
     compact_rows: bool
     bytes_per_token: int
     slab_tokens: int
     padding: float  # the share of each slab that holds nothing
     slabs_per_request: int
 
-    def describe(self) -> str:
+    def describe(self, with_format: bool = False) -> str:
         kind = "global layers" if self.window is None else f"sliding layers (window {self.window:,})"
+        kind += f" in {self.kv_cache_dtype}" if with_format else ""
         return (
             f"{self.layers} {kind}: {self.bytes_per_token:,} bytes per token"
             f"{' in compact rows' if self.compact_rows else ''}, "
@@ -29,7 +31,7 @@ class GroupCapacity:
 
 @dataclass(frozen=True)
 class Capacity:
-    """One format's figures, for one budget and one request length. `dataclasses.asdict` gives plain JSON."""
+    """One layout's figures, for one budget and one request length. `dataclasses.asdict` gives plain JSON."""
 
     kv_cache_dtype: str
     max_model_len: int
@@ -48,7 +50,8 @@ class Capacity:
             f"{self.slabs:,} slabs, {self.bytes_per_token:,} bytes per token, {self.padding:.1%} padding, "
             f"resident_requests {self.resident_requests} at {self.max_model_len:,} tokens each"
         )
-        return [summary, *(f"  {group.describe()}" for group in self.groups)]
+        mixed = len({group.kv_cache_dtype for group in self.groups}) > 1
+        return [summary, *(f"  {group.describe(mixed)}" for group in self.groups)]
 
 
 def capacity(layout: CacheLayout, slabs: int, length: int) -> Capacity:
@@ -57,6 +60,7 @@ def capacity(layout: CacheLayout, slabs: int, length: int) -> Capacity:
         GroupCapacity(
             layers=len(group.layers),
             window=group.window,
+            kv_cache_dtype=group.format.name,
             compact_rows=group.compact,
             bytes_per_token=group.bytes_per_token,
             slab_tokens=group.slab_tokens,
@@ -67,7 +71,7 @@ def capacity(layout: CacheLayout, slabs: int, length: int) -> Capacity:
     )
     per_request = layout.slabs_per_request(length)
     return Capacity(
-        kv_cache_dtype=layout.groups[0].format.name,
+        kv_cache_dtype=layout.format_name,
         max_model_len=length,
         slab_bytes=layout.slab_bytes,
         slabs=slabs,

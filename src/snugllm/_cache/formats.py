@@ -35,6 +35,10 @@ class CacheFormat:
     rotated: bool = False  # rows are turned by a randomized Hadamard matrix first, which spreads outliers
 
     @property
+    def short_name(self) -> str:
+        return self.name.removesuffix("_per_token_head") if self.calibrated else self.name
+
+    @property
     def bits(self) -> int:
         return _BITS[self.code]
 

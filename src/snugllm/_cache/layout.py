@@ -8,6 +8,7 @@ so any free slab serves any group. Inside a slab, codes and scales lie in two pl
     scales: [layer][kv head][key scales of all tokens | value scales of all tokens]
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from snugllm._cache.formats import CacheFormat
@@ -67,6 +68,18 @@ class CacheLayout:
     groups: tuple[GroupLayout, ...]
     slab_bytes: int
 
+    @property
+    def format_name(self) -> str:
+        """The one format's name, or a summary such as sliding=int8,global=int4 or int4:28,bfloat16:2."""
+        formats = list(dict.fromkeys(group.format for group in self.groups))
+        if len(formats) == 1:
+            return formats[0].name
+        kinds = {"global" if group.window is None else "sliding": group.format for group in self.groups}
+        if len({(group.window is None, group.format) for group in self.groups}) == len(kinds):
+            return ",".join(f"{kind}={kinds[kind].short_name}" for kind in ("sliding", "global"))
+        layers = {fmt: sum(len(g.layers) for g in self.groups if g.format == fmt) for fmt in formats}
+        return ",".join(f"{f.short_name}:{layers[f]}" for f in sorted(formats, key=lambda f: -layers[f]))
+
     def locate(self, layer: int) -> tuple[int, int]:
         """A cache-writing layer's group, and its place among that group's layers."""
         return next(
@@ -93,11 +106,17 @@ class CacheLayout:
         return max(slabs - 1, 0) // self.slabs_per_request(length)
 
 
-def plan_layout(spec: ModelSpec, fmt: CacheFormat, compact_rows: bool = True) -> CacheLayout:
-    """Group the layers, then pick the smallest slab that every group fills almost exactly."""
+def plan_layout(
+    spec: ModelSpec, formats: CacheFormat | Sequence[CacheFormat], compact_rows: bool = True
+) -> CacheLayout:
+    """Group the layers, then pick the smallest slab that every group fills almost exactly.
+
+    Takes one format, or one for each layer.
+    """
     members: dict[GroupLayout, list[int]] = {}
     for index, layer in enumerate(spec.layers):
         if layer.kv_source is None:
+            fmt = formats if isinstance(formats, CacheFormat) else formats[index]
             members.setdefault(_geometry(layer, fmt, compact_rows), []).append(index)
     groups = [replace(geometry, layers=tuple(layers)) for geometry, layers in members.items()]
 

@@ -19,6 +19,12 @@ _NAME: dict[str, Any] = {"metavar": "NAME"}
 # Option: (help, how argparse reads it)
 FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "kv_cache_dtype": (f"the cache's format: {', '.join(FORMAT_CHOICES)}", {"metavar": "FORMAT"}),
+    "kv_cache_dtype_sliding": ("another format for the layers with a sliding window", {"metavar": "FORMAT"}),
+    "kv_cache_dtype_global": ("another format for the layers with none", {"metavar": "FORMAT"}),
+    "kv_cache_dtype_skip_layers": (
+        "the layers whose cache is not quantized: indices, sliding_window or full_attention",
+        {"nargs": "+", "metavar": "LAYER"},
+    ),
     "kv_cache_memory_bytes": ("the cache's size, such as 512M or 15.18GiB", _SIZE),
     "gpu_memory_utilization": (
         "the share of the GPU's memory to use; the cache gets what the model leaves of it",
@@ -87,6 +93,7 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "master_port": ("where host 0 waits for the others", {"type": int, "metavar": "PORT"}),
 }
 _SHORT = {"quantization": "-q", "tensor_parallel_size": "-tp", "nnodes": "-n", "node_rank": "-r"}
+FORMAT_FLAGS = tuple(name for name in FLAGS if name.startswith("kv_cache_dtype"))
 _DEFAULTS = {field.name: field.default for field in fields(EngineOptions)}
 
 
@@ -98,7 +105,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
     group = parser.add_argument_group("engine")
     for name in names:
         text, reading = FLAGS[name]
-        default = "" if _DEFAULTS[name] in (None, False) else f" (default: {_DEFAULTS[name]})"
+        default = "" if _DEFAULTS[name] in (None, False, ()) else f" (default: {_DEFAULTS[name]})"
         short = [_SHORT[name]] if name in _SHORT else []
         group.add_argument(flag(name), *short, help=text + default, **reading)
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from snugllm import _hub
 from snugllm._cache.capacity import Capacity, capacity, format_bytes
-from snugllm._cache.formats import FORMAT_CHOICES, FORMATS, cache_format
+from snugllm._cache.formats import FORMAT_CHOICES, FORMATS
 from snugllm._cache.layout import plan_layout
-from snugllm._cli.engine_flags import add_engine_flags, read_engine_flags
+from snugllm._cache.mix import FormatMix, kind_mixes
+from snugllm._cli.engine_flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
-from snugllm._config import EngineOptions, resolve_kv_cache_dtype, resolve_max_model_len
+from snugllm._config import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.reader import read_spec
@@ -25,7 +26,7 @@ _ENGINE_FLAGS = (
     "kv_cache_memory_bytes",
     "gpu_memory_utilization",
     "max_model_len",
-    "kv_cache_dtype",
+    *FORMAT_FLAGS,
     "dtype",
     "quantization",
     "compact_kv_rows",
@@ -74,7 +75,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: dict[str, Any]) -> int:
     as_json, gpu_memory = flags.pop("json", False), flags.pop("gpu_memory", None)
-    one_format = "kv_cache_dtype" in flags
+    one_format = any(name in flags for name in FORMAT_FLAGS)
     options = read_engine_flags(flags)
     if (gpu_memory is None) == (options.kv_cache_memory_bytes is None):
         raise ConfigError(
@@ -92,8 +93,9 @@ def run(flags: dict[str, Any]) -> int:
     budget = card.cache_bytes if card else options.kv_cache_memory_bytes or 0
 
     plans = {}
-    for name in [resolve_kv_cache_dtype(options, spec)] if one_format else FORMAT_CHOICES:
-        layout = plan_layout(shares[0].spec, cache_format(name, dtype), options.compact_kv_rows)
+    usual = [*map(FormatMix, FORMAT_CHOICES), *kind_mixes(spec)]
+    for mix in [resolve_formats(options, spec)] if one_format else usual:
+        layout = plan_layout(shares[0].spec, mix.of_layers(spec, dtype), options.compact_kv_rows)
         plan = capacity(layout, layout.slabs_in(budget), length)
         plans[plan.kv_cache_dtype] = plan
     by_size = sorted(plans.values(), key=lambda plan: -plan.bytes_per_token)
@@ -138,7 +140,7 @@ def _divide_card(gpu_memory: int, options: EngineOptions, shares: list[Share], d
 
 
 def _table(plans: list[Capacity]) -> list[str]:
-    row = "{:<20} {:>15} {:>8} {:>12} {:>18}".format
+    row = "{:<25} {:>15} {:>8} {:>12} {:>18}".format
     lines = [row("kv_cache_dtype", "bytes per token", "padding", "per request", "resident_requests")]
     for plan in plans:
         figures = f"{plan.bytes_per_token:,}", f"{plan.padding:.1%}", format_bytes(plan.bytes_per_request)

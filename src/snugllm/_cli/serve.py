@@ -71,7 +71,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for name in (*UNNEEDED_SWITCHES, *UNNEEDED_VALUES, *LACKING):
         is_switch = name in UNNEEDED_SWITCHES or any(value is False for value in LACKING.get(name, ()))
         reading = _SWITCH if is_switch else {"type": json_or_text}
-        if name in ("cudagraph_capture_sizes", "kv_cache_dtype_skip_layers", "lora_modules"):
+        if name in ("cudagraph_capture_sizes", "lora_modules"):
             reading = {"nargs": "+"}
         spellings = filter(None, (flag(name), SHORT_FLAGS.get(name)))
         parser.add_argument(*spellings, help=argparse.SUPPRESS, **reading)

@@ -7,9 +7,8 @@ from importlib.util import find_spec
 
 from snugllm import _hub
 from snugllm._cache.capacity import budget_for, format_bytes, longest_request
-from snugllm._cache.formats import cache_format
 from snugllm._cache.layout import CacheLayout, plan_layout
-from snugllm._config import EngineOptions, resolve_kv_cache_dtype, resolve_max_model_len
+from snugllm._config import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._errors import ConfigError
 from snugllm._media.spec import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
 from snugllm._runners.protocol import Placement, RunnerSetup
@@ -36,20 +35,20 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     media = read_media_spec(folder, options)
     if MISSING_LIBRARIES in media.refusals.values():
         logger.warning("Serving text only. %s", MISSING_LIBRARIES)
-    kv_cache_dtype = resolve_kv_cache_dtype(options, spec)
-    if kv_cache_dtype != options.kv_cache_dtype:
+    formats = resolve_formats(options, spec)
+    if formats.default != options.kv_cache_dtype:
         logger.info("This checkpoint asks for an fp8 cache. Set kv_cache_dtype to use another format.")
 
     _shorten_thread_spinning()
     # This imports torch, which the checks above need not wait for.
     from snugllm._runners.device import check_gpu_count, choose_platform
 
-    platform = choose_platform(options.device, options.dtype, options.attention_backend, spec, kv_cache_dtype)
+    platform = choose_platform(options.device, options.dtype, options.attention_backend, spec, *formats.names)
     device, dtype, backend = platform.device, platform.dtype, platform.backend
     placement = _placement(options, device)
     if device == "cuda":
         check_gpu_count(placement)
-    layout = plan_layout(own_spec, cache_format(kv_cache_dtype, dtype), options.compact_kv_rows)
+    layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
     tokens = _fit_whole_media(options, media, seqs, tokens)
     budget = options.kv_cache_memory_bytes

@@ -60,7 +60,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "enable_prompt_embeds": (False,),
     "enable_sleep_mode": (False,),
     "hf_overrides": ({},),
-    "kv_cache_dtype_skip_layers": ([],),
     "kv_transfer_config": (),
     "logprobs_mode": ("raw_logprobs",),
     "lora_modules": (),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugllm._ops.forward_pass import ForwardPass, Narrowing
+from snugllm._ops.forward_pass import ForwardPass, Narrowing, Observer
 from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
@@ -28,6 +28,7 @@ class Context:
     batch: Batch
     caches: tuple[LayerCache, ...]
     rope_tables: tuple[Tensor, ...]  # one for each of `distinct_ropes`
+    observer: Observer | None = None
 
     def narrowed(self, narrowing: Narrowing) -> "Context":
         return Context(narrowing.batch, self.caches, tuple(t[narrowing.rows] for t in self.rope_tables))
@@ -88,7 +89,7 @@ class Ropes:
 
     def context(self, step: ForwardPass) -> Context:
         tables = tuple(self.ops.rope_table(step.batch.positions, *rope) for rope in self.ropes)
-        return Context(step.batch, step.caches, tables)
+        return Context(step.batch, step.caches, tables, step.observer)
 
 
 class Attention:
@@ -128,8 +129,10 @@ class Attention:
 
     def attend(self, context: Context, q: Tensor, kv: KeysAndValues | None) -> Tensor:
         """Store `kv` if given, attend, and project the heads back to the stream's width."""
-        rope = context.rope_tables[self.rope_index]
-        heads = self.ops.attend(self._layer(context), context.batch, rope, q, kv)
+        layer, rope = self._layer(context), context.rope_tables[self.rope_index]
+        if context.observer:
+            context.observer(self.index, layer, q, kv)
+        heads = self.ops.attend(layer, context.batch, rope, q, kv)
         return self.ranks.sum(self.output(heads))
 
     def _layer(self, context: Context) -> AttentionLayer:

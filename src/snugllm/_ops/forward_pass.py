@@ -1,10 +1,14 @@
 """What a runner hands to a model for one step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from snugllm._ops.interface import Batch, LayerCache
+from snugllm._ops.interface import AttentionLayer, Batch, LayerCache
+
+# Is shown a layer's index, the layer, and the raw queries, keys and values that it is about to attend with.
+Observer = Callable[[int, AttentionLayer, Tensor, tuple[Tensor, Tensor] | None], None]
 
 
 @dataclass(frozen=True)
@@ -25,3 +29,4 @@ class ForwardPass:
     narrowing: Narrowing | None = None
     # Of images and sounds: a first row, and what replaces the embeddings from there on.
     features: tuple[tuple[int, Tensor], ...] = ()
+    observer: Observer | None = None

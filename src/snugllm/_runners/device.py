@@ -40,15 +40,15 @@ class Platform:
 
 
 def choose_platform(
-    device: str, dtype: str, backend: str | None, spec: ModelSpec, kv_cache_dtype: str
+    device: str, dtype: str, backend: str | None, spec: ModelSpec, *kv_cache_dtypes: str
 ) -> Platform:
     """Settle each option that is "auto" or None, and refuse what cannot run."""
     requested = _requested_backend(backend)
     device = _choose_device(device)
     if dtype == "auto":
         dtype = _gpu_dtype(spec) if device == "cuda" else _cpu_dtype(spec)
-    fmt = cache_format(kv_cache_dtype, dtype)
-    if device == "cuda" and "bfloat16" in (dtype, fmt.code) and not _gpu_has_bfloat16():
+    formats = dict.fromkeys(cache_format(name, dtype).name for name in kv_cache_dtypes)
+    if device == "cuda" and "bfloat16" in (dtype, *formats) and not _gpu_has_bfloat16():
         option = "dtype" if dtype == "bfloat16" else "kv_cache_dtype"
         raise ConfigError(f"bfloat16 needs a GPU of compute capability 8.0 or more. Set {option} to float16.")
 
@@ -56,9 +56,8 @@ def choose_platform(
     if requested in _VLLM_BACKENDS:
         logger.warning("snugllm has no %s attention backend, and starts on its own %s.", requested, chosen)
     place = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    logger.info(
-        "Running on %s in %s, cache in %s. Attention is %s: %s.", place, dtype, fmt.name, chosen, reason
-    )
+    cache = " and ".join(formats)
+    logger.info("Running on %s in %s, cache in %s. Attention is %s: %s.", place, dtype, cache, chosen, reason)
     return Platform(device, dtype, chosen)
 
 

@@ -9,13 +9,14 @@ from snugllm._ops.interface import LayerCache
 from snugllm._ops.transfer import upload
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._step import Ints, Step
+from snugllm._weights.cache_scales import CacheScales
 
 
 class Pool:
     """All slabs, and a table per group. One seat past the last is spare: it points at the null slab."""
 
-    def __init__(self, setup: RunnerSetup, num_slabs: int) -> None:
-        layout = setup.layout
+    def __init__(self, setup: RunnerSetup, num_slabs: int, scales: CacheScales) -> None:
+        self._layout = layout = setup.layout
         try:
             # Never cleared: no row is read before it is written, and a CPU's untouched pages cost nothing.
             self.slabs = torch.empty(num_slabs, layout.slab_bytes, dtype=torch.uint8, device=setup.device)
@@ -38,6 +39,9 @@ class Pool:
             for group, table in zip(layout.groups, self.tables, strict=True)
             for layer in group.layers
         }
+        for layer, sides in scales.items():
+            if written[layer].group.format.name == "fp8_e4m3":
+                written[layer] = written[layer].with_spreads(*sides)
         self.caches = tuple(
             written[index if layer.kv_source is None else layer.kv_source]
             for index, layer in enumerate(setup.spec.layers)
@@ -49,6 +53,14 @@ class Pool:
             self._copy_slabs(step.slab_copies)
         if len(step.table_updates):
             self._update_tables(step.table_updates)
+
+    def seat_one_request(self, length: int, chunk: int) -> None:
+        """With no scheduler: give seat 0 its `slabs_per_request`. A sliding group's serve as a ring."""
+        first = NULL_SLAB + 1
+        for group, table in zip(self._layout.groups, self.tables, strict=True):
+            columns, slabs = group.slabs_for(length), group.peak_slabs(length, chunk)
+            table[0, :columns] = first + torch.arange(columns) % slabs
+            first += slabs
 
     def _copy_slabs(self, copies: Ints) -> None:
         overwritten = {int(slab): self.slabs[slab].clone() for slab in np.intersect1d(*copies.T)}

@@ -1,17 +1,20 @@
 """The runner for PyTorch. On a GPU, `submit` only queues work: the host never waits inside it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from snugllm._cache.layout import CacheLayout
 from snugllm._models.load import load_model
 from snugllm._ops.cpu import CpuOps
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.transfer import download, fence, upload
+from snugllm._runners.calibration import calibrate
 from snugllm._runners.device import spare_host_bytes
 from snugllm._runners.forward import Forward
 from snugllm._runners.graphs import Graphs
@@ -22,7 +25,9 @@ from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
 from snugllm._runners.sampling.logprobs import LogprobsReport
 from snugllm._runners.sampling.sampler import Sampler, row_slices
+from snugllm._spec.split import Share
 from snugllm._step import Ints, PromptScoring, Step, StepResult, TokenMasks
+from snugllm._weights.cache_scales import CacheScales, read_cache_scales
 
 _TRIAL_SLABS = 2  # while memory is measured, every table points at the null slab
 
@@ -40,6 +45,7 @@ class TorchRunner:
         free_at_start = free_bytes() if budget is None else 0
         self._ops = self._choose_ops()
         whole_spec = setup.whole_spec or setup.spec
+        self._cache_scales = self._read_cache_scales()
         self.media = MediaRows(setup, self._device, dtype) if setup.media.modalities else None
         self.model = load_model(
             whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
@@ -57,6 +63,17 @@ class TorchRunner:
         if budget is None:
             budget = ranks.least(self._measure_cache_bytes(free_at_start))
         self._open_pool(setup.layout.slabs_in(budget))
+        calibrate(self.model, self.pool.caches, setup)
+
+    @torch.inference_mode()
+    def change_cache(self, layout: CacheLayout, slabs: int) -> None:
+        """Start again with an empty pool of another layout. The weights stay."""
+        self.graphs = None
+        del self.pool
+        self._setup = replace(self._setup, layout=layout)
+        self._cache_scales = self._read_cache_scales()
+        self._open_pool(slabs)
+        calibrate(self.model, self.pool.caches, self._setup)
 
     @property
     def num_slabs(self) -> int:
@@ -119,10 +136,18 @@ class TorchRunner:
             return TritonOps(Card.of(self._device))
         return CpuOps(spare_host_bytes(self._setup)) if self._device.type == "cpu" else ReferenceOps()
 
+    def _read_cache_scales(self) -> CacheScales:
+        setup, ranks = self._setup, self._ranks
+        if not setup.weights or all(group.format.name != "fp8_e4m3" for group in setup.layout.groups):
+            return {}
+        return read_cache_scales(
+            setup.weights, Share(setup.whole_spec or setup.spec, ranks.count, ranks.index)
+        )
+
     def _open_pool(self, slabs: int) -> None:
         """Kernels and graphs are tied to a pool's addresses, so they are made ready with it."""
         setup = self._setup
-        self.pool = Pool(setup, slabs)
+        self.pool = Pool(setup, slabs, self._cache_scales)
         if setup.backend == "TRITON_ATTN":
             from snugllm._runners.warm_up import compile_kernels
 

@@ -74,6 +74,7 @@ class ModelSpec:
     tied_head: bool
     checkpoint_dtype: str  # "bfloat16", "float16" or "float32"
     eos_token_ids: tuple[int, ...] = ()
+    bos_token_id: int | None = None
     logit_cap: float | None = None
     qkv_bias: bool = False
     output_bias: bool = False

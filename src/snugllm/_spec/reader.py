@@ -94,6 +94,7 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
         tied_head=whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         checkpoint_dtype=_read_dtype(whole, default=_read_dtype(config, default="float32")),
         eos_token_ids=tuple(id_ for id_ in _read_eos(folder, whole, config) if 0 <= id_ < vocab_size),
+        bos_token_id=next((id_ for id_ in config.token_ids("bos_token_id") if 0 <= id_ < vocab_size), None),
         qkv_bias=biased or family == "qwen2",
         output_bias=biased,
         mlp_bias=family == "llama" and config.flag("mlp_bias"),
