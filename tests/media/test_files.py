@@ -72,11 +72,11 @@ def png_claiming(width, height):
     return bytes(data)
 
 
-@pytest.mark.parametrize("side", [9000, 60_000])
-def test_pixels_are_counted_before_decoding(side, monkeypatch):
+@pytest.mark.parametrize("size", [(9000, 9000), (60_000, 60_000), (2**26, 1)])
+def test_pixels_are_counted_before_decoding(size, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("It was decoded."))
     with pytest.raises(RequestError, match="more than 67,108,864 pixels"):
-        open_image(png_claiming(side, side))
+        open_image(png_claiming(*size))
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from snugllm._media.spec import MediaSpec
 from snugllm._step import TowerInputs
 
 MAX_PIXELS = 2**26  # 8,192 squared, which is above a 50-megapixel photograph
+MAX_SIDE = 65_535  # scaling takes memory by the side too
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow knows others, some by running programs
-_TOO_LARGE = f"The image has more than {MAX_PIXELS:,} pixels. Scale it down."
+_TOO_LARGE = f"The image has more than {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} along a side. Scale it down."
 
 
 class ImageProcessor:
@@ -46,7 +47,7 @@ def open_image(source: object) -> Image.Image:
     """An upright RGB or RGBA image, from a file's bytes, a Pillow image or an array of bytes."""
     try:
         image = _undecoded(source)
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise RequestError(_TOO_LARGE)
         if not image.width * image.height:
             raise RequestError("The image has no pixels. Send another.")

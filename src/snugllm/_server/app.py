@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive, Scope, Send
 
 from snugllm._grammar.trial import try_grammar
+from snugllm._media.parts import any_in_messages
 from snugllm._server import limits
 from snugllm._server.chat import ChatReply
 from snugllm._server.completions import CompletionReply
@@ -30,6 +31,7 @@ from snugllm._server.schemas import (
 from snugllm._version import __version__
 
 _TRIALS_AT_ONCE = 4
+_MEDIA_AT_ONCE = 16
 _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
 
 
@@ -73,6 +75,7 @@ class _Api:
         self._started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE)  # their own, so they hold up no tokenising
+        self._media = ThreadPoolExecutor(_MEDIA_AT_ONCE)  # likewise for downloads and large images
 
     async def health(self) -> Response:
         """200 while the engine runs."""
@@ -149,7 +152,10 @@ class _Api:
     ) -> Response:
         arrival, name = time.monotonic(), self._served_name(body)
         self._engine.check_room(1)
-        reply = make_reply(name) if quick else await asyncio.to_thread(make_reply, name)
+        if isinstance(body, ChatRequest) and any_in_messages(body.messages):
+            reply = await asyncio.wrap_future(self._media.submit(make_reply, name))
+        else:
+            reply = make_reply(name) if quick else await asyncio.to_thread(make_reply, name)
         if reply.grammar is not None:
             await asyncio.wrap_future(self._trials.submit(try_grammar, reply.grammar.source))
         job = self._engine.submit(reply.choices, body.stream, arrival)

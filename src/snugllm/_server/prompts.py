@@ -42,8 +42,8 @@ class Prompts:
         )
         self._refuse_if_huge(text, most)
         token_ids = self.intake.tokenizer.encode_chat(text)
-        if attachments := in_messages(chat.messages):
-            return self.intake.attach(token_ids, attachments, None, salt)
+        if (attachments := in_messages(chat.messages)) or chat.mm_processor_kwargs:
+            return self.intake.attach(token_ids, attachments, chat.mm_processor_kwargs, salt)
         return Prompt(token_ids)
 
     def _refuse_if_huge(self, text: str, most: int | None) -> None:

@@ -27,7 +27,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
-    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "priority": (0,),
     "prompt_embeds": (),
@@ -159,7 +158,7 @@ class _SamplingFields(_Body):
 class GenerationRequest(_SamplingFields, ModelRequest):
     """What chats and completions have in common."""
 
-    UNSUPPORTED = _UNSUPPORTED
+    UNSUPPORTED = _UNSUPPORTED | {"mm_processor_kwargs": ({},)}
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -246,6 +245,7 @@ class Conversation(ModelRequest):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
