@@ -24,25 +24,36 @@ template <int DIM> struct Side {
   static constexpr int ROW_BYTES = DIM * 2 / PLANES, DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM, UNITS = BYTES / 16;
   static constexpr int STEPS = (UNITS + 1) / 2;  // a step is 16 words
   static constexpr int ORDERS = UNITS % 8 ? UNITS & -UNITS : 8;
+  static constexpr bool REGULAR = 32 % UNITS == 0;  // then a lane's offsets follow from its first ones
+  int first_read, first_write, first_source;
 
   DEVICE int order(int row) { return row / (8 / ORDERS) % ORDERS; }
+  DEVICE int place(int row, int unit) { return row * BYTES + (unit ^ order(row)) * 16; }
 
-  // What this lane names for `load_matrices`. Half a step past the row's end repeats the last unit.
-  DEVICE const char* fragment(const char* tile, int step, int lane) {
-    const int row = lane % 16, unit = 2 * step + 1 < UNITS ? 2 * step + lane / 16 : 2 * step;
-    return tile + row * BYTES + (unit % 8 ^ order(row)) * 16 + step / 4 * 128;
+  // Half a step past the row's end repeats the last unit.
+  DEVICE int read_offset(int step, int lane) { return place(lane % 16, min(2 * step + lane / 16, UNITS - 1)); }
+
+  // The shuffles change nothing, but keep the compiler from working these out again for every tile.
+  __device__ __forceinline__ Side(int lane)
+      : first_read(__shfl_sync(ALL_LANES, read_offset(0, lane), lane)),
+        first_write(__shfl_sync(ALL_LANES, place(lane / UNITS, lane % UNITS), lane)),
+        first_source(__shfl_sync(ALL_LANES, lane / UNITS * ROW_BYTES + lane % UNITS * 16, lane)) {}
+
+  // What this lane names for `load_matrices`.
+  __device__ __forceinline__ const char* fragment(const char* tile, int step, int lane) const {
+    return REGULAR ? tile + (first_read ^ step % 4 * 32) + step / 4 * 128 : tile + read_offset(step, lane);
   }
 
-  DEVICE void copy(char* tile, const char* source, int valid_rows, int lane) {
+  __device__ __forceinline__ void copy(char* tile, const char* source, int valid_rows, int lane) const {
 #pragma unroll
     for (int first = 0; first < TILE * UNITS; first += 32) {
-      constexpr bool WHOLE_ROWS = 32 % UNITS == 0;  // spelled out so that the offsets fold into constants
-      const int row = WHOLE_ROWS ? first / UNITS + lane / UNITS : (first + lane) / UNITS;
-      const int byte = (WHOLE_ROWS ? lane : first + lane) % UNITS * 16;
-      const int place = lane ^ order(WHOLE_ROWS ? first / UNITS % 8 + lane / UNITS : row);
+      if (UNITS % 2 && first + lane >= TILE * UNITS) continue;
+      const int row = REGULAR ? first / UNITS + lane / UNITS : (first + lane) / UNITS, unit = (first + lane) % UNITS;
       // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
-      if (UNITS % 2 == 0 || first + lane < TILE * UNITS)
-        copy_async(tile + place * 16 + first * 16, source + row * ROW_BYTES + byte, INTEGER || row < valid_rows);
+      const bool real = INTEGER || row < valid_rows;
+      if (REGULAR)
+        copy_async(tile + (first_write ^ order(first / UNITS) * 16) + first * 16, source + unsigned(first_source) + first / UNITS * ROW_BYTES, real);
+      else copy_async(tile + place(row, unit), source + row * ROW_BYTES + unit * 16, real);
     }
   }
 };
@@ -126,12 +137,12 @@ template <class S> struct Query {
   }
 
   // Element i of `scores` is token lane / 4 + 8 * (i / 2), and head 2 * (lane % 4) + i % 2.
-  __device__ __forceinline__ void score(float (&scores)[4], const char* tile, const Scale (&scales)[2], int lane) const {
+  __device__ __forceinline__ void score(float (&scores)[4], const S& side, const char* tile, const Scale (&scales)[2], int lane) const {
     float dots[2][4] = {};  // two chains, which also keeps the planes of either unit apart
 #pragma unroll
     for (int step = 0; step < S::STEPS; step++) {
       unsigned w[4];
-      load_matrices<false>(w, S::fragment(tile, step, lane));
+      load_matrices<false>(w, side.fragment(tile, step, lane));
 #pragma unroll
       for (int p = 0; p < PLANES; p++)
         mma<BFLOAT>(dots[(step * PLANES + p) % 2],
@@ -155,7 +166,7 @@ struct Softmax {
   float peaks[2] = {NO_PEAK, NO_PEAK}, weights[2] = {}, lows[2] = {};
   float sums[Values::STEPS][PLANES][4] = {};
 
-  __device__ __forceinline__ void add(const float (&scores)[4], const char* tile, const Scale (&scales)[2], int lane) {
+  __device__ __forceinline__ void add(const float (&scores)[4], const Values& side, const char* tile, const Scale (&scales)[2], int lane) {
     // The 16-bit operand is a probability times V's step. Track the peak of that, so it cannot underflow.
     const float logs[2] = {SCALED ? fast_log2(scales[0].step) : 0, SCALED ? fast_log2(scales[1].step) : 0};
     const float tops[2] = {fmaxf(scores[0] + logs[0], scores[2] + logs[1]), fmaxf(scores[1] + logs[0], scores[3] + logs[1])};
@@ -172,7 +183,7 @@ struct Softmax {
 #pragma unroll
     for (int step = 0; step < Values::STEPS; step++) {
       unsigned w[4];
-      load_matrices<true>(w, Values::fragment(tile, step, lane));
+      load_matrices<true>(w, side.fragment(tile, step, lane));
 #pragma unroll
       for (int p = 0; p < PLANES; p++)
         mma<BFLOAT>(sums[step][p], {summed_plane(w[0], p), summed_plane(w[2], p), summed_plane(w[1], p), summed_plane(w[3], p)}, by_head);
@@ -240,6 +251,8 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   const int first_head = kv_head * GROUP + blockIdx.x % HEAD_TILES * 8;
   WarpMemory* memory = (WarpMemory*)shared_memory;
   Stage* ring = memory[warp].ring;
+  const Keys key_side(lane);
+  const Values value_side(lane);
   // The spans and the table are settled before the kernel in heads.py lets this one start.
   const int4 span = __ldcg(spans + slot);
   const int row = span.x, seat = span.y, start = span.z, end = span.w;
@@ -258,8 +271,8 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
       const int place = ahead % SLAB_TOKENS, valid_rows = end - ahead;
       const char* keys = codes + base + place * Keys::ROW_BYTES + member * Keys::BYTES;
       const char* values = codes + base + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES + member * Values::BYTES;
-      Keys::copy(stage.keys, keys, valid_rows, lane);
-      Values::copy(stage.values, values, valid_rows, lane);
+      key_side.copy(stage.keys, keys, valid_rows, lane);
+      value_side.copy(stage.values, values, valid_rows, lane);
       if (SCALED && lane < 8) copy_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
     }
     commit_copies();
@@ -298,8 +311,8 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
       value_scales[half] = scale_of(stage.scales[1][token], live[half]);
     }
     float scores[4] = {};
-    key_query.score(scores, stage.keys, key_scales, lane);
-    if (COMPACT) value_query.score(scores, stage.values, value_scales, lane);
+    key_query.score(scores, key_side, stage.keys, key_scales, lane);
+    if (COMPACT) value_query.score(scores, value_side, stage.values, value_scales, lane);
     if (TEAM > 1) {
       memory[warp].scores[parity][lane] = {scores[0], scores[1], scores[2], scores[3]};
       sync_threads(1 + team, TEAM * 32);
@@ -308,7 +321,7 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) scores[i] = live[i / 2] ? scores[i] * score_scale : NO_SCORE;
-    softmax.add(scores, stage.values, value_scales, lane);
+    softmax.add(scores, value_side, stage.values, value_scales, lane);
     __syncwarp();
   }
   const int first_output = slot * KV_HEADS * GROUP + first_head;

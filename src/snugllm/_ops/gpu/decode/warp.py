@@ -48,8 +48,8 @@ def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: Warp
 
 
 def choose_shape(card: Card, group: GroupLayout, query_group: int) -> WarpShape:
-    """The widest block that fits. Wide heads serve long contexts, where fewer spans mean less to merge."""
-    widest = 6 if group.value_dim >= _WARP_DIMS else 4
+    """The widest block that fits and still pays: fewer spans mean less to merge."""
+    widest = 6 if group.value_dim == _WARP_DIMS or (_team(group) > 1 and group.format.bits == 4) else 4
     stages = 2 if card.capability >= 80 else 1  # Turing cannot copy in the background
     shapes = [WarpShape(teams, stages) for teams in (6, 4, 3, 2, 1) if teams <= widest]
     return next(shape for shape in shapes if _blocks_per_sm(card, group, query_group, shape))
