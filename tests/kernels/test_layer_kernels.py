@@ -55,8 +55,9 @@ def test_add_norm(ops, kind, dtype):
             "branch_norm": b,
             "side": SideBranch(parts, c, d),
             "scale": draw(1, dtype=dtype),
+            "shrunk": 2.0**10,  # only so large a factor makes eps count
         },
-        "no reader": {"next_norm": None, "branch_norm": b},
+        "no reader": {"next_norm": None, "branch_norm": b, "shrunk": 2.0**10},
     }[kind]
     for found, expected in zip(*both(ops, "add_norm", stream, branch, 1e-6, **options), strict=True):
         assert found.shape == expected.shape and relative_error(found, expected) < BOUND

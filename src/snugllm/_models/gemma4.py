@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
+from snugllm._models.headroom import restore_gate, shrink
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Experts, Ops, SideBranch
 from snugllm._spec.model import ModelSpec
@@ -105,6 +106,18 @@ class Layer:
             self.per_layer_projection = weights.matrix("per_layer_projection")
             self.post_per_layer_norm = weights.read("post_per_layer_input_norm.weight")
 
+        self.mlp_shrunk = 1.0
+        if weights.dtype is torch.float16:
+            self._make_headroom(spec, index)
+
+    def _make_headroom(self, spec: ModelSpec, index: int) -> None:
+        if not spec.qkv_bias:
+            self.attention.eps *= shrink(self.input_norm) ** 2  # Q, K and V each have a norm next
+        self.mlp_shrunk = shrink(self.mlp_norm[:2] if self.experts else self.mlp_norm)
+        restore_gate(self.mlp.gate_up.parts[0].weight, spec.layers[index].mlp_width, self.mlp_shrunk)
+        if self.experts:
+            restore_gate(self.experts.gate_up, self.experts.down.shape[-1], self.mlp_shrunk)
+
     def after_attention(
         self, stream: Tensor, attended: Tensor, per_layer_input: Tensor | None, next_norm: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -121,16 +134,25 @@ class Layer:
             if self.ranks.count > 1:
                 parts = self.ranks.sum(parts.sum(1, keepdim=True))
             side = SideBranch(parts, self.post_experts_norm, self.post_dense_norm)
-        branch, branch_norm = self.mlp(x), self.post_mlp_norm
+        branch, branch_norm, shrunk = self.mlp(x), self.post_mlp_norm, self.mlp_shrunk
 
         if per_layer_input is not None:
-            stream, _ = ops.add_norm(stream, branch, eps, branch_norm=branch_norm, side=side, next_norm=None)
+            stream, _ = ops.add_norm(
+                stream, branch, eps, branch_norm=branch_norm, side=side, shrunk=shrunk, next_norm=None
+            )
             gated = ops.gate(stream, self.per_layer_gate, self.activation, per_layer_input)
             branch, branch_norm = ops.linear(gated, self.per_layer_projection), self.post_per_layer_norm
-            side = None
+            side, shrunk = None, 1.0
 
         return ops.add_norm(
-            stream, branch, eps, branch_norm=branch_norm, side=side, scale=self.scalar, next_norm=next_norm
+            stream,
+            branch,
+            eps,
+            branch_norm=branch_norm,
+            side=side,
+            shrunk=shrunk,
+            scale=self.scalar,
+            next_norm=next_norm,
         )
 
 

@@ -172,11 +172,13 @@ class Ops(Protocol):
         branch_norm: Tensor | None = None,
         side: SideBranch | None = None,
         scale: Tensor | None = None,
+        shrunk: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         """Add a branch to the residual stream, and normalise the result for whatever reads it next.
 
         Returns `stream = (stream + norm(branch joined with side)) * scale` and `norm(stream)`. A `next_norm`
         of shape [n, hidden] gives [n, rows, hidden]. With none, the stream itself comes second too.
+        The branch and the side's parts come multiplied by `shrunk`, which the first norm on each undoes.
         """
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:

@@ -63,7 +63,7 @@ def norm(card: Card, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @triton.jit
 def _add_norm(
     stream, branch, parts, dense_norm, parts_norm, branch_norm, scale, next_norm, new_stream, normed, eps,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, READERS: tl.constexpr, CHAINED: tl.constexpr,
+    first_eps, WIDTH: tl.constexpr, PARTS: tl.constexpr, READERS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, features = tl.program_id(0).to(tl.int64), tl.arange(0, padded(WIDTH))[None, :]
     # The weights come from far memory, so ask for all of them while the previous kernel still runs.
@@ -80,11 +80,10 @@ def _add_norm(
         routed = tl.zeros(x.shape, tl.float32)
         for part in tl.static_range(PARTS):
             routed += _row(parts + (row * PARTS + part) * WIDTH, WIDTH).to(tl.float32)
-        x = _unit(x, eps, WIDTH) * dense_weight.to(tl.float32) + _unit(routed, eps, WIDTH) * parts_weight.to(
-            tl.float32
-        )
+        x = _unit(x, first_eps, WIDTH) * dense_weight.to(tl.float32)
+        x += _unit(routed, first_eps, WIDTH) * parts_weight.to(tl.float32)
     if branch_norm is not None:
-        x = _unit(x, eps, WIDTH) * branch_weight.to(tl.float32)
+        x = _unit(x, first_eps if parts is None else eps, WIDTH) * branch_weight.to(tl.float32)
     total = rounded((old.to(tl.float32) + x) * factor, stream.dtype.element_ty)
     tl.store(new_stream + row * WIDTH + features, total, mask=features < WIDTH)
     unit = _unit(total, eps, WIDTH)
@@ -105,6 +104,7 @@ def add_norm(
     branch_norm: Tensor | None = None,
     side: SideBranch | None = None,
     scale: Tensor | None = None,
+    shrunk: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     rows, width = stream.shape
     new_stream = torch.empty_like(stream)
@@ -112,7 +112,8 @@ def add_norm(
     parts, parts_norm, dense_norm = side or (None, None, None)
     launch(
         card, _add_norm, (rows,), stream, branch, parts, dense_norm, parts_norm, branch_norm, scale,
-        next_norm, new_stream, normed, eps, WIDTH=width, PARTS=0 if parts is None else parts.shape[1],
+        next_norm, new_stream, normed, eps, eps * shrunk**2, WIDTH=width,
+        PARTS=0 if parts is None else parts.shape[1],
         READERS=0 if next_norm is None else next_norm.numel() // width, num_warps=_warps(width),
     )  # fmt: skip
     return new_stream, normed

@@ -70,12 +70,14 @@ class ReferenceOps:
         branch_norm: Tensor | None = None,
         side: SideBranch | None = None,
         scale: Tensor | None = None,
+        shrunk: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
+        first_eps = eps * shrunk**2
         if side is not None:
-            routed = rms_norm(widen(side.parts).sum(dim=1), side.norm, eps)
-            branch = rms_norm(branch, side.dense_norm, eps) + routed
+            routed = rms_norm(widen(side.parts).sum(dim=1), side.norm, first_eps)
+            branch = rms_norm(branch, side.dense_norm, first_eps) + routed
         if branch_norm is not None:
-            branch = rms_norm(branch, branch_norm, eps)
+            branch = rms_norm(branch, branch_norm, first_eps if side is None else eps)
         total = widen(stream) + branch
         stream = cast(total if scale is None else total.mul_(scale), stream.dtype)
         if next_norm is None:
