@@ -12,6 +12,7 @@ from snugllm._spec.rope import read_rope
 
 _SLIDING, _GLOBAL = "sliding_attention", "full_attention"
 _GEMMA4 = {
+    "bos_token_id": 2,
     "head_dim": 256,
     "hidden_activation": "gelu_pytorch_tanh",
     "hidden_size_per_layer_input": 256,
@@ -37,8 +38,13 @@ _QWEN = {
     "num_key_value_heads": 32,
     "sliding_window": 4096,
 }
-_MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
-_PHI3 = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+_LLAMA = {"bos_token_id": 1, "max_position_embeddings": 2048}
+_MISTRAL = _LLAMA | {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
+_PHI3 = _LLAMA | {
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
 _MODEL_TYPES: dict[str, tuple[Family, dict[str, Any]]] = {
     "gemma4": ("gemma4", _GEMMA4),
     "gemma4_text": ("gemma4", _GEMMA4),
@@ -46,7 +52,7 @@ _MODEL_TYPES: dict[str, tuple[Family, dict[str, Any]]] = {
     "gemma4_unified_text": ("gemma4", _UNIFIED),
     "gemma3n": ("gemma3n", _GEMMA3N),
     "gemma3n_text": ("gemma3n", _GEMMA3N),
-    "llama": ("llama", {"max_position_embeddings": 2048}),
+    "llama": ("llama", _LLAMA),
     "mistral": ("mistral", _MISTRAL),
     "qwen2": ("qwen2", _QWEN),
     "qwen3": ("qwen3", _QWEN | {"head_dim": 128}),
