@@ -1,14 +1,17 @@
 """Several ranks give the logits of one. The ranks' processes are started once, and load model after model."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
 from support.engines import engine_options, generate, open_engine
 from support.exporters import FORMATS, export
+from support.media_models import RATE, picture, save_media_model, sound
 from support.random_models import random_tokens, save_random_model
 from support.tiny import MODELS, tiny_model
 
+from snugllm import LLM, SamplingParams
 from snugllm._engine.engine import Engine
 from snugllm._engine.messages import EngineRequest
 from snugllm._parallel.runner import ParallelRunner, start_group
@@ -26,21 +29,26 @@ class BorrowingRunner(ParallelRunner):
 
 
 @pytest.fixture(scope="module")
-def split_engine():
+def make_runner():
     groups = {}
 
-    def make_runner(setup):
+    def make(setup):
         if setup.placement.ranks not in groups:
             groups[setup.placement.ranks] = start_group(setup)
         return BorrowingRunner(setup, groups[setup.placement.ranks])
 
+    yield make
+    for group in groups.values():
+        group.close()
+
+
+@pytest.fixture
+def split_engine(make_runner):
     def make(folder, ranks, **options):
         settings = engine_options(folder, "cpu", tensor_parallel_size=ranks, **SMALL | options)
         return closing(Engine(settings, make_runner, overlap=True))
 
-    yield make
-    for group in groups.values():
-        group.close()
+    return make
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +117,21 @@ def test_ranks_go_on_from_the_same_drawn_tokens(split_engine, moe):
         answers = generate(engine, PROMPTS, 6, **sampling)
 
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+
+
+def test_images_and_audio_reach_every_rank(make_runner, tmp_path, monkeypatch):
+    save_media_model(tmp_path, "e2b")
+    media = {"image": [picture(0)], "audio": [(sound(0), RATE)]}
+    prompt = {"prompt": "a<|image|>b<|audio|>c", "multi_modal_data": media}
+
+    def logprob(**options):
+        llm = LLM(tmp_path, device="cpu", max_model_len=512, **SMALL, **options)
+        (output,) = llm.generate(
+            prompt, SamplingParams(temperature=0, max_tokens=2, logprobs=1), use_tqdm=False
+        )
+        return output.outputs[0].cumulative_logprob
+
+    expected = logprob()
+    monkeypatch.setattr("snugllm.llm.Engine", partial(Engine, make_runner=make_runner))
+
+    assert logprob(tensor_parallel_size=2) == pytest.approx(expected, abs=TOLERANCES["auto"])

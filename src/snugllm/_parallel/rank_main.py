@@ -67,7 +67,7 @@ def join_ranks(place: Place) -> Callable[[RunnerSetup], Runner]:
         rank=place.rank,
         world_size=place.ranks,
         timeout=_PATIENCE,
-        device_id=place.gpu if place.backend == "nccl" else None,
+        device_id=torch.device(f"cuda:{place.gpu}") if place.backend == "nccl" else None,
     )
     return lambda setup: TorchRunner(setup.of_rank(place.rank), DistributedRanks())
 

@@ -18,6 +18,7 @@ from snugllm._cache.formats import CacheFormat
 from snugllm._models.load import Model
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.ranks import Ranks
 from snugllm._ops.reference.basis import rotate
 from snugllm._ops.reference.numerics import rms_norm
 from snugllm._ops.reference.rope import Turn, rope_table
@@ -44,17 +45,28 @@ class _Moments:
     query_energy: Tensor  # summed over all the layers that read these keys
 
 
-def calibrate(model: Model, caches: tuple[LayerCache, ...], setup: RunnerSetup) -> None:
+def calibrate(model: Model, caches: tuple[LayerCache, ...], setup: RunnerSetup, ranks: Ranks) -> None:
     """Overwrite the bases of empty caches in place, since CUDA graphs know their addresses."""
     if not any(group.format.calibrated for group in setup.layout.groups):
         return
     for index, moments in _observe(model, setup).items():
         cache = caches[index]
         assert cache.key_basis is not None and cache.value_basis is not None
-        spread = (_relative(moments.key_variance) / _relative(moments.query_energy)) ** 0.25
+        heads = (setup.whole_spec or setup.spec).layers[index].kv_heads
+        query_energy = _over_all_readers(moments.query_energy, heads, ranks)
+        spread = (_relative(moments.key_variance) / _relative(query_energy)) ** 0.25
         cache.key_basis[:, 0] = spread
         cache.key_basis[:, 1] = _mirror(moments.key_mean / spread, cache.group.format)
         cache.value_basis[:, 1] = _mirror(moments.value_mean, cache.group.format)
+
+
+def _over_all_readers(energy: Tensor, heads: int, ranks: Ranks) -> Tensor:
+    """Ranks that hold copies of one head have only some of its queries each. All get the same basis."""
+    if heads >= ranks.count:
+        return energy
+    by_head, own = energy.new_zeros(heads, *energy.shape), ranks.index * heads // ranks.count
+    by_head[own] = energy
+    return ranks.sum(by_head)[own]
 
 
 def _relative(energy: Tensor) -> Tensor:

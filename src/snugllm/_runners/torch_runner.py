@@ -63,7 +63,7 @@ class TorchRunner:
         if budget is None:
             budget = ranks.least(self._measure_cache_bytes(free_at_start))
         self._open_pool(setup.layout.slabs_in(budget))
-        calibrate(self.model, self.pool.caches, setup)
+        calibrate(self.model, self.pool.caches, setup, ranks)
 
     @torch.inference_mode()
     def change_cache(self, layout: CacheLayout, slabs: int) -> None:
@@ -73,7 +73,7 @@ class TorchRunner:
         self._setup = replace(self._setup, layout=layout)
         self._cache_scales = self._read_cache_scales()
         self._open_pool(slabs)
-        calibrate(self.model, self.pool.caches, self._setup)
+        calibrate(self.model, self.pool.caches, self._setup, self._ranks)
 
     @property
     def num_slabs(self) -> int:
