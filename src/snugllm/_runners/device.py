@@ -46,7 +46,7 @@ def choose_platform(
     requested = _requested_backend(backend)
     device = _choose_device(device)
     if dtype == "auto":
-        dtype = _gpu_dtype(spec) if device == "cuda" else _cpu_dtype(spec)
+        dtype = _gpu_dtype(spec) if device == "cuda" else cpu_dtype(spec)
     formats = dict.fromkeys(cache_format(name, dtype).name for name in kv_cache_dtypes)
     if device == "cuda" and "bfloat16" in (dtype, *formats) and not _gpu_has_bfloat16():
         option = "dtype" if dtype == "bfloat16" else "kv_cache_dtype"
@@ -102,7 +102,7 @@ def _gpu_dtype(spec: ModelSpec) -> str:
     return "bfloat16" if spec.checkpoint_dtype != "float16" and _gpu_has_bfloat16() else "float16"
 
 
-def _cpu_dtype(spec: ModelSpec) -> str:
+def cpu_dtype(spec: ModelSpec) -> str:
     """Most CPUs have no 16-bit arithmetic, so float32 is both the fastest and the most exact, if it fits."""
     if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= _host_memory() * _CPU_MEMORY_SHARE:
         return "float32"
