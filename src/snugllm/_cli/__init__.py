@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from snugllm._cli import bench, chat, plan, serve
+from snugllm._cli import bench, chat, check, plan, serve
 from snugllm._cli.parsing import Parser, standard_spelling
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._version import __version__
 
-_COMMANDS = {"serve": serve, "chat": chat, "plan": plan, "bench": bench}
+_COMMANDS = {"serve": serve, "chat": chat, "plan": plan, "check": check, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

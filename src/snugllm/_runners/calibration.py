@@ -7,6 +7,7 @@ the mean's *direction* onto (1, 1, ..., 1). There, each row's own `low` holds it
 A score's error is also the least when keys and queries are equally large in every dim. That is the spread.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -105,7 +106,7 @@ def _token_ids(spec: ModelSpec) -> np.ndarray:
 
 def _scattered(count: int) -> np.ndarray:
     """Fractions that cover [0, 1) evenly and in no order: the multiples of the golden ratio."""
-    return np.arange(count) * (5**0.5 - 1) / 2 % 1
+    return np.arange(count) * (math.sqrt(5) - 1) / 2 % 1
 
 
 class _Observer:

@@ -49,4 +49,5 @@ def _rotation(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     while len(hadamard) < block:
         hadamard = torch.kron(torch.tensor([[1, 1], [1, -1]]), hadamard)
     signs = torch.tensor([[rotation_sign(dim)] for dim in range(width)])
-    return (signs * torch.block_diag(*[hadamard] * (width // block)) / block**0.5).to(device, dtype)
+    matrix: Tensor = signs * torch.kron(torch.eye(width // block), hadamard) / block**0.5
+    return matrix.to(device, dtype)

@@ -1,0 +1,1 @@
+"""Measures what each cache format costs a model, for `snugllm check`."""
