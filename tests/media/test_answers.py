@@ -187,3 +187,11 @@ def test_the_measured_cache_leaves_room_for_the_largest_inputs(models, shape):
 def test_two_ranks_each_encode_the_media(models):
     llm = open_llm(models("e2b"), "cpu", max_num_batched_tokens=80, tensor_parallel_size=2)
     answer_and_check(llm, models("e2b"), "cpu", mixed_batch("e2b")[-1:])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_towers_take_the_largest_inputs_that_memory_is_measured_with(models, shape, monkeypatch):
+    llm = open_llm(models(shape), "cpu")
+    kinds = count_encodings(monkeypatch)
+    llm._engine.runner.media.encode_largest()
+    assert len(kinds) == (1 if SHAPES[shape][3] is None else 2)

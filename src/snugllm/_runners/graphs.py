@@ -1,6 +1,8 @@
 """CUDA graphs of the forward pass. Launching a decode step from Python takes longer than running it."""
 
-import functools
+import gc
+import weakref
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -14,11 +16,9 @@ _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64))
 # A short chunk may pose as decode rows too. Each then reads the context anew: this many tokens at most.
 _CHUNK_READS = 2**17
 
-
-@functools.cache
-def _capture_stream() -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+# By device. cuBLAS keeps a workspace for each stream, and dropping a graph may free its stream's. So no two
+# sets of graphs share a stream, and streams are reused so that workspaces do not pile up.
+_spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Graphs:
@@ -29,8 +29,13 @@ class Graphs:
         self._most = min(setup.max_num_seqs, _SIZES[-1])
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         memory = torch.cuda.graph_pool_handle()
+        spares = _spare_streams[torch.cuda.current_device()]
+        stream = spares.pop() if spares else torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        weakref.finalize(self, spares.append, stream)
+        gc.collect()  # during a capture, no memory can be given back and no old engine may be closed
         torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(stream):
             # The largest goes first, so that the others fit in the memory it took.
             for size in sorted({min(size, self._most) for size in _SIZES}, reverse=True):
                 rows = Rows.padding(size, setup.max_num_seqs)
@@ -43,6 +48,7 @@ class Graphs:
                 finally:
                     graph.capture_end()
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
     def suit(self, rows: Rows) -> bool:
         reads = sum(chunk.length * (chunk.start + chunk.length) for chunk in rows.chunks)

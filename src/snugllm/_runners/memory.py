@@ -55,27 +55,31 @@ def measure_cache_bytes(
 
 
 def heaviest_steps(setup: RunnerSetup) -> list[Step]:
-    """Every token and seat is in use, and the longest prompt is scored: once for each way to sample."""
+    """A full batch for each way to sample, and the longest chunk alone."""
     seats = min(setup.max_num_seqs, setup.max_num_batched_tokens)
+    return [
+        _full_step(setup, seats, Sampling(temperature=1, top_k=256, top_p=0.9)),
+        _full_step(
+            setup, seats, Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=_TOP_LOGPROBS)
+        ),
+        _full_step(setup, 1, Sampling()),
+    ]
+
+
+def _full_step(setup: RunnerSetup, seats: int, sampling: Sampling) -> Step:
+    """As many tokens as these seats can take, with the longest prompt scored."""
     spare_tokens = setup.max_num_batched_tokens - seats
     longest = max(setup.max_model_len - 1, 1)
     counts = 1 + (spare_tokens - np.arange(seats)[::-1] * (longest - 1)).clip(0, longest - 1)
     token_ids = np.arange(counts.sum(), dtype=np.int32) % setup.spec.vocab_size
-    ways = (
-        Sampling(temperature=1, top_k=256, top_p=0.9),
-        Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=_TOP_LOGPROBS),
+    return Step(
+        seats=np.arange(seats, dtype=np.int32),
+        starts=np.zeros(seats, np.int32),
+        counts=counts.astype(np.int32),
+        samples=np.ones(seats, np.bool_),
+        token_ids=token_ids,
+        table_updates=np.zeros((0, 4), np.int32),
+        slab_copies=np.zeros((0, 2), np.int32),
+        arrivals=tuple(Arrival(seat, sampling, token_ids[:1], 1) for seat in range(seats)),
+        scorings=(PromptScoring(seats - 1, token_ids[: counts[-1]], _TOP_LOGPROBS),),
     )
-    return [
-        Step(
-            seats=np.arange(seats, dtype=np.int32),
-            starts=np.zeros(seats, np.int32),
-            counts=counts.astype(np.int32),
-            samples=np.ones(seats, np.bool_),
-            token_ids=token_ids,
-            table_updates=np.zeros((0, 4), np.int32),
-            slab_copies=np.zeros((0, 2), np.int32),
-            arrivals=tuple(Arrival(seat, sampling, token_ids[:1], 1) for seat in range(seats)),
-            scorings=(PromptScoring(seats - 1, token_ids[: counts[-1]], _TOP_LOGPROBS),),
-        )
-        for sampling in ways
-    ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +32,21 @@ from snugllm._weights.cache_scales import CacheScales, read_cache_scales
 
 _TRIAL_SLABS = 2  # while memory is measured, every table points at the null slab
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _on_its_device(
+    method: Callable[Concatenate["TorchRunner", _P], _R],
+) -> Callable[Concatenate["TorchRunner", _P], _R]:
+    """The current GPU and inference mode are settings of a thread, and any thread may call."""
+
+    def call(runner: "TorchRunner", /, *arguments: _P.args, **options: _P.kwargs) -> _R:
+        with torch.inference_mode(), torch.cuda.device(runner.gpu):
+            return method(runner, *arguments, **options)
+
+    return call
+
 
 class TorchRunner:
     """Owns the weights, the cache and the sampling state of one device."""
@@ -40,6 +56,7 @@ class TorchRunner:
         self._setup = setup
         self._ranks = ranks
         self._device = torch.device(setup.device)
+        self.gpu = torch.cuda.current_device() if self._device.type == "cuda" else -1  # -1 selects nothing
         dtype = getattr(torch, setup.dtype)
         budget = setup.kv_cache_memory_bytes
         free_at_start = free_bytes() if budget is None else 0
@@ -65,7 +82,7 @@ class TorchRunner:
         self._open_pool(setup.layout.slabs_in(budget))
         calibrate(self.model, self.pool.caches, setup, ranks)
 
-    @torch.inference_mode()
+    @_on_its_device
     def change_cache(self, layout: CacheLayout, slabs: int) -> None:
         """Start again with an empty pool of another layout. The weights stay."""
         self.graphs = None
@@ -79,7 +96,7 @@ class TorchRunner:
     def num_slabs(self) -> int:
         return len(self.pool.slabs)
 
-    @torch.inference_mode()
+    @_on_its_device
     def submit(self, step: Step) -> Callable[[], StepResult]:
         for arrival in step.arrivals:
             self.sampler.admit(arrival)
@@ -115,7 +132,7 @@ class TorchRunner:
             sample(None)
         return result
 
-    @torch.inference_mode()
+    @_on_its_device
     def sample(self, masks: TokenMasks) -> None:
         sample, self._unsampled = self._unsampled, None
         assert sample is not None
@@ -157,9 +174,9 @@ class TorchRunner:
 
     def _measure_cache_bytes(self, free_at_start: int) -> int:
         self._open_pool(_TRIAL_SLABS)
+        graphs, self.graphs = self.graphs, None  # their memory counts, but an eager step is the heavier
         budget = measure_cache_bytes(self._setup, free_at_start, lambda step: self.submit(step)(), self.media)
-        self.graphs = None
-        del self.pool
+        del graphs, self.pool
         torch.cuda.empty_cache()
         return max(budget, self._setup.layout.slab_bytes)
 

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import hashlib
-import importlib.util
+import logging
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,26 @@ from triton.runtime.cache import get_cache_manager
 from snugllm._ops.gpu.card import Card
 from snugllm._ops.gpu.launch import current_rehearsal
 
+logger = logging.getLogger(__name__)
+
 Argument = Tensor | int | float | None
 
 
-def available() -> bool:
-    return (
-        importlib.util.find_spec("cuda") is not None and importlib.util.find_spec("cuda.bindings") is not None
-    )
+def usable(card: Card) -> bool:
+    """Whether an empty kernel compiles and loads. NVRTC may be missing, mismatched or older than the card."""
+    try:
+        torch.cuda.synchronize()  # the driver's calls need a context
+        _load(
+            'extern "C" __global__ void probe() {}', "probe", card.capability, 0, torch.cuda.current_device()
+        )
+    except Exception as error:  # the bindings raise kinds of their own
+        logger.warning(
+            "NVRTC cannot build for this GPU (%s), so slower Triton kernels serve. Install the "
+            "cuda-bindings and nvidia-cuda-nvrtc releases that match torch's CUDA.",
+            " ".join(str(error).split())[:200],
+        )
+        return False
+    return True
 
 
 def source_of(files: Sequence[Path], constants: Mapping[str, int]) -> str:
@@ -85,7 +99,8 @@ def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
 
 
 @functools.cache
-def _load(source: str, name: str, capability: int, shared_bytes: int) -> Any:
+def _load(source: str, name: str, capability: int, shared_bytes: int, device: int) -> Any:
+    """A function belongs to one device, which must be the current one."""
     from cuda.bindings import driver
 
     module = _checked(driver.cuModuleLoadData(machine_code(source, capability)))
@@ -104,6 +119,7 @@ class CudaKernel:
         self._driver = driver
         self.compile = functools.partial(machine_code, source, card.capability)
         self._function = functools.partial(_load, source, name, card.capability, shared_bytes)
+        self._one_launch_at_a_time = threading.Lock()  # engines in other threads may share this kernel
         self._config = config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX, config.sharedMemBytes = threads, shared_bytes
@@ -119,6 +135,8 @@ class CudaKernel:
             return
         values = c_arguments(arguments)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self._config.gridDimX = blocks
-        self._config.hStream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        _checked(self._driver.cuLaunchKernelEx(self._config, self._function(), ctypes.addressof(pointers), 0))
+        stream = torch.cuda.current_stream()
+        function = self._function(torch.cuda.current_device())
+        with self._one_launch_at_a_time:
+            self._config.gridDimX, self._config.hStream = blocks, self._driver.CUstream(stream.cuda_stream)
+            _checked(self._driver.cuLaunchKernelEx(self._config, function, ctypes.addressof(pointers), 0))

@@ -21,11 +21,11 @@ from snugllm._spec.model import Activation
 
 
 class TritonOps:
-    """Takes 16-bit activations. `cuda` allows the CUDA C++ kernels: by default, if NVRTC is installed."""
+    """Takes 16-bit activations. `cuda` allows the CUDA C++ kernels: by default, if NVRTC works."""
 
     def __init__(self, card: Card, cuda: bool | None = None) -> None:
         self._card = card
-        self._cuda = not INTERPRETED and nvrtc.available() if cuda is None else cuda
+        self._cuda = not INTERPRETED and nvrtc.usable(card) if cuda is None else cuda
         self._attention: dict[object, Attention] = {}
         self.norm = partial(norms.norm, card)
         self.add_norm = partial(norms.add_norm, card)
