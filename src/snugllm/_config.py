@@ -14,10 +14,11 @@ from snugllm._spec.quantization import QUANTIZATION_CHOICES
 DTYPE_CHOICES = ("auto", "half", "float16", "bfloat16", "float", "float32")
 LOAD_FORMAT_CHOICES = ("auto", "safetensors", "runai_streamer", "dummy")
 DEVICE_CHOICES = ("auto", "cpu", "cuda")
+RUNTIME_CHOICES = ("auto", "torch", "jax")
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_DEFAULT_SEQS = {"cuda": 256, "cpu": 64}
-_DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 1024}
+_DEFAULT_SEQS = {"cuda": 256, "tpu": 256, "cpu": 64}
+_DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "tpu": 8192, "cpu": 1024}
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class EngineOptions:
     generation_config: str = "auto"  # "auto" is the model's own file, "vllm" is none, and else a folder
     max_logprobs: int = 20  # -1 is the whole vocabulary
     device: str = "auto"
+    runtime: str = "auto"  # "auto" is jax on a TPU host, and else torch
     compact_kv_rows: bool = True
     # The values that are not switches are checked where they are read, in _media.
     language_model_only: bool = False
@@ -94,6 +96,7 @@ class EngineOptions:
             _check_choice("quantization", self.quantization, tuple(QUANTIZATION_CHOICES))
         _check_choice("load_format", self.load_format, LOAD_FORMAT_CHOICES)
         _check_choice("device", self.device, DEVICE_CHOICES)
+        _check_choice("runtime", self.runtime, RUNTIME_CHOICES)
         _check_integer("max_logprobs", self.max_logprobs, least=-1)
         if self.max_model_len not in (None, "auto"):
             _check_integer("max_model_len", self.max_model_len, least=2, alternative=', or "auto"')
@@ -110,7 +113,7 @@ class EngineOptions:
         return self.max_model_len if isinstance(self.max_model_len, int) else None
 
     def batch_limits(self, device: str) -> tuple[int, int]:
-        """The most requests and the most tokens in one step, on "cpu" or "cuda"."""
+        """The most requests and the most tokens in one step, on "cpu", "cuda" or "tpu"."""
         seqs = self.max_num_seqs or _DEFAULT_SEQS[device]
         tokens = self.max_num_batched_tokens or max(_DEFAULT_BATCHED_TOKENS[device], seqs)
         return min(seqs, tokens), tokens

@@ -96,7 +96,9 @@ def _check(
     if max(map(max, [*sequences, quiz.token_ids] if quiz else sequences)) >= spec.vocab_size:
         raise ConfigError("The tokenizer gives ids that the model lacks. Use the model's own tokenizer.")
 
-    setup = plan_setup(replace(options, kv_cache_memory_bytes=_NO_LIMIT, language_model_only=True))
+    setup = plan_setup(
+        replace(options, runtime="torch", kv_cache_memory_bytes=_NO_LIMIT, language_model_only=True)
+    )
     mixes = [resolve_formats(options, spec)] if one_format else _usual_mixes(setup)
     layouts = {
         plan_layout(spec, mix.of_layers(spec, setup.dtype), options.compact_kv_rows): mix

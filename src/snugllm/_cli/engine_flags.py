@@ -44,6 +44,7 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"metavar": "METHOD"},
     ),
     "device": (", ".join(DEVICE_CHOICES), {}),
+    "runtime": ("torch or jax; auto is jax on a TPU host, and else torch", _NAME),
     "attention_backend": ("TRITON_ATTN or TORCH_SDPA; by default, the best that the device runs", _NAME),
     "attention_config": ('the same, as {"backend": NAME}', {"type": json_object, "metavar": "JSON"}),
     "enforce_eager": ("run without CUDA graphs", _SWITCH),

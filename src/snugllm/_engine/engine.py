@@ -29,6 +29,10 @@ _TRIAL_OUTPUT_TOKENS = 2
 
 def start_runner(setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None) -> Runner:
     """Ranks in other processes may fail between steps. Then a thread calls `on_failure`."""
+    if setup.backend == "XLA":
+        from snugllm._runners.jax_runner.runner import JaxRunner
+
+        return JaxRunner(setup)
     if setup.placement.ranks > 1:
         return ParallelRunner(setup, start_group(setup, on_failure or _log_failure))
     from snugllm._runners.torch_runner import TorchRunner

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from glob import glob
 from importlib.util import find_spec
 
 from snugllm import _hub
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 CPU_POOL_BYTES = 2**30
 _CPU_LEAST_LENGTH = 4096  # the default pool grows until it holds a request this long
 _SHORTEST_REQUEST = 2
+_TPU_FILES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _SPINS_BEFORE_SLEEP = 5000  # about 0.1 ms, which spans the gap between two of a layer's products
 
 
@@ -33,6 +35,10 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     own_spec = split_model(spec, options.tensor_parallel_size)[0].spec
     length = resolve_max_model_len(options, spec)
     media = read_media_spec(folder, options)
+    on_jax = uses_jax(options)
+    if on_jax:
+        for kind in (*media.modalities, *media.refusals):
+            media = media.without(kind, "The jax runtime serves text only. Set runtime to torch.")
     if MISSING_LIBRARIES in media.refusals.values():
         logger.warning("Serving text only. %s", MISSING_LIBRARIES)
     formats = resolve_formats(options, spec)
@@ -43,10 +49,16 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     # This imports torch, which the checks above need not wait for.
     from snugllm._runners.device import check_gpu_count, choose_platform
 
-    platform = choose_platform(options.device, options.dtype, options.attention_backend, spec, *formats.names)
+    if on_jax:
+        from snugllm._runners.jax_runner.platform import choose_jax_platform
+
+        platform = choose_jax_platform(options, spec)
+    else:
+        asked = options.device, options.dtype, options.attention_backend
+        platform = choose_platform(*asked, spec, *formats.names)
     device, dtype, backend = platform.device, platform.dtype, platform.backend
     placement = _placement(options, device)
-    if device == "cuda":
+    if device == "cuda" and not on_jax:
         check_gpu_count(placement)
     layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
@@ -83,6 +95,18 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
 
         media = without_absent_towers(media, weights)
     return replace(setup, weights=weights, streamed=streamed, media=media)
+
+
+def uses_jax(options: EngineOptions) -> bool:
+    """Imports nothing, since JAX takes hold of a TPU as soon as it looks for one."""
+    chosen = options.runtime == "jax"
+    if options.runtime == options.device == "auto":
+        chosen = any(map(glob, _TPU_FILES)) and find_spec("libtpu") is not None
+    if chosen and find_spec("jax") is None:
+        raise ConfigError(
+            "The jax runtime needs JAX. Run: pip install 'snugllm[jax]', or set runtime to torch."
+        )
+    return chosen
 
 
 def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: int) -> int:

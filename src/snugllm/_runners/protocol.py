@@ -11,7 +11,7 @@ from snugllm._spec.model import ModelSpec
 from snugllm._spec.split import Share
 from snugllm._step import Step, StepResult, TokenMasks
 
-Backend = Literal["TRITON_ATTN", "TORCH_SDPA"]
+Backend = Literal["TRITON_ATTN", "TORCH_SDPA", "XLA"]  # XLA is the JAX runner's
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RunnerSetup:
     spec: ModelSpec  # one rank's heads and widths
     layout: CacheLayout
     weights: Path | None  # a local folder of safetensors; None makes dummy weights
-    device: str  # "cpu" or "cuda"
+    device: str  # "cpu", "cuda" or "tpu"
     dtype: str  # "bfloat16", "float16" or "float32"
     backend: Backend
     max_model_len: int
