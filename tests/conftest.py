@@ -12,6 +12,11 @@ if not HAS_GPU:
     # Triton reads this when it is imported, and then runs kernels on CPU tensors.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# JAX reads these when it is imported. It gets a mesh of two CPUs, and leaves a GPU's memory to others.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )

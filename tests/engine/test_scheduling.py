@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.engines import TOLERANCES, assert_like_the_oracle, engine_options, generate, open_engine
+from support.engines import (
+    TOLERANCES,
+    assert_like_the_oracle,
+    engine_options,
+    generate,
+    on_both_runners,
+    open_engine,
+)
 from support.random_models import VOCAB_SIZE, WINDOW, oracle_logits, random_tokens
 
 from snugllm._cache.capacity import budget_for
@@ -17,6 +24,7 @@ def pool_for(model, device, length, requests=1):
     return budget_for(plan_setup(engine_options(model.folder, device)).layout, length, requests)
 
 
+@on_both_runners
 @pytest.mark.parametrize("chunk", [WINDOW - 7, 4 * WINDOW], ids=["short chunks", "long chunks"])
 def test_prompts_around_and_far_past_the_window_alone_and_batched(model, device, chunk):
     prompts = [random_tokens(n, seed=n) for n in (WINDOW - 1, WINDOW, WINDOW + 1, 17 * WINDOW)]
@@ -57,7 +65,8 @@ def test_preempted_requests_carry_on_where_they_were(model, device, caching, ove
     assert_like_the_oracle(answers, model.oracle, device)
 
 
-def test_seeded_sampling_with_penalties_survives_preemption(dense):
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_seeded_sampling_with_penalties_survives_preemption(dense, device):
     prompts = [random_tokens(5 + seed, seed) for seed in range(4)]
     sampling = {
         "temperature": 1.0,
@@ -68,13 +77,14 @@ def test_seeded_sampling_with_penalties_survives_preemption(dense):
     }
     runs = []
     for requests in (2, 4):
-        pool = pool_for(dense, "cpu", 160, requests)
-        with open_engine(dense.folder, "cpu", True, max_model_len=160, kv_cache_memory_bytes=pool) as engine:
+        pool = pool_for(dense, device, 160, requests)
+        with open_engine(dense.folder, device, True, max_model_len=160, kv_cache_memory_bytes=pool) as engine:
             runs.append([answer.tokens for answer in generate(engine, prompts, 150, **sampling)])
             assert (engine.stats().preemptions > 0) == (requests == 2)
     assert runs[0] == runs[1]
 
 
+@on_both_runners
 def test_the_smallest_pool_answers_the_longest_prompt_and_then_a_short_one(model, device):
     pool = pool_for(model, device, 300)
     with open_engine(model.folder, device, max_model_len=300, kv_cache_memory_bytes=pool) as engine:
@@ -83,6 +93,7 @@ def test_the_smallest_pool_answers_the_longest_prompt_and_then_a_short_one(model
     assert_like_the_oracle(answers, model.oracle, device)
 
 
+@on_both_runners
 def test_chats_that_fill_most_of_the_pool_resume_with_the_uncached_answer(model, device):
     """The template drops four tokens from the end of the old prompt."""
     chats = 5
@@ -100,6 +111,7 @@ def test_chats_that_fill_most_of_the_pool_resume_with_the_uncached_answer(model,
                 prompts[chat] = prompt[:-4] + answer.tokens + random_tokens(20, seed=100 + turn)
 
 
+@on_both_runners
 def test_prompt_logprobs_across_chunks_and_beside_a_decode(model, device):
     prompt = random_tokens(100)
     with open_engine(model.folder, device, max_num_batched_tokens=30) as engine:
@@ -115,6 +127,7 @@ def test_prompt_logprobs_across_chunks_and_beside_a_decode(model, device):
     assert np.abs(scores.values - expected).max() < TOLERANCES[device]
 
 
+@on_both_runners
 def test_nan_logits_fail_their_request_and_no_other(dense, device, tmp_path):
     poison = VOCAB_SIZE - 1
     tensors = load_file(dense.folder / "model.safetensors")

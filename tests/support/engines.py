@@ -1,19 +1,24 @@
 """Runs whole engines on token ids, and checks their answers against transformers."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 
 from snugllm._config import EngineOptions
-from snugllm._engine.engine import Engine
+from snugllm._engine.engine import Engine, start_runner
 from snugllm._engine.messages import EngineRequest
 from snugllm._step import Sampling
 from support.random_models import oracle_logits
 
 # A GPU's kernels need 16 bits. float16 rounds the least, so the fewest faults can hide in its tolerance.
-DTYPES = {"cpu": "float32", "cuda": "float16"}
-TOLERANCES = {"cpu": 1e-4, "cuda": 0.06}
+DTYPES = {"cpu": "float32", "cuda": "float16", "jax": "float32"}
+TOLERANCES = {"cpu": 1e-4, "cuda": 0.06, "jax": 1e-4}
+# As a device, "jax" is the JAX runner on the CPU.
+on_both_runners = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "jax"]
+)
 _DEFAULTS = {
     "max_model_len": 512,
     "max_num_seqs": 8,
@@ -33,12 +38,21 @@ class Answer:
 
 
 def engine_options(folder, device, **options):
-    return EngineOptions(str(folder), device=device, **{"dtype": DTYPES[device]} | _DEFAULTS | options)
+    place = {"device": "cpu", "runtime": "jax"} if device == "jax" else {"device": device}
+    return EngineOptions(str(folder), **place | {"dtype": DTYPES[device]} | _DEFAULTS | options)
 
 
 def open_engine(folder, device, overlap=None, **options):
     """For use in a `with` statement."""
-    return closing(Engine(engine_options(folder, device, **options), overlap=overlap))
+    make_runner = _roomy_runner if device == "jax" else start_runner
+    return closing(Engine(engine_options(folder, device, **options), make_runner, overlap))
+
+
+def _roomy_runner(setup):
+    """Arrays of the default sizes let engines share compiled programs. The scheduler keeps its own limits."""
+    runner = start_runner(replace(setup, **{k: max(v, getattr(setup, k)) for k, v in _DEFAULTS.items()}))
+    runner.num_slabs = min(runner.num_slabs, setup.layout.slabs_in(setup.kv_cache_memory_bytes))
+    return runner
 
 
 def generate(engine, prompts, max_tokens, **sampling):

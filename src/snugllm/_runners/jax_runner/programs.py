@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -53,7 +53,7 @@ class Program:
     """Holds an executable for each set of input shapes."""
 
     def __init__(self, definition: Definition, mesh: Mesh, **fixed: Hashable) -> None:
-        function = partial(definition.function, **fixed)
+        function = wraps(definition.function)(partial(definition.function, **fixed))
         specs = definition.inputs, definition.outputs
         inputs, outputs = jax.tree.map(partial(NamedSharding, mesh), specs)
         self.jitted = jax.jit(

@@ -88,14 +88,14 @@ class Sampler:
 
     def score(self, logits: Array, token_ids: Any, rows: int, top: int) -> Callable[[], Logprobs]:
         """Start on the logprobs of the first rows, and return a function that waits for them."""
-        scored, whole = self._score(logits, token_ids), logits if top > _DEVICE_TOP else None
+        scored = self._score(logits, token_ids)
+        if top > _DEVICE_TOP:  # at once, or a long prompt's logits would pile up on the device
+            every, (own, _, ranks, totals) = np.asarray(logits), map(np.asarray, scored)
+            ids = np.hstack([own[:, :1], np.argsort(-every, kind="stable")[:, :top].astype(np.int32)])
+            scored = ids, np.take_along_axis(every, ids, axis=1) - totals, ranks
 
         def collect() -> Logprobs:
-            ids, values, ranks, totals = (np.asarray(part)[:rows] for part in scored)
-            if whole is not None:
-                every = np.asarray(whole)[:rows]
-                ids = np.hstack([ids[:, :1], np.argsort(-every, kind="stable")[:, :top].astype(np.int32)])
-                values = np.take_along_axis(every, ids, axis=1) - totals
+            ids, values, ranks = (np.asarray(part)[:rows] for part in scored[:3])
             return Logprobs(ids[:, : 1 + top], values[:, : 1 + top], ranks)
 
         return collect

@@ -1,0 +1,161 @@
+"""What is the JAX runner's own: meshes, passes, its pool, the TPU's lowering, and what it refuses."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.engines import assert_like_the_oracle, engine_options, generate, open_engine
+from support.exporters import FORMATS, export, save
+from support.paths import shared
+from support.random_models import VOCAB_SIZE, random_config, random_tokens, save_random_model
+
+from snugllm._engine import startup
+from snugllm._engine.engine import Engine
+from snugllm._engine.startup import plan_setup
+from snugllm._errors import ConfigError, RequestError
+from snugllm._media.limits import MediaLimits
+from snugllm._runners.jax_runner import runner
+from snugllm._runners.jax_runner.programs import Program, shapes_of
+
+MESH = {"tensor_parallel_size": 2}
+EVERY_PART = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "intermediate_size": 128,
+    "moe_intermediate_size": 64,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    """Has experts, per-layer embeddings, compact rows, packed tables, and a KV head that two ranks share."""
+    plain, folder = tmp_path_factory.mktemp("plain"), tmp_path_factory.mktemp("w4a16")
+    save_random_model(plain, "gemma4-26b", **EVERY_PART)
+    form = FORMATS["w4a16"]
+    return folder, export(plain, folder, form, choose=lambda module: None if "router" in module else form)
+
+
+def test_a_mesh_of_two_gives_the_oracles_logits_in_several_passes_over_a_pool_of_nans(quantized, monkeypatch):
+    folder, oracle = quantized
+    monkeypatch.setattr(runner, "_DECODE_BUCKETS", (8,))
+    prompts = [random_tokens(300)] + [random_tokens(3 + seed, seed) for seed in range(1, 11)]
+
+    def addresses():
+        return [shard.data.unsafe_buffer_pointer() for shard in engine.runner._pool.addressable_shards]
+
+    with open_engine(folder, "jax", max_num_seqs=11, **MESH) as engine:
+        engine.runner._pool = ~(engine.runner._pool * 0)
+        before = addresses()
+        answers = generate(engine, prompts, 8)
+        assert addresses() == before  # the pool is updated in place
+    assert len(set(before)) == 2
+    assert_like_the_oracle(answers, oracle, "jax")
+
+
+@pytest.mark.parametrize("model", ["quantized", "E2B at full size"])
+def test_every_program_of_a_step_lowers_for_a_tpu(request, monkeypatch, model):
+    modules = {}
+
+    def lower(program, *arrays):
+        key = program, str(shapes_of(arrays))
+        if key not in modules:
+            exported = jax.export.export(program.jitted, platforms=["tpu"])(*shapes_of(arrays))
+            modules[key] = exported, shapes_of(exported.out_tree.unflatten(exported.out_avals))
+        return modules[key][1]
+
+    monkeypatch.setattr(Program, "__call__", lower)
+    sizes = {"kv_cache_memory_bytes": 2**32, "dtype": "bfloat16"}
+    if model == "quantized":
+        folder, options = request.getfixturevalue(model)[0], MESH | {"kv_cache_dtype": "fp8"}
+    else:
+        folder = shared("gemma4/configs/gemma-4-E2B-it-qat-w4a16-ct")
+        options = {"kv_cache_dtype": "int4_per_token_head", "max_model_len": 2**15}
+    runner.JaxRunner(plan_setup(engine_options(folder, "jax", load_format="dummy", **sizes, **options)))
+
+    assert {exported.platforms for exported, _ in modules.values()} == {("tpu",)}
+    layers = [exported for exported, _ in modules.values() if exported.fun_name == "_layer"]
+    assert len(layers) == (4 if model == "quantized" else 6)  # each kind that decodes, and each that writes
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "options", "message"),
+    [
+        ("llama", {}, {}, "llama models"),
+        ("gemma3n", {}, {}, "gemma3n models"),
+        ("gemma4-e2b", {"quantization_config": FORMATS["nvfp4"].config()}, {}, "nvfp4 weights"),
+        (
+            "gemma4-e2b",
+            {"quantization_config": FORMATS["w4a16-g128-actorder"].config()},
+            {},
+            "activation order",
+        ),
+        ("gemma4-e2b", {}, {"quantization": "fp8"}, "fp8 weights"),
+        ("gemma4-e2b", {}, {"dtype": "half"}, "float16"),
+        ("gemma4-e2b", {}, {"enforce_eager": True}, "enforce_eager"),
+        ("gemma4-e2b", {}, {"attention_backend": "TRITON_ATTN"}, "attention_backend"),
+        ("gemma4-e2b", {}, MESH | {"nnodes": 2, "master_addr": "127.0.0.1"}, "nnodes"),
+        ("gemma4-e2b", {"intermediate_size": 104}, MESH, "unevenly"),
+        ("gemma4-e2b", {}, {"tensor_parallel_size": 4}, "JAX sees 2"),
+        ("gemma4-e2b", {}, {"runtime": "tensorflow"}, "Unknown runtime"),
+    ],
+)
+def test_what_it_lacks_is_refused_by_name_before_weights_load(tmp_path, shape, fields, options, message):
+    random_config(shape, **fields).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        Engine(engine_options(tmp_path, "jax", **options))
+
+
+def test_a_checkpoints_kv_scales_are_refused(tmp_path):
+    save_random_model(tmp_path, "gemma4-12b")
+    tensors = load_file(tmp_path / "model.safetensors") | {
+        "model.layers.0.self_attn.k_scale": torch.tensor(2.0)
+    }
+    scheme = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8, "type": "float"}}
+    save(tmp_path / "scaled", tensors, json.loads((tmp_path / "config.json").read_text()), scheme)
+    with pytest.raises(ConfigError, match="KV scales"):
+        Engine(engine_options(tmp_path / "scaled", "jax"))
+
+
+def test_images_are_refused_by_name():
+    setup = plan_setup(engine_options(shared("gemma4/configs/gemma-4-E2B-it"), "jax", load_format="dummy"))
+    with pytest.raises(RequestError, match="jax runtime serves text only"):
+        MediaLimits(setup.media).modality("image", 1)
+
+
+@pytest.mark.parametrize(
+    ("chip", "options", "chosen"),
+    [
+        (True, {}, True),
+        (False, {}, False),
+        (True, {"runtime": "torch"}, False),
+        (True, {"device": "cpu"}, False),
+    ],
+)
+def test_a_tpu_host_chooses_jax(tmp_path, monkeypatch, chip, options, chosen):
+    (tmp_path / "libtpu.py").touch()
+    (tmp_path / ("accel0" if chip else "other")).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(startup, "_TPU_FILES", [f"{tmp_path}/accel[0-9]*"])
+    assert startup.uses_jax(startup.EngineOptions("model", **options)) == chosen
+
+
+def test_without_jax_torch_serves_and_the_option_says_what_to_install(tmp_path):
+    random_config("gemma4-12b").save_pretrained(tmp_path)
+    script = """if True:
+        import sys
+        sys.modules["jax"] = None
+        from snugllm import LLM
+        options = dict(device="cpu", load_format="dummy", skip_tokenizer_init=True)
+        LLM(sys.argv[1], **options)
+        print("started")
+        LLM(sys.argv[1], runtime="jax", **options)
+    """
+    ran = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert ran.stdout.endswith("started\n")
+    assert "pip install 'snugllm[jax]'" in ran.stderr
