@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -65,10 +64,7 @@ def launch(card: Card, kernel: Any, grid: tuple[int, ...], *arguments: Any, **op
 @contextmanager
 def rehearsing(load: bool = True) -> Iterator[Rehearsal]:
     """Inside, kernels do not run, and so leave garbage. They compile side by side, and are ready on exit."""
-    # A kernel is loaded onto its thread's GPU, and a new thread starts on the first.
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # which leaves it unset
-    threads = min(_MAX_COMPILERS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(gpu,)) as compilers:
+    with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as compilers:
         rehearsal = Rehearsal(compilers)
         token = current_rehearsal.set(rehearsal)
         try:
@@ -79,7 +75,19 @@ def rehearsing(load: bool = True) -> Iterator[Rehearsal]:
         rehearsal.triton_kernels = {
             k.result() if hasattr(k, "result") else k for k in rehearsal.triton_kernels
         }
-        if load:  # asking for a kernel's launcher builds it, with a C compiler
-            list(compilers.map(lambda kernel: kernel.run, rehearsal.triton_kernels))
+        if load:
+            _load(rehearsal.triton_kernels, compilers)
         for build in rehearsal.other_builds.values():
             build.result()
+
+
+def _load(kernels: set[Any], compilers: ThreadPoolExecutor) -> None:
+    """Each kernel has a launcher, which a C compiler builds into Triton's cache.
+
+    That may happen side by side. But all launchers are modules of one name, and a thread that imports one
+    while another does may get the other's. So those are thrown away, and the real ones imported in turn.
+    """
+    build_launcher = triton.runtime.driver.active.launcher_cls
+    list(compilers.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
+    for kernel in kernels:
+        _ = kernel.run

@@ -20,7 +20,7 @@ _GRAIN = tl.constexpr(TOKEN_GRAIN)
 _MIN_GRAINS = tl.constexpr(4)  # a shorter span costs more to merge than it saves
 _BLOCK = tl.constexpr(256)
 # The most spans per row, on average; then how many a merge reads at once, and with how many warps.
-_MERGE_SHAPES = ((4, 4, 1), (24, 16, 4), (float("inf"), 64, 16))
+_MERGE_SHAPES = ((4, 4, 1), (24, 16, 4), (float("inf"), 64, 8))
 
 
 class Spans(NamedTuple):

@@ -21,7 +21,7 @@ from snugllm._ops.interface import AttentionLayer
 
 TILE = tl.constexpr(passes.TILE)
 PANEL_DIMS = tl.constexpr(64)
-_PROGRAM_ELEMENTS = 4096
+_PROGRAM_ELEMENTS = 2048
 
 
 class DevicePass(NamedTuple):
