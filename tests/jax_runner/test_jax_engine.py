@@ -3,8 +3,11 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -19,6 +22,7 @@ from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError, RequestError
 from snugllm._media.limits import MediaLimits
 from snugllm._runners.jax_runner import runner
+from snugllm._runners.jax_runner.platform import spare_bytes
 from snugllm._runners.jax_runner.programs import Program, shapes_of
 
 MESH = {"tensor_parallel_size": 2}
@@ -159,3 +163,12 @@ def test_without_jax_torch_serves_and_the_option_says_what_to_install(tmp_path):
     ran = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert ran.stdout.endswith("started\n")
     assert "pip install 'snugllm[jax]'" in ran.stderr
+
+
+def test_a_tpus_cache_is_its_share_of_the_fullest_chip_less_room_to_work(tmp_path):
+    random_config("gemma4-12b").save_pretrained(tmp_path)
+    options = engine_options(tmp_path, "jax", load_format="dummy", gpu_memory_utilization=0.5)
+    stats = [{"bytes_limit": 32 * 2**30, "bytes_in_use": used * 2**30} for used in (4, 5)]
+    chips = SimpleNamespace(devices=np.array([SimpleNamespace(memory_stats=own.copy) for own in stats]))
+    spare = spare_bytes(replace(plan_setup(options), device="tpu"), chips, 8)
+    assert 8.99 < spare / 2**30 < 9
