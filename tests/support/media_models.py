@@ -94,7 +94,7 @@ def save_media_model(folder, shape):
         audio_config=audio,
         **_TOKENS,
     )
-    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa").eval()
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     randomize(model)
     for name, tensor in model.state_dict().items():
         if name.endswith("_min"):

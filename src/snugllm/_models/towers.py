@@ -108,8 +108,8 @@ def build_modules(spec: MediaSpec, hidden_size: int) -> nn.ModuleDict:
     with no_init_weights():
         for kind, modality in spec.modalities.items():
             config: Any
-            # The audio tower reads its mask as booleans, which only this implementation makes.
-            fields = {**modality.config, "attn_implementation": "sdpa"}
+            # transformers must choose: its audio tower needs SDPA in some releases and lacks it in others.
+            fields = {**modality.config, "attn_implementation": None}
             if kind == "image" and spec.unified:
                 config = unified.Gemma4UnifiedVisionConfig(**fields)
                 modules["embed_vision"] = unified.Gemma4UnifiedVisionEmbedder(config, text)
