@@ -1,5 +1,6 @@
 """Two random Gemma 4 models serve most engine tests, since on a GPU each shape compiles its own kernels."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,4 +41,7 @@ def kv_shared(tmp_path_factory):
 
 @pytest.fixture(params=["dense", "kv_shared"])
 def model(request):
+    device = request.node.callspec.params.get("device")
+    if (device, request.param) == ("jax", "kv_shared") and not os.environ.get("SNUGLLM_ALL_CASES"):
+        pytest.skip("compiles for too long without SNUGLLM_ALL_CASES=1")
     return request.getfixturevalue(request.param)

@@ -31,7 +31,7 @@ def encode(rows: Array, fmt: CacheFormat) -> tuple[Array, Array | None]:
     """Float32 [..., width] to words of codes, and a word of scales [..., 1] where the format has one."""
     scales = None
     if fmt.code in _FLOAT_CODES:
-        largest = float(jnp.finfo(_FLOAT_CODES[fmt.code]).max)
+        largest = float(jnp.finfo(_FLOAT_CODES[fmt.code]).max)  # type: ignore[no-untyped-call, unused-ignore]
         if fmt.scaled:
             scale = jnp.maximum(jnp.abs(rows).max(-1, keepdims=True) / largest, MIN_SCALE)
             rows, scales = rows / scale, _bits(scale)
@@ -46,12 +46,16 @@ def encode(rows: Array, fmt: CacheFormat) -> tuple[Array, Array | None]:
 def decode(words: Array, scales: Array | None, fmt: CacheFormat, dtype: DTypeLike) -> Array:
     """The rows that the words stand for, still rotated."""
     shape = *words.shape[:-1], -1
+    rows: Array
     if fmt.code in _FLOAT_CODES:
-        rows: Array = lax.bitcast_convert_type(words, _FLOAT_CODES[fmt.code]).reshape(shape)
-        return (rows if scales is None else rows.astype(jnp.float32) * _float(scales)).astype(dtype)
-    assert scales is not None
-    codes = (words[..., None] >> _places(fmt) & 2**fmt.bits - 1).reshape(shape).astype(jnp.float32)
-    return (codes * _float(scales << 16) + _float(scales & _HIGH_HALF)).astype(dtype)
+        rows = lax.bitcast_convert_type(words, _FLOAT_CODES[fmt.code]).reshape(shape)
+        if scales is not None:
+            rows = rows.astype(jnp.float32) * _float(scales)
+    else:
+        assert scales is not None
+        codes = (words[..., None] >> _places(fmt) & 2**fmt.bits - 1).reshape(shape).astype(jnp.float32)
+        rows = codes * _float(scales << 16) + _float(scales & _HIGH_HALF)
+    return rows.astype(dtype)
 
 
 def _fit_int8(rows: Array) -> tuple[Array, Array, Array]:

@@ -215,12 +215,12 @@ def _refuse_cache_scales(setup: RunnerSetup) -> None:
 
 
 @program(OWN, SAME, outputs=OWN)
-def _read_slab(pool: Array, slab: Array) -> Array:
+def _read_slab(pool: Array, slab: Array) -> Any:
     return jax.lax.dynamic_index_in_dim(pool, slab[0], keepdims=False)
 
 
 @program(OWN, SAME, OWN, outputs=OWN, in_place=True)
-def _write_slab(pool: Array, slab: Array, words: Array) -> Array:
+def _write_slab(pool: Array, slab: Array, words: Array) -> Any:
     return jax.lax.dynamic_update_index_in_dim(pool, words, slab[0], axis=0)
 
 
