@@ -45,6 +45,8 @@ def save_narrowed_config(name, folder):
     kinds = text.get("layer_types") or [None]
     kinds = [kinds[0], kinds[-1]] * (2 if text.get("num_kv_shared_layers") else 1)
     text.update(num_hidden_layers=len(kinds), layer_types=kinds, num_kv_shared_layers=len(kinds) - 2)
+    if pattern := text.get("activation_sparsity_pattern"):
+        text["activation_sparsity_pattern"] = pattern[: len(kinds)]
     if kinds[0] is None:
         del text["layer_types"]
     (folder / "config.json").write_text(json.dumps(config))

@@ -98,7 +98,8 @@ def _observe(model: Model, setup: RunnerSetup) -> dict[int, _Moments]:
 def _token_ids(spec: ModelSpec) -> np.ndarray:
     """Unrelated tokens serve as well as a text, and need no tokenizer. Low ids are the common words."""
     first = max(spec.vocab_size / 256, 1)  # below lie special tokens and single bytes
-    ids = (first * (spec.vocab_size / first) ** _scattered(_TOKENS)).astype(np.int32) % spec.vocab_size
+    spread_out = first * (spec.vocab_size / first) ** _scattered(_TOKENS)
+    ids: np.ndarray = spread_out.astype(np.int32) % spec.vocab_size
     if spec.bos_token_id is not None:
         ids[0] = spec.bos_token_id
     return ids
