@@ -24,7 +24,6 @@ class WarpShape:
 
     teams: int
     stages: int
-    waves: float = 1  # how many times over the spans should fill the card
 
 
 def _team(group: GroupLayout) -> int:
@@ -66,10 +65,8 @@ class WarpDecode:
         )
         return card.capability >= 75 and group.format.code in _CODES and team <= 2 and whole_copies
 
-    def __init__(
-        self, card: Card, group: GroupLayout, query_group: int, shape: WarpShape | None = None
-    ) -> None:
-        shape = shape or choose_shape(card, group, query_group)
+    def __init__(self, card: Card, group: GroupLayout, query_group: int) -> None:
+        shape = choose_shape(card, group, query_group)
         shared_bytes = _shared_bytes(group, query_group, shape)
         blocks_per_sm = _blocks_per_sm(card, group, query_group, shape)
         constants = {
@@ -91,9 +88,7 @@ class WarpDecode:
             card, source, "attend_spans", shape.teams * _team(group) * 32, shared_bytes
         )
         self._blocks_per_span = group.kv_heads * triton.cdiv(query_group, 8)
-        self.target_spans = max(
-            1, int(shape.waves * blocks_per_sm * card.multiprocessors / self._blocks_per_span)
-        )
+        self.target_spans = max(1, blocks_per_sm * card.multiprocessors // self._blocks_per_span)
 
     def __call__(self, layer: AttentionLayer, queries: Tensor, plan: Spans, partials: Partials) -> None:
         cache = layer.cache
