@@ -86,7 +86,7 @@ def test_an_export_by_compressed_tensors(tmp_path, name):
 
     driver = ModelDriver(tmp_path)
     assert not torch.is_tensor(driver.model.layers[0].mlp.down.weight)
-    assert torch.is_tensor(driver.model.per_layer.table) != bool(embeddings)
+    assert torch.is_tensor(driver.model.per_layer.table.matrix) != bool(embeddings)
     assert worst_error(driver, oracle) < TOLERANCE
 
 

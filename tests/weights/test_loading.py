@@ -78,16 +78,16 @@ def test_a_tied_head_and_saved_frequencies_are_passed_over(tmp_path):
     rewrite(tmp_path, spare)
     model = load(tmp_path)
     assert model.head is model.embedding
-    assert torch.equal(model.head, embedding)
+    assert torch.equal(model.head.matrix, embedding)
 
 
 @pytest.mark.parametrize("indexed", [True, False])
 def test_other_copies_of_the_weights_are_passed_over(tmp_path, shards, indexed):
-    expected = load(tmp_path).head
+    expected = load(tmp_path).head.matrix
     save_file({"output.weight": torch.ones(1)}, tmp_path / "consolidated.safetensors")
     if not indexed:
         (tmp_path / "model.safetensors.index.json").unlink()
-    assert torch.equal(load(tmp_path).head, expected)
+    assert torch.equal(load(tmp_path).head.matrix, expected)
 
 
 @pytest.mark.parametrize("kept", [0, 5, 40, -1])

@@ -93,7 +93,7 @@ def test_every_matrix_may_be_quantized(tmp_path, shape, name):
     save_random_model(tmp_path, shape)
     oracle = export(tmp_path, tmp_path / "out", FORMATS[name], choose=lambda module: FORMATS[name])
     driver = ModelDriver(tmp_path / "out")
-    assert isinstance(driver.model.head, PackedMatrix)
+    assert isinstance(driver.model.head.matrix, PackedMatrix)
     assert worst_error(driver, oracle) < TOLERANCE
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from snugllm._ops.forward_pass import ForwardPass, Narrowing, Observer
 from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
-from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize, map_rows
 from snugllm._spec.model import GEMMAS, ModelSpec, RopeSpec
@@ -34,30 +33,36 @@ class Context:
         return Context(narrowing.batch, self.caches, tuple(t[narrowing.rows] for t in self.rope_tables))
 
 
-class Vocabulary:
-    """Reads matrices that have a row for each token. A rank holds one run of those rows."""
+class TokenTable:
+    """A matrix that has a row for each token. A rank holds one run of those rows."""
 
-    def __init__(self, size: int, weights: Weights, ops: Ops) -> None:
+    def __init__(self, name: str, size: int, weights: Weights, ops: Ops) -> None:
         self.ops = ops
+        self.matrix = weights.matrix(name)
         self.size = size
         self.dtype = weights.dtype
         self.ranks = ranks = weights.ranks
         self.own = vocabulary_part(size, ranks.count, ranks.index)
         self.longest_run = len(vocabulary_part(size, ranks.count, 0))
 
-    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+    def embed(self, token_ids: Tensor) -> Tensor:
         if self.ranks.count == 1:
-            return self._rows(table, token_ids)
+            return self._rows(token_ids)
         rows = token_ids - self.own.start
         held = rows.clamp(0, len(self.own) - 1)
-        return self.ranks.sum(self._rows(table, held).masked_fill_((held != rows)[:, None], 0))
+        return self.ranks.sum(self._rows(held).masked_fill_((held != rows)[:, None], 0))
 
-    def logits(self, head: Matrix, hidden: Tensor) -> Tensor:
-        return self.ranks.join(self.ops.linear(hidden, head), self.longest_run, self.size)
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ranks.join(self.ops.linear(hidden, self.matrix), self.longest_run, self.size)
 
-    def _rows(self, table: Matrix, rows: Tensor) -> Tensor:
+    def _rows(self, rows: Tensor) -> Tensor:
         """Of a packed table, only these rows are unpacked."""
-        return dequantize(map_rows(table, lambda tensor: tensor.index_select(0, rows)), self.dtype)
+        return dequantize(map_rows(self.matrix, lambda tensor: tensor.index_select(0, rows)), self.dtype)
+
+
+def embedding_and_head(spec: ModelSpec, weights: Weights, ops: Ops) -> tuple[TokenTable, TokenTable]:
+    embedding = TokenTable("model.embed_tokens", spec.vocab_size, weights, ops)
+    return embedding, embedding if spec.tied_head else TokenTable("lm_head", spec.vocab_size, weights, ops)
 
 
 @dataclass(frozen=True)

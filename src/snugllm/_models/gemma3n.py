@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
+from snugllm._models.blocks import Attention, Mlp, Ropes, embedding_and_head
 from snugllm._models.gemma4 import PerLayerEmbedding, rounded
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
@@ -39,10 +39,8 @@ class Gemma3n:
         self.eps = spec.norm_eps
         self.dtype = weights.dtype
         self.ropes = Ropes(spec, weights.device, ops)
-        self.vocabulary = Vocabulary(spec.vocab_size, weights, ops)
-        self.embedding = weights.matrix("model.embed_tokens")
+        self.embedding, self.head = embedding_and_head(spec, weights, ops)
         self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
-        self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops)
         self.per_layer_vocab_size = spec.per_layer_vocab_size
         others = range(spec.altup.streams - 1)
@@ -54,7 +52,7 @@ class Gemma3n:
 
     def forward(self, step: ForwardPass) -> Tensor:
         context = self.ropes.context(step)
-        embedded = self.vocabulary.embed(self.embedding, step.token_ids).mul_(self.embedding_scale)
+        embedded = self.embedding.embed(step.token_ids).mul_(self.embedding_scale)
         # The image and audio markers lie past the end of the per-layer table, and take its first row.
         per_layer = self.per_layer(step.token_ids * (step.token_ids < self.per_layer_vocab_size), embedded)
         streams = self._projected([embedded] * (1 + len(self.into_streams)), self.into_streams)
@@ -77,7 +75,7 @@ class Gemma3n:
         return self.ops.norm(streams.mean(1), self.final_norm, self.eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(self.head, hidden)
+        return self.head.logits(hidden)
 
     def _projected(self, streams: list[Tensor], matrices: list[Matrix]) -> Tensor:
         """The first stream as it is, and each other one projected and scaled to the first one's size."""

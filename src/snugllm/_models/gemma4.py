@@ -14,7 +14,7 @@ Every addition is fused with the norms around it, so a layer receives its input 
 import torch
 from torch import Tensor
 
-from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
+from snugllm._models.blocks import Attention, Mlp, Ropes, TokenTable, embedding_and_head
 from snugllm._models.headroom import restore_gate, shrink
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Experts, Ops, SideBranch
@@ -28,10 +28,8 @@ class Gemma4:
         self.ops = ops
         self.eps = spec.norm_eps
         self.ropes = Ropes(spec, weights.device, ops)
-        self.vocabulary = Vocabulary(spec.vocab_size, weights, ops)
-        self.embedding = weights.matrix("model.embed_tokens")
+        self.embedding, self.head = embedding_and_head(spec, weights, ops)
         self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
-        self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops) if spec.per_layer_dim else None
         self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
         self.next_norms = [layer.input_norm for layer in self.layers[1:]]
@@ -40,7 +38,7 @@ class Gemma4:
 
     def forward(self, step: ForwardPass) -> Tensor:
         context = self.ropes.context(step)
-        stream = self.vocabulary.embed(self.embedding, step.token_ids).mul_(self.embedding_scale)
+        stream = self.embedding.embed(step.token_ids).mul_(self.embedding_scale)
         for row, features in step.features:
             stream[row : row + len(features)] = features
         per_layer = self.per_layer(step.token_ids, stream) if self.per_layer else None
@@ -61,7 +59,7 @@ class Gemma4:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(self.head, hidden)
+        return self.head.logits(hidden)
 
 
 class Layer:
@@ -169,8 +167,7 @@ class PerLayerEmbedding:
         self.ops = ops
         self.dim = spec.per_layer_dim
         self.eps = spec.norm_eps * spec.hidden_size
-        self.vocabulary = Vocabulary(spec.per_layer_vocab_size, weights, ops)
-        self.table = weights.matrix("embed_tokens_per_layer")
+        self.table = TokenTable("embed_tokens_per_layer", spec.per_layer_vocab_size, weights, ops)
         self.table_scale = rounded(self.dim**0.5, weights.dtype) * 2**-0.5
         self.projection = weights.matrix("per_layer_model_projection")
         self.norm = weights.read("per_layer_projection_norm.weight", dtype=torch.float32) * 2**-0.5
@@ -179,7 +176,7 @@ class PerLayerEmbedding:
         """[rows, layers, dim]"""
         projected = self.ops.linear(embedded, self.projection).reshape(-1, self.dim)
         inputs = self.ops.norm(projected, self.norm, self.eps)
-        inputs.add_(self.vocabulary.embed(self.table, token_ids).view(-1, self.dim), alpha=self.table_scale)
+        inputs.add_(self.table.embed(token_ids).view(-1, self.dim), alpha=self.table_scale)
         return inputs.view(len(token_ids), -1, self.dim)
 
 

@@ -10,7 +10,7 @@ Every addition is fused with the norm that follows it, so a layer receives its i
 
 from torch import Tensor
 
-from snugllm._models.blocks import Attention, Mlp, Ropes, Vocabulary
+from snugllm._models.blocks import Attention, Mlp, Ropes, embedding_and_head
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
 from snugllm._spec.model import ModelSpec
@@ -31,9 +31,7 @@ class Llama:
         self.ops = ops
         self.eps = spec.norm_eps
         self.ropes = Ropes(spec, weights.device, ops)
-        self.vocabulary = Vocabulary(spec.vocab_size, weights, ops)
-        self.embedding = weights.matrix("model.embed_tokens")
-        self.head = self.embedding if spec.tied_head else weights.matrix("lm_head")
+        self.embedding, self.head = embedding_and_head(spec, weights, ops)
         self.layers = [Layer(spec, index, weights, ops) for index in range(len(spec.layers))]
         self.next_norms = [layer.input_norm for layer in self.layers[1:]]
         self.next_norms.append(weights.read("model.norm.weight"))
@@ -42,7 +40,7 @@ class Llama:
     def forward(self, step: ForwardPass) -> Tensor:
         ops, eps = self.ops, self.eps
         context = self.ropes.context(step)
-        stream = self.vocabulary.embed(self.embedding, step.token_ids)
+        stream = self.embedding.embed(step.token_ids)
         x = ops.norm(stream, self.layers[0].input_norm, eps)
 
         for layer, next_norm in zip(self.layers, self.next_norms, strict=True):
@@ -59,4 +57,4 @@ class Llama:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(self.head, hidden)
+        return self.head.logits(hidden)
