@@ -16,6 +16,9 @@ def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch, quantiz
     # Sizes of its own, so that no other test has compiled this model's kernels already.
     save_random_model(tmp_path, "gemma4-26b", hidden_size=160 if quantization else 224, num_attention_heads=6)
     limits = {"max_num_seqs": 40, "max_num_batched_tokens": 700, "max_model_len": 1024}
+    if quantization is None:  # the kernels compile with a trial pool, and then serve the real one
+        limits["kv_cache_memory_bytes"] = None
+        monkeypatch.setattr("snugllm._runners.torch_runner.measure_cache_bytes", lambda *_: 2**26)
     with open_engine(
         tmp_path, "cuda", kv_cache_dtype="int4_per_token_head", quantization=quantization, **limits
     ) as engine:

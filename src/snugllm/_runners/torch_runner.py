@@ -76,6 +76,7 @@ class TorchRunner:
             self._ops.row_maxima,
         )
         self.graphs: Graphs | None = None
+        self._compiled_for: CacheLayout | None = None
         self._unsampled: Callable[[TokenMasks], None] | None = None
         if budget is None:
             budget = ranks.least(self._measure_cache_bytes(free_at_start))
@@ -162,13 +163,15 @@ class TorchRunner:
         )
 
     def _open_pool(self, slabs: int) -> None:
-        """Kernels and graphs are tied to a pool's addresses, so they are made ready with it."""
+        """Kernels are tied to a pool's layout and graphs to its addresses, so both are made with it."""
         setup = self._setup
         self.pool = Pool(setup, slabs, self._cache_scales)
         if setup.backend == "TRITON_ATTN":
             from snugllm._runners.warm_up import compile_kernels
 
-            compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
+            if self._compiled_for is not setup.layout:
+                compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
+                self._compiled_for = setup.layout
             if not setup.enforce_eager:
                 self.graphs = Graphs(self.forward, self.pool.caches, setup)
 
