@@ -21,11 +21,20 @@ RANKS = "ranks"  # the mesh's one axis
 OWN = PartitionSpec(RANKS)  # each rank has an array of its own. From outside, they lie end to end
 SAME = PartitionSpec()
 
-# Tuning each product would take most of the start-up, and merging two copies their weights in every step.
-_GPU_OPTIONS = {
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_dot_merger_threshold_mb": 0,
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # Tuning each product would take most of the start-up, and merging two copies their weights in every step.
+    "gpu": {
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_dot_merger_threshold_mb": 0,
+    },
+    # These halve the time to compile.
+    "cpu": {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_backend_optimization_level": 1,
+        "xla_llvm_disable_expensive_passes": True,
+    },
 }
 _rehearsal: ContextVar[ThreadPoolExecutor | None] = ContextVar("rehearsal", default=None)
 
@@ -62,7 +71,7 @@ class Program:
             out_shardings=outputs,
             donate_argnums=(0,) if definition.in_place else (),
         )
-        self._options = _gpu_options(mesh) if mesh.devices.flat[0].platform == "gpu" else None
+        self._options = _compiler_options(mesh)
         self._variants: dict[Hashable, tuple[Future[jax.stages.Compiled], Any]] = {}
 
     def __call__(self, *arrays: Any) -> Any:
@@ -110,11 +119,11 @@ def product(formula: str, x: Array, y: Array) -> Array:
 
 
 @cache
-def _gpu_options(mesh: Mesh) -> dict[str, Any]:
+def _compiler_options(mesh: Mesh) -> dict[str, Any]:
     """XLA's options come and go between releases, so each is tried first."""
     trial = jax.jit(jnp.negative, in_shardings=NamedSharding(mesh, SAME)).lower(1.0)
     known: dict[str, Any] = {}
-    for name, value in _GPU_OPTIONS.items():
+    for name, value in _COMPILER_OPTIONS.get(mesh.devices.flat[0].platform, {}).items():
         try:
             trial.compile({name: value})  # type: ignore[dict-item, unused-ignore]
             known[name] = value
