@@ -1,8 +1,10 @@
 """What is the JAX runner's own: meshes, passes, its pool, the TPU's lowering, and what it refuses."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.engines import assert_like_the_oracle, engine_options, generate, open_engine
+from support.engines import assert_like_the_oracle, engine_options, fill_pool, generate, open_engine
 from support.exporters import FORMATS, export, save
 from support.paths import shared
 from support.random_models import VOCAB_SIZE, random_config, random_tokens, save_random_model
@@ -45,21 +47,52 @@ def quantized(tmp_path_factory):
     return folder, export(plain, folder, form, choose=lambda module: None if "router" in module else form)
 
 
-def test_a_mesh_of_two_gives_the_oracles_logits_in_several_passes_over_a_pool_of_nans(quantized, monkeypatch):
-    folder, oracle = quantized
+@pytest.fixture
+def engine(quantized, monkeypatch):
     monkeypatch.setattr(runner, "_DECODE_BUCKETS", (8,))
+    with open_engine(quantized[0], "jax", max_num_seqs=11, **MESH) as engine:
+        yield engine
+
+
+def test_a_mesh_of_two_gives_the_oracles_logits_in_several_passes_over_a_pool_of_nans(engine, quantized):
     prompts = [random_tokens(300)] + [random_tokens(3 + seed, seed) for seed in range(1, 11)]
 
     def addresses():
         return [shard.data.unsafe_buffer_pointer() for shard in engine.runner._pool.addressable_shards]
 
-    with open_engine(folder, "jax", max_num_seqs=11, **MESH) as engine:
-        engine.runner._pool = ~(engine.runner._pool * 0)
-        before = addresses()
-        answers = generate(engine, prompts, 8)
-        assert addresses() == before  # the pool is updated in place
+    fill_pool(engine, 0xFF)
+    before = addresses()
+    answers = generate(engine, prompts, 8)
+    assert addresses() == before  # the pool is updated in place
     assert len(set(before)) == 2
-    assert_like_the_oracle(answers, oracle, "jax")
+    assert_like_the_oracle(answers, quantized[1], "jax")
+
+
+@pytest.mark.parametrize("donor", ["_layer", "_set_cells", "_record"])
+def test_ctrl_c_just_after_a_donation_costs_only_the_open_requests(engine, quantized, monkeypatch, donor):
+    call = Program.__call__
+
+    def interrupted(program, *arrays):
+        outputs = call(program, *arrays)
+        if program.jitted.__name__ == donor:
+            raise KeyboardInterrupt
+        return outputs
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Program, "__call__", interrupted)
+        generate(engine, [random_tokens(40)], 3)
+    assert_like_the_oracle(generate(engine, [random_tokens(40)], 3), quantized[1], "jax")
+
+
+def test_closing_frees_the_weights_and_the_pool_at_once(engine):
+    generate(engine, [random_tokens(5)], 2)
+    arrays = [weakref.ref(engine.runner._pool), weakref.ref(engine.runner._model.layers[0][1]["places"])]
+    gc.disable()
+    try:
+        engine.close()
+        assert [array() is None for array in arrays] == [True, True]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("model", ["quantized", "E2B at full size"])

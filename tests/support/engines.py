@@ -1,8 +1,10 @@
 """Runs whole engines on token ids, and checks their answers against transformers."""
 
+import os
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -37,6 +39,12 @@ class Answer:
     finish_reason: str | None = None
 
 
+def spare_jax(device):
+    """For a case that needs programs of its own, which take seconds to compile."""
+    if device == "jax" and not os.environ.get("SNUGLLM_ALL_CASES"):
+        pytest.skip("needs SNUGLLM_ALL_CASES=1")
+
+
 def engine_options(folder, device, **options):
     place = {"device": "cpu", "runtime": "jax"} if device == "jax" else {"device": device}
     return EngineOptions(str(folder), **place | {"dtype": DTYPES[device]} | _DEFAULTS | options)
@@ -53,6 +61,16 @@ def _roomy_runner(setup):
     runner = start_runner(replace(setup, **{k: max(v, getattr(setup, k)) for k, v in _DEFAULTS.items()}))
     runner.num_slabs = min(runner.num_slabs, setup.layout.slabs_in(setup.kv_cache_memory_bytes))
     return runner
+
+
+def fill_pool(engine, byte):
+    """Overwrite the whole cache, on either runner."""
+    runner = engine.runner
+    if hasattr(runner, "pool"):
+        with torch.inference_mode():
+            runner.pool.slabs.fill_(byte)
+    else:
+        runner._pool = runner._pool * 0 + np.uint32(byte * 0x01010101)
 
 
 def generate(engine, prompts, max_tokens, **sampling):

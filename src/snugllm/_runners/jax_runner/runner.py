@@ -70,6 +70,7 @@ class JaxRunner:
         logger.info("Compiled and ran every shape of step in %.1f s.", time.monotonic() - started)
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
+        self._replace_lost_state()
         for arrival in step.arrivals:
             self._sampler.admit(arrival)
         sources = [self._read_slab(self._pool, slab) for slab in step.slab_copies[:, :1]]
@@ -157,14 +158,25 @@ class JaxRunner:
                 logits, np.resize(targets[first : first + count], len(inputs)), count, top
             )
 
-    def _open(self) -> Any:
-        """Make the pool and the sampler, and call every program with every shape that a step can give it."""
-        setup, layout, seat = self._setup, self._setup.layout, self._spare_seat
+    def _replace_lost_state(self) -> None:
+        """Ctrl-C can fall between donating an array and keeping its heir. The engine then starts afresh."""
+        state = self._pool, self._tables, *self._sampler.seats
+        if any(isinstance(array, Array) and array.is_deleted() for array in state):
+            for array in state:
+                array.delete()  # two pools would not fit
+            self._start_empty()
+
+    def _start_empty(self) -> None:
+        setup, layout, seats = self._setup, self._setup.layout, self._spare_seat + 1
         columns = max(group.slabs_for(setup.max_model_len) for group in layout.groups)
         self._pool = zeros(self._mesh, (self.num_slabs, layout.slab_bytes // WORD_BYTES), "uint32", OWN)
-        self._tables = zeros(self._mesh, (len(layout.groups), seat + 1, columns), "int32")
-        self._sampler = Sampler(self._mesh, seat + 1, setup.spec.vocab_size)
+        self._tables = zeros(self._mesh, (len(layout.groups), seats, columns), "int32")
+        self._sampler = Sampler(self._mesh, seats, setup.spec.vocab_size)
 
+    def _open(self) -> Any:
+        """Make the pool and the sampler, and call every program with every shape that a step can give it."""
+        setup, seat = self._setup, self._spare_seat
+        self._start_empty()
         zero = np.zeros(1, np.int32)
         masks = TokenMasks(zero, np.ones((1, setup.spec.vocab_size), np.uint8), np.zeros((1, 3), np.int32))
         every_stage = Sampling(temperature=1, min_tokens=1, logprobs=0)
