@@ -1,10 +1,10 @@
 """Two random Gemma 4 models serve most engine tests, since on a GPU each shape compiles its own kernels."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from support.engines import spare_jax
 from support.random_models import save_random_model
 
 REAL_HEADS = {
@@ -39,9 +39,13 @@ def kv_shared(tmp_path_factory):
     return Saved(folder, save_random_model(folder, "gemma4-e2b", **REAL_HEADS))
 
 
+@pytest.fixture(autouse=True)
+def spare_jax_a_second_model(request):
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if "kv_shared" in (params.get("model"), *request.fixturenames):
+        spare_jax(params.get("device"))
+
+
 @pytest.fixture(params=["dense", "kv_shared"])
 def model(request):
-    device = request.node.callspec.params.get("device")
-    if (device, request.param) == ("jax", "kv_shared") and not os.environ.get("SNUGLLM_ALL_CASES"):
-        pytest.skip("compiles for too long without SNUGLLM_ALL_CASES=1")
     return request.getfixturevalue(request.param)

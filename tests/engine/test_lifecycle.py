@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.engines import assert_like_the_oracle, engine_options, generate, open_engine
+from support.engines import assert_like_the_oracle, engine_options, generate, on_both_runners, open_engine
 from support.fake_runner import FakeRunner, expected_output
 from support.random_models import VOCAB_SIZE, random_config, random_tokens
 
@@ -76,6 +76,7 @@ def test_a_forced_backend_that_cannot_do_head_512_answers_its_first_request(dens
     assert backend in warning.getMessage()
 
 
+@on_both_runners
 def test_a_model_that_cannot_generate_never_starts(dense, device, tmp_path):
     tensors = load_file(dense.folder / "model.safetensors")
     tensors["model.norm.weight"][0] = torch.nan
@@ -125,6 +126,7 @@ def test_a_busy_engine_logs_its_rates_unless_told_not_to(dense, log, monkeypatch
     assert ("1 running, 0 waiting" in log.text) != disabled
 
 
+@on_both_runners
 def test_engines_in_one_process_do_not_disturb_each_other(dense, kv_shared, device):
     prompts = [random_tokens(50)]
     with open_engine(dense.folder, device) as first:

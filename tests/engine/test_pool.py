@@ -4,7 +4,7 @@ from hashlib import sha256
 
 import pytest
 import torch
-from support.engines import engine_options, generate, open_engine
+from support.engines import engine_options, fill_pool, generate, on_both_runners, open_engine, spare_jax
 from support.random_models import random_tokens
 from support.tiny import MAX_MODEL_LEN, POOL_BYTES, tiny_model, user_says
 
@@ -75,19 +75,22 @@ def test_the_first_batch_answers_and_writes_as_later_ones_do(
     assert written[0] == written[3]
 
 
+@on_both_runners
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", INT8])
 def test_a_pool_of_nans_flooded_to_the_brim_answers_as_a_fresh_one(dense, device, kv_cache_dtype):
+    if kv_cache_dtype == INT8:
+        spare_jax(device)
     options = {"kv_cache_dtype": kv_cache_dtype, "enable_prefix_caching": False}
     layout = plan_setup(engine_options(dense.folder, device, **options)).layout
     options |= {"max_model_len": 200, "kv_cache_memory_bytes": budget_for(layout, 200, requests=3)}
     longest_slab = max(group.slab_tokens for group in layout.groups)
     probes = [random_tokens(20 + extra, seed=extra) for extra in range(longest_slab)]
-    with open_engine(dense.folder, device, **options) as engine, torch.inference_mode():
-        engine.runner.pool.slabs.zero_()
+    with open_engine(dense.folder, device, **options) as engine:
+        fill_pool(engine, 0)
         fresh = generate(engine, probes, 2)
         assert all(answer.finish_reason == "length" for answer in fresh)
 
-        engine.runner.pool.slabs.fill_(NAN_BYTE)
+        fill_pool(engine, NAN_BYTE)
         assert generate(engine, probes, 2) == fresh
         generate(engine, [random_tokens(4, seed) for seed in range(6)], 130)
         assert engine.stats().preemptions > 0  # which happens only when no slab is free

@@ -45,8 +45,11 @@ CONDITIONS = {
 }
 
 
+@on_both_runners
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_more_requests_than_seats_with_a_common_start(dense, device, condition):
+    if device == "jax" and CONDITIONS[condition].keys() & {"enforce_eager", "attention_backend"}:
+        pytest.skip("the JAX runner refuses this option")
     prompts = [random_tokens(40) + random_tokens(7 * seed, seed) for seed in range(1, 8)]
     with open_engine(dense.folder, device, max_num_seqs=3, **CONDITIONS[condition]) as engine:
         answers = generate(engine, prompts, 12)
@@ -54,6 +57,7 @@ def test_more_requests_than_seats_with_a_common_start(dense, device, condition):
     assert_like_the_oracle(answers, dense.oracle, device)
 
 
+@on_both_runners
 @pytest.mark.parametrize(("caching", "overlap"), [(False, False), (True, True)])
 def test_preempted_requests_carry_on_where_they_were(model, device, caching, overlap):
     prompts = [random_tokens(5 + seed, seed) for seed in range(4)]

@@ -5,8 +5,7 @@ import re
 from contextlib import closing
 
 import pytest
-from support.engines import engine_options
-from support.tiny import DEVICES
+from support.engines import engine_options, on_both_runners, spare_jax
 from support.toy import EOS, only, save_toy_model
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
@@ -17,20 +16,13 @@ from snugllm._frontend.intake import Intake, TextFiles
 
 # Each token depends on the one before, so a mask that is one step late would show.
 PATTERNS = [r"(ab|cd|ef){60}", r"(1x|2y|3z){50}!"]
-POOL_BYTES = {"cpu": 2**19, "cuda": 2**18}  # under a thousand tokens
+POOL_BYTES = {"cpu": 2**19, "cuda": 2**18, "jax": 2**20}  # under a thousand tokens
 METHODS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.9, "presence_penalty": 1}]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
-    save_toy_model(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def llm(model):
-    return LLM(model, device="cpu", kv_cache_memory_bytes=2**22)
+def llm(toy_model):
+    return LLM(toy_model, device="cpu", kv_cache_memory_bytes=2**22)
 
 
 def matching(pattern, **params):
@@ -61,8 +53,12 @@ def run(model, device, overlap, all_params):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("device", DEVICES)
-def test_guided_and_free_requests_share_a_crowded_batch(model, device, overlap):
+@on_both_runners
+def test_guided_and_free_requests_share_a_crowded_batch(toy_model, device, overlap, tmp_path):
+    spare_jax(device)
+    model = toy_model
+    if device == "jax":
+        save_toy_model(model := tmp_path, "gemma4-12b")
     guided = [matching(pattern, seed=1, **method) for pattern in PATTERNS for method in METHODS]
     free = SamplingParams(logit_bias=only("q"), max_tokens=150)
 
@@ -76,9 +72,9 @@ def test_guided_and_free_requests_share_a_crowded_batch(model, device, overlap):
     assert stats.slabs_held == 0
 
 
-def test_grammar_keeps_two_steps_in_flight_and_changes_no_token(model):
-    (overlapped,), _, calls = run(model, "cpu", True, [matching(PATTERNS[0], seed=3)])
-    (in_turn,), _, _ = run(model, "cpu", False, [matching(PATTERNS[0], seed=3)])
+def test_grammar_keeps_two_steps_in_flight_and_changes_no_token(toy_model):
+    (overlapped,), _, calls = run(toy_model, "cpu", True, [matching(PATTERNS[0], seed=3)])
+    (in_turn,), _, _ = run(toy_model, "cpu", False, [matching(PATTERNS[0], seed=3)])
 
     assert overlapped.token_ids == in_turn.token_ids
     assert calls[:201] == ["submit"] + ["submit", "wait"] * 100

@@ -37,9 +37,9 @@ def save_toy_tokenizer(folder, *, adds_bos=True, **config):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def save_toy_model(folder, **generation_config):
+def save_toy_model(folder, shape="llama", **generation_config):
     """Returns the model as transformers runs it."""
-    oracle = save_random_model(folder, "llama", vocab_size=VOCAB_SIZE)
+    oracle = save_random_model(folder, shape, vocab_size=VOCAB_SIZE)
     save_toy_tokenizer(folder)
     settings = {"eos_token_id": [EOS, END]} | generation_config
     (folder / "generation_config.json").write_text(json.dumps(settings))
