@@ -26,3 +26,12 @@ settings.load_profile("repeatable")
 def pytest_runtest_setup(item):
     if not HAS_GPU and item.get_closest_marker("gpu"):
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def toy_model(tmp_path_factory):
+    """The folder of a toy model that all tests share, so none may change it."""
+    from support.toy import save_toy_model
+
+    save_toy_model(folder := tmp_path_factory.mktemp("toy"))
+    return folder

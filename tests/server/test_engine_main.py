@@ -6,7 +6,6 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from support.fake_runner import FakeRunner
-from support.toy import save_toy_model
 
 from snugllm._config import EngineOptions
 from snugllm._engine.engine import Engine
@@ -16,9 +15,10 @@ from snugllm._server import engine_main, wire
 from snugllm._step import Sampling
 
 
-def test_others_run_while_a_grammar_compiles_and_an_abort_can_overtake_it(tmp_path):
-    save_toy_model(tmp_path)
-    engine = Engine(EngineOptions(tmp_path, device="cpu", kv_cache_memory_bytes=2**22), FakeRunner.from_setup)
+def test_others_run_while_a_grammar_compiles_and_an_abort_can_overtake_it(toy_model):
+    engine = Engine(
+        EngineOptions(toy_model, device="cpu", kv_cache_memory_bytes=2**22), FakeRunner.from_setup
+    )
     guided = [EngineRequest("guided", [5], 9, Sampling(), guide=Guide(Grammar("")))]
     commands, (ours, theirs) = SimpleQueue(), socket.socketpair()
     ours.settimeout(30)

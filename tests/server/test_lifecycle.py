@@ -1,6 +1,7 @@
 """How the server starts, fails and ends."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 from support.server import COMMAND, COMPLETIONS, events, serving, streamed_text
-from support.toy import only, save_toy_model
+from support.toy import only
 
 FLAGS = ("--device=cpu", "--kv-cache-memory-bytes=8M")
 LONG_STREAM = {"prompt": "x", "max_tokens": 1000, "logit_bias": only("x"), "stream": True}
@@ -20,9 +21,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the engin
 
 
 @pytest.fixture
-def model(tmp_path):
-    save_toy_model(tmp_path)
-    return tmp_path
+def model(toy_model, tmp_path):
+    """A copy, which a test may damage."""
+    return shutil.copytree(toy_model, tmp_path / "toy")
 
 
 def last_words(model, *flags):
