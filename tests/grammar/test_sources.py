@@ -14,7 +14,7 @@ from snugllm._errors import RequestError
 from snugllm._grammar.compiler import GrammarCompiler
 from snugllm._grammar.guide import Guide, Thought, Vocabulary, token_masks
 from snugllm._grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
-from snugllm._grammar.trial import try_grammar
+from snugllm._grammar.trial import has_passed, try_grammar
 from snugllm._text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from snugllm._text.reply_parser import ReplyParser, markers_of
 from snugllm._text.tokenizer import Tokenizer
@@ -124,6 +124,31 @@ def test_gemma_may_write_a_call_as_it_was_trained_to(writer):
     assert not writer.takes(writer.guide(grammar), call * 2)
 
 
+def test_schema_for_undeclared_keys_is_written_once_at_each_level(writer):
+    schema = STRING
+    for _ in range(40):
+        schema = {"type": "object", "required": ["a", "b"], "additionalProperties": schema}
+
+    assert len(write_grammar(None, writer.calls(schema)).source) < 20_000
+
+
+def test_schema_that_unfolds_into_gigabytes_is_refused(writer):
+    schema = {"type": [f"type{number}" for number in range(20_000)], "pattern": "x" * 200_000}
+
+    with pytest.raises(RequestError, match="too many rules"):
+        write_grammar(None, writer.calls({"properties": {"a": schema}}))
+
+
+def test_only_a_sound_grammar_is_remembered():
+    sound, broken = (write_grammar(StructuredOutputsParams(regex=text)).source for text in ("(a)", "(a"))
+
+    try_grammar(sound)
+    with pytest.raises(RequestError):
+        try_grammar(broken)
+
+    assert (has_passed(sound), has_passed(broken)) == (True, False)
+
+
 def test_either_a_call_or_the_answer(writer):
     grammar = write_grammar(StructuredOutputsParams(choice=["yes"]), writer.calls({}))
 
@@ -146,6 +171,9 @@ def test_text_is_free_until_the_trigger(writer):
         ({"choice": ["a", "a b", 'x"\\🙂']}, r'a|a b|x"\\🙂'),
         ({"grammar": 'root ::= "(" item ")"\nitem ::= [0-9] | root'}, r"\(+[0-9]\)+"),
         ({"grammar": 'start: "x" N\nN: /[12]/'}, "x[12]"),
+        ({"grammar": '?start: "x"'}, "x"),
+        ({"grammar": r'root ::= "\u00e9ab\u0022\\u0041" [\U0001F600-\U0001F601]'}, r'éab"\\u0041[😀😁]'),
+        ({"choice": ["\x7f"]}, "\x7f"),
         ({"json": '{"type": "array", "const": [1, 2]}'}, r"\[1, ?2\]"),
         ({"json": {"const": {"a": 1}}, "disable_any_whitespace": True}, '{"a":1}'),
         ({"json": {"const": [1]}, "whitespace_pattern": "\n"}, r"\[\n?1\n?\]\n?"),
@@ -184,7 +212,7 @@ def test_grammar_begins_after_the_thought(writer):
         ({"json": {"minimum": float("nan")}}, "grammar cannot be used"),
         ({"regex": "(a"}, "regex"),
         ({"regex": "\ud800"}, "grammar cannot be used"),
-        ({"grammar": "nonsense"}, "GBNF"),
+        ({"grammar": "\n" * 200_000 + "nonsense"}, "GBNF"),
         ({"regex": "a" * (MAX_GRAMMAR_CHARACTERS + 1)}, str(MAX_GRAMMAR_CHARACTERS)),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
         ({"choice": []}, "choice"),

@@ -6,10 +6,11 @@ from typing import Any
 
 # Whitespace has a place only after a comma or colon, so a model that loves it cannot run on for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_MOST_CHARACTERS = 2**23  # repeated rules included, since writing them takes time too
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # JSON allows it bare, Lark not
 
 
 def with_layout(schema: Mapping[str, Any], **options: Any) -> dict[str, Any]:
@@ -22,6 +23,7 @@ class Rules:
     def __init__(self) -> None:
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
+        self._characters = 0
 
     def reserve(self) -> str:
         """For a rule that refers to itself. `define` gives it its body."""
@@ -34,6 +36,9 @@ class Rules:
         return name
 
     def add(self, body: str) -> str:
+        self._characters += len(body)
+        if self._characters > _MOST_CHARACTERS:
+            raise ValueError("the schema unfolds into too many rules. Simplify it")
         if body not in self._names:
             self._names[body] = self.define(self.reserve(), body)
         return self._names[body]

@@ -1,22 +1,26 @@
 """Writes the grammars for structured output and for forced tool calls."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from snugllm._errors import RequestError
 from snugllm._grammar.guide import Grammar, describe_failure
 from snugllm._grammar.rules import Rules, literal, with_layout
+from snugllm._grammar.trial import gbnf_to_lark
 from snugllm._grammar.typed_arguments import TypedArguments
 from snugllm._text.markup import CallSyntax
 from snugllm.sampling_params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+# The library's own test for this takes quadratic time on blank lines.
+_LARK = re.compile(r"^[ \t]*(?:%llguidance\b|\??start\s*:)", re.MULTILINE)
+_GBNF_ESCAPE = re.compile(r"\\\\|\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def write_grammar(
         source = json.dumps({"grammars": grammars}, allow_nan=False)
     except RequestError:
         raise
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise RequestError(describe_failure(str(error))) from None
     _check_size(source)
     quote = calls.token_id(calls.syntax.quote) if calls and calls.syntax.quote else None
@@ -69,11 +73,8 @@ def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, params.choice))}"}
     if params.grammar is not None:
         text = _check_size(params.grammar)
-        try:
-            return {"lark_grammar": any_to_lark(text)}
-        except Exception as error:  # the converter raises nothing narrower
-            cause = f"it is neither Lark with a `start` rule nor GBNF with a `root` rule ({error})"
-            raise RequestError(describe_failure(cause)) from None
+        is_lark = _LARK.search(text)
+        return {"lark_grammar": text if is_lark else gbnf_to_lark(_GBNF_ESCAPE.sub(_unescaped, text))}
     schema = {"type": "object"} if params.json_object else params.json
     if isinstance(schema, str):
         schema = json.loads(_check_size(schema))
@@ -85,6 +86,14 @@ def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
     if layout or params.disable_any_whitespace:
         layout |= {"item_separator": ",", "key_separator": ":"}
     return {"json_schema": with_layout(schema, **layout)}
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of a Unicode escape, which makes it another character."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
 def _calls(calls: Calls, or_answer: bool) -> str:

@@ -19,7 +19,6 @@ _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
 }
 _BARE_KEY = r"[A-Za-z_$][A-Za-z0-9_.$-]*"
-_MOST_INLINED_DEFINITIONS = 2**22  # characters
 
 
 class TypedArguments:
@@ -27,7 +26,6 @@ class TypedArguments:
         self._rules, self._root, self._quote, self._strict = rules, schema, quote, strict
         self._definitions = {key: schema[key] for key in _DEFINITIONS if isinstance(schema.get(key), dict)}
         self._references: dict[str, str] = {}
-        self._inlined = 0
         self._any: str | None = None
 
     def rule(self) -> str:
@@ -81,9 +79,10 @@ class TypedArguments:
             return '"{" "}"' if others is False else self._map(self._value(others))
         # Built from the last key back: `rest` is what may follow a key, and `starts` how the first may be.
         rest, starts = "", list[str]()
+        undeclared = self._value(others or True) if needed - properties.keys() else ""
         for key in sorted(properties.keys() | needed, key=lambda key: (key.lower(), key), reverse=True):
             name = literal(f"{key}:") if re.fullmatch(_BARE_KEY, key) else f'{self._quoted(key)} ":"'
-            pair = f"{name} {self._value(properties.get(key, others or True))}"
+            pair = f"{name} {self._value(properties[key]) if key in properties else undeclared}"
             if key in needed:
                 starts.clear()
             starts.append(f"{pair} {rest}")
@@ -116,9 +115,6 @@ class TypedArguments:
         schema = {key: value for key, value in schema.items() if key not in _NOTES}
         if '"$ref"' in json.dumps(schema):
             schema |= self._definitions
-            self._inlined += len(json.dumps(self._definitions))
-            if self._inlined > _MOST_INLINED_DEFINITIONS:
-                raise ValueError("the schema refers to its definitions too often. Simplify it")
         return self._rules.json(schema, self._strict)
 
     def _either(self, options: list[str]) -> str:
