@@ -91,6 +91,13 @@ def test_final_message_can_be_continued(toy):
     assert toy.render_chat(messages, chat_template=trimming, **settings) == "Hello;It is"
 
 
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_earlier_thought_reaches_the_template_under_both_names(toy, name):
+    template = "{{ messages[0].reasoning }} {{ messages[0].reasoning_content }}"
+
+    assert toy.render_chat([{"role": "assistant", name: "Hm"}], chat_template=template) == "Hm Hm"
+
+
 def test_text_parts_are_joined(toy):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
 

@@ -16,6 +16,8 @@ class Detokenizer:
         self._token_bytes = token_bytes
         self._stops = stops
         self._keep_stop = keep_stop
+        self._stop_initials = {stop[0] for stop in stops}
+        self._settled_length = 0
         self._utf8 = _Utf8Decoder("replace")
 
     def extend(self, token_ids: Iterable[int]) -> None:
@@ -41,13 +43,11 @@ class Detokenizer:
         """The text that no later token can take back: all but an ending that may grow into a stop string."""
         if self._keep_stop:
             return self.text
-        return self.text[: min(map(self._partial_match, self._stops), default=None)]
-
-    def _partial_match(self, stop: str) -> int:
-        """Where the longest ending that begins `stop` starts, or else the text's length."""
-        start = max(len(self.text) - len(stop) + 1, 0)
-        while (start := self.text.find(stop[0], start)) >= 0:
-            if stop.startswith(self.text[start:]):
-                return start
+        text, start = self.text, self._settled_length
+        while start < len(text) and not (text[start] in self._stop_initials and self._may_stop(text[start:])):
             start += 1
-        return len(self.text)
+        self._settled_length = start
+        return text[:start]
+
+    def _may_stop(self, ending: str) -> bool:
+        return any(len(stop) > len(ending) and stop.startswith(ending) for stop in self._stops)

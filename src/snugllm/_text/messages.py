@@ -34,6 +34,8 @@ def _plain_message(message: object) -> dict[str, Any]:
     # Templates test whether a key is there, so a null must look like an absent key.
     plain = {key: value for key, value in message.items() if value is not None}
     plain["content"] = _content(message.get("content"))
+    if thought := plain.get("reasoning") or plain.get("reasoning_content"):
+        plain["reasoning"] = plain["reasoning_content"] = thought  # Qwen's templates know only the second
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError("A message's tool_calls must be a list.")

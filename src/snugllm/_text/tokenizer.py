@@ -57,7 +57,8 @@ class Tokenizer:
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        (text,) = self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)  # as in `encode`
+        return str(text)
 
     def batch_decode(
         self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
