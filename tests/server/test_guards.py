@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from support.server import CHAT, COMPLETIONS, events, serving
-from support.toy import only, save_toy_model
+from support.toy import only
 
 from snugllm._server import limits
 
@@ -32,16 +32,10 @@ served-model-name: 'a "name"'
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
-    save_toy_model(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def server(model):
-    (model / "flags.yaml").write_text(CONFIG)
-    with serving(model / "log", model, *SMALL, f"--config={model}/flags.yaml", headers=KEY) as running:
+def server(toy_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "flags.yaml").write_text(CONFIG)
+    with serving(folder / "log", toy_model, *SMALL, f"--config={folder}/flags.yaml", headers=KEY) as running:
         yield running
     assert "Traceback" not in running.log.read_text()
 
@@ -101,18 +95,13 @@ def test_full_queue_answers_429_until_a_client_leaves(server):
     assert server.post(COMPLETIONS, prompt="x")["choices"]
 
 
-def nested(depth):
-    return {"made_up": json.loads("[" * depth + "]" * depth)}
-
-
 @pytest.mark.parametrize(
     ("fields", "status", "named"),
     [
         (lambda: {"prompt": "x" * limits.MAX_BODY_BYTES}, 413, "bytes"),
         (lambda: {"prompt": "x" * (limits.MAX_BODY_BYTES - 100)}, 400, "maximum context length"),
-        (lambda: {"prompt": [5] * (limits.MAX_JSON_VALUES + 2)}, 413, "values"),
-        (lambda: {"prompt": [5] * 500_000}, 400, "maximum context length"),
-        (lambda: nested(limits.MAX_JSON_DEPTH), 400, "nested"),
+        (lambda: {"prompt": [""] * limits.MAX_JSON_PARTS}, 413, "strings"),
+        (lambda: {"prompt": [5] * 50_000}, 400, "maximum context length"),
         (lambda: {"prompt": ["x"] * (limits.MAX_SEQUENCES + 1)}, 400, "sequences"),
         (lambda: {"n": 65}, 400, "--max-num-queued-reqs"),
         (lambda: {"prompt": ["x" * 1000] * 4, "n": 1000, "prompt_logprobs": 9}, 400, "prompt logprobs"),
@@ -129,8 +118,13 @@ def test_request_over_a_limit_is_refused(server, fields, status, named):
     assert named in reply.json()["error"]["message"]
 
 
-def test_nesting_up_to_the_limit_is_served(server):
-    assert server.post(COMPLETIONS, prompt="x", **nested(limits.MAX_JSON_DEPTH - 1))["choices"]
+def test_json_within_a_calls_arguments_is_limited_too(server):
+    calls = [{"function": {"name": "f", "arguments": json.dumps([[]] * (limits.MAX_JSON_PARTS // 2))}}] * 2
+
+    reply = server.http.post(CHAT, json={"messages": [{"role": "assistant", "tool_calls": calls}]})
+
+    assert reply.status_code == 413
+    assert "arguments" in reply.json()["error"]["message"]
 
 
 def test_body_of_unstated_length_is_limited_too(server):
@@ -158,14 +152,14 @@ def test_reader_that_never_reads_holds_up_nobody(server):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="makes its certificate with openssl")
-def test_tls(model, tmp_path):
+def test_tls(toy_model, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)
     flags = f"--ssl-keyfile={key}", f"--ssl-certfile={certificate}"
 
     with serving(
-        tmp_path / "log", model, *SMALL, *flags, verify=ssl.create_default_context(cafile=certificate)
+        tmp_path / "log", toy_model, *SMALL, *flags, verify=ssl.create_default_context(cafile=certificate)
     ) as server:
         assert server.http.base_url.scheme == "https"
         assert server.stream(COMPLETIONS, prompt="x", max_tokens=2)

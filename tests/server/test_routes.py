@@ -224,6 +224,25 @@ def test_echo_scores_the_prompt_whole_or_streamed(server):
     assert scores == pytest.approx(second["logprobs"]["token_logprobs"], abs=1e-4)
 
 
+def test_stream_with_a_bulky_echo_is_complete(server):
+    body = {
+        "prompt": "x" * 500,
+        "echo": True,
+        "logprobs": 20,
+        "max_tokens": 2,
+        "n": 2,
+        "logit_bias": only("x"),
+    }
+
+    *chunks, last = server.stream(COMPLETIONS, **body, stream_options={"include_usage": True})
+
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    assert [(c["index"], len(c["logprobs"]["tokens"]), c["finish_reason"]) for c in choices] == [
+        (index, 503, "length") for index in range(2)
+    ]
+    assert last["usage"]["completion_tokens"] == 4
+
+
 def test_any_model_can_be_made_to_call_a_tool(server):
     parameters = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
     tools = [{"type": "function", "function": {"name": "switch", "parameters": parameters}}]

@@ -10,16 +10,17 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive, Scope, Send
 
-from snugllm._grammar.trial import try_grammar
+from snugllm._grammar.trial import has_passed, try_grammar
 from snugllm._media.parts import any_in_messages
 from snugllm._server import limits
+from snugllm._server.bounded_json import QUICK_BYTES
 from snugllm._server.chat import ChatReply
 from snugllm._server.completions import CompletionReply
 from snugllm._server.engine_client import EngineClient, Job
 from snugllm._server.errors import ApiError, add_error_handlers
 from snugllm._server.guards import BoundedRoute, RequireKey
 from snugllm._server.prompts import Prompts
-from snugllm._server.reply import Json, Reply, to_json
+from snugllm._server.reply import Json, Reply, long_json
 from snugllm._server.schemas import (
     ChatRequest,
     CompletionRequest,
@@ -31,8 +32,9 @@ from snugllm._server.schemas import (
 from snugllm._version import __version__
 
 _TRIALS_AT_ONCE = 4
-_MEDIA_AT_ONCE = 16
+_SLOW_AT_ONCE = 16
 _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 def build_app(engine: EngineClient, prompts: Prompts, model: str) -> FastAPI:
@@ -75,7 +77,7 @@ class _Api:
         self._started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE)  # their own, so they hold up no tokenising
-        self._media = ThreadPoolExecutor(_MEDIA_AT_ONCE)  # likewise for downloads and large images
+        self._slow = ThreadPoolExecutor(_SLOW_AT_ONCE)  # likewise for long bodies, media and GBNF
 
     async def health(self) -> Response:
         """200 while the engine runs."""
@@ -152,21 +154,24 @@ class _Api:
     ) -> Response:
         arrival, name = time.monotonic(), self._served_name(body)
         self._engine.check_room(1)
-        if isinstance(body, ChatRequest) and any_in_messages(body.messages):
-            reply = await asyncio.wrap_future(self._media.submit(make_reply, name))
+        if len(await request.body()) >= QUICK_BYTES or _may_be_slow(body):
+            reply = await asyncio.wrap_future(self._slow.submit(make_reply, name))
         else:
             reply = make_reply(name) if quick else await asyncio.to_thread(make_reply, name)
-        if reply.grammar is not None:
+        if reply.grammar is not None and not has_passed(reply.grammar.source):
             await asyncio.wrap_future(self._trials.submit(try_grammar, reply.grammar.source))
-        job = self._engine.submit(reply.choices, body.stream, arrival)
+        is_live = body.stream and not reply.is_bulky
+        job = self._engine.submit(reply.choices, is_live, arrival)
         watcher = asyncio.create_task(self._cancel_on_disconnect(job, request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        if body.stream:
+        if is_live:
             return _EventStream(reply, job)
         await job.changes()
         if job.error is not None:
             return job.error.response()
+        if body.stream:
+            return await asyncio.to_thread(lambda: Response(reply.all_events(), headers=_STREAM_HEADERS))
         return await asyncio.to_thread(lambda: _json(reply.whole()))
 
     async def _cancel_on_disconnect(self, job: Job, request: Request) -> None:
@@ -176,8 +181,13 @@ class _Api:
         self._engine.cancel(job, ApiError(400, "The client closed the connection."))
 
 
+def _may_be_slow(body: GenerationRequest) -> bool:
+    has_grammar = body.structured_outputs is not None and body.structured_outputs.grammar is not None
+    return has_grammar or (isinstance(body, ChatRequest) and any_in_messages(body.messages))
+
+
 def _json(body: Json) -> Response:
-    return Response(to_json(body), media_type="application/json")
+    return Response(long_json(body), media_type="application/json")
 
 
 class _EventStream(Response):
@@ -189,7 +199,7 @@ class _EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply, job = self._reply, self._job
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+        headers = [(name.encode(), value.encode()) for name, value in _STREAM_HEADERS.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         more = True
         while more:

@@ -10,6 +10,7 @@ from snugllm._server.reply import (
     Reply,
     check_sequences,
     finite,
+    long_json,
     prompt_logprobs,
     quoted,
     take_logprobs,
@@ -53,7 +54,8 @@ class CompletionReply(Reply):
         if is_first:
             text = self._with_echo(index, text)
         if choice.logprobs is not None:
-            return (f'"text":{quoted(text)},"logprobs":{to_json(self._logprobs(index, is_first))}',)
+            logprobs = (long_json if self.is_bulky else to_json)(self._logprobs(index, is_first))
+            return (f'"text":{quoted(text)},"logprobs":{logprobs}',)
         return (f'"text":{quoted(text)},"logprobs":null',) if text or choice.finish_reason else ()
 
     def _with_echo(self, index: int, text: str) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-import json
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from snugllm._server.bounded_json import QUICK_BYTES, parse
 from snugllm._server.errors import ApiError
-from snugllm._server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from snugllm._server.limits import MAX_BODY_BYTES
 
 _OPEN_PATHS = ("/health", "/metrics")
-_QUICK_BYTES = 2**16  # a longer body is parsed in a thread
 
 
 class RequireKey:
@@ -71,31 +70,9 @@ class _BoundedRequest(Request):
 
     async def json(self) -> Any:
         body = await self.body()
-        return _parse(body) if len(body) < _QUICK_BYTES else await asyncio.to_thread(_parse, body)
+        return parse(body) if len(body) < QUICK_BYTES else await asyncio.to_thread(parse, body)
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise ApiError(413, f"A request's body may have {MAX_BODY_BYTES} bytes at most. Split the request.")
-
-
-def _parse(body: bytes) -> Any:
-    if body.count(b",") > MAX_JSON_VALUES:
-        raise ApiError(413, f"A request's body may hold {MAX_JSON_VALUES} values at most. Split the request.")
-    too_deep = ApiError(400, f"The body's JSON may be nested {MAX_JSON_DEPTH} levels deep at most.")
-    # Calls into Python are slower, but they let the streams have their turns during a long list.
-    hooks: dict[str, Any] = {"parse_int": lambda text: int(text), "object_hook": lambda fields: fields}
-    try:
-        value = json.loads(body) if len(body) < _QUICK_BYTES else json.loads(body, **hooks)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {str(error)[:200].rstrip('.')}.") from None
-    if body.count(b"[") + body.count(b"{") < MAX_JSON_DEPTH:
-        return value
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_JSON_DEPTH):
-        inner = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
-        if not (level := [child for child in inner if type(child) in (dict, list)]):
-            return value
-    raise too_deep

@@ -2,6 +2,7 @@
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_VALUES = 2**21
+MAX_JSON_PARTS = 2**19  # keys, strings, lists and objects, which cost far more than numbers
 MAX_JSON_DEPTH = 64
 MAX_SEQUENCES = 4096  # prompts times n
 MAX_PROMPT_TOKENS = 2**22  # of all sequences together

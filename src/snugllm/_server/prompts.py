@@ -1,9 +1,12 @@
 """Turns the text of a request into token ids."""
 
+from collections.abc import Iterator
+
 from snugllm._errors import RequestError
 from snugllm._frontend.intake import Intake
 from snugllm._media.parts import in_messages
 from snugllm._media.reader import Prompt
+from snugllm._server.bounded_json import check_size
 from snugllm._server.options import ServerOptions
 from snugllm._server.schemas import Conversation
 
@@ -28,6 +31,8 @@ class Prompts:
     def read_chat(
         self, chat: Conversation, with_tools: bool = True, most: int | None = None, salt: str | None = None
     ) -> Prompt:
+        arguments = ",".join(_call_arguments(chat)).encode(errors="replace")
+        check_size(arguments, "The JSON in the arguments of tool calls")
         variables = dict(self.options.default_chat_template_kwargs)
         if effort := chat.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -60,3 +65,12 @@ class Prompts:
                     "the most that can be tokenised" if most else "the maximum context length (max_model_len)"
                 )
                 raise RequestError(f"The prompt has more than {limit} tokens, which is {what}. Shorten it.")
+
+
+def _call_arguments(chat: Conversation) -> Iterator[str]:
+    """JSON within strings, which the limits on the body did not see."""
+    for message in chat.messages:
+        for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+            match call:
+                case {"function": {"arguments": str(text)}}:
+                    yield text

@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
@@ -20,6 +20,8 @@ from snugllm.sampling_params import SamplingParams
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+_ITEMS_AT_ONCE = 256
+_MOST_LIVE_PROMPT_LOGPROBS = 2**14
 
 # Escaping all but ASCII keeps characters like U+2028 from breaking clients that split lines.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -66,6 +68,8 @@ class Reply(ABC):
             self.choices += intake.choices(name, prompt, params, request.cache_salt, grammar, markers, media)
             _check_volume(self._prompt_tokens, params)
 
+        # Streams are written in the event loop, where this many would hold up all the others.
+        self.is_bulky = _prompt_logprob_count(self._prompt_tokens, params) > _MOST_LIVE_PROMPT_LOGPROBS
         self._head = {"id": reply_id, "created": int(time.time()), "model": model_name}
         self._chunk_start = f'data: {to_json(self._head)[:-1]},"object":"{self.CHUNK_OBJECT}","choices":['
         self._final_usage = request.stream_options.include_usage
@@ -88,10 +92,11 @@ class Reply(ABC):
         return sum(len(choice.token_ids) for choice in self.choices)
 
     def whole(self) -> Json:
-        choices = [
+        """For `long_json`, which takes one choice at a time."""
+        choices = (
             {"index": index, **self.whole_choice(index), **self._ending(index)}
             for index in range(len(self.choices))
-        ]
+        )
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": self._usage()}
 
     def events(self, changed: Iterable[int]) -> str:
@@ -108,6 +113,12 @@ class Reply(ABC):
                 ending = to_json(self._ending(index))[1:-1] if is_last else '"finish_reason":null'
                 events += f'{self._chunk_start}{{"index":{index},{fields},{ending}{end}'
         return events
+
+    def all_events(self) -> str:
+        """The stream of a reply that has finished."""
+        return "".join(
+            [*(self.events([index]) for index in range(len(self.choices))), self.last_events(None)]
+        )
 
     def last_events(self, error: ApiError | None) -> str:
         if error is not None:
@@ -133,6 +144,18 @@ class Reply(ABC):
         }
 
 
+def long_json(value: object) -> str:
+    """`to_json` keeps the interpreter to itself until it is done. This gives other threads their turns."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{quoted(key)}:{long_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, Iterator):
+        return f"[{','.join(map(long_json, value))}]"
+    if isinstance(value, list):
+        slices = (value[start : start + _ITEMS_AT_ONCE] for start in range(0, len(value), _ITEMS_AT_ONCE))
+        return f"[{','.join(to_json(items)[1:-1] for items in slices)}]"
+    return to_json(value)
+
+
 def check_sequences(count: int) -> None:
     if count > limits.MAX_SEQUENCES:
         raise ApiError(
@@ -146,14 +169,16 @@ def _check_volume(prompt_tokens: int, params: SamplingParams) -> None:
             400,
             f"Prompt tokens times n may be {limits.MAX_PROMPT_TOKENS} at most. Lower n, or split them.",
         )
-    if (top := params.prompt_logprobs) is not None and (
-        prompt_tokens * params.n * (top + 1) > limits.MAX_PROMPT_LOGPROBS
-    ):
+    if _prompt_logprob_count(prompt_tokens, params) > limits.MAX_PROMPT_LOGPROBS:
         raise ApiError(
             400,
             f"A request may ask for {limits.MAX_PROMPT_LOGPROBS} prompt logprobs at most. "
             "Ask for fewer alternatives, or split it.",
         )
+
+
+def _prompt_logprob_count(prompt_tokens: int, params: SamplingParams) -> int:
+    return 0 if params.prompt_logprobs is None else prompt_tokens * params.n * (params.prompt_logprobs + 1)
 
 
 def take_logprobs(choice: Choice) -> list[tuple[int, LogprobRow]]:
