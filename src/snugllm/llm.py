@@ -173,7 +173,7 @@ class LLM:
 
 def _as_batch(prompts: Any) -> list[Any]:
     try:
-        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        batch = [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
     except TypeError:
         raise RequestError(
             f"prompts must be a prompt or a list of prompts, not {reprlib.repr(prompts)}."
@@ -182,6 +182,8 @@ def _as_batch(prompts: Any) -> list[Any]:
 
 
 def _prompt_fields(prompt: object) -> Mapping[str, Any]:
+    if isinstance(prompt, bytes):  # which would pass for token ids
+        raise RequestError("A prompt must be text or token ids, not bytes. Decode it first.")
     if not isinstance(prompt, Mapping):
         return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     for key, value in prompt.items():

@@ -167,6 +167,7 @@ def test_progress_bar_counts_sequences_and_can_be_turned_off(llm, capsys):
         ({"prompt_token_ids": []}, None, "empty"),
         ({"prompt": "x", "multi_modal_data": {"image": 1}}, None, "takes no image input"),
         ({}, None, "needs text"),
+        (b"text", None, "not bytes"),
         (None, None, "prompts must be"),
         (["a", "b"], [GREEDY], "1 SamplingParams for 2 prompts"),
         ("a", {"temperature": 0}, "must be a SamplingParams"),

@@ -79,6 +79,7 @@ def test_sizes(text, value):
         ("serve a/b --ssl-keyfile key.pem", "--ssl-certfile"),
         ("serve a/b --ssl-certfile absent.pem", "TLS files"),
         ("chat --url localhost", "--url"),
+        ("chat --url http://[", "--url"),
     ],
 )
 def test_mistake_gets_one_line(line, named, capsys):

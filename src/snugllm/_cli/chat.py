@@ -99,13 +99,17 @@ def _show(deltas: Iterator[dict[str, Any]]) -> str:
 
 class _Server:
     def __init__(self, url: str, key: str | None) -> None:
-        if not url.startswith(("http://", "https://")):
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            parts = None
+        if parts is None or parts.scheme not in ("http", "https"):
             raise ConfigError(f"--url must be like {_DEFAULT_URL}, not {url!r}.")
-        self._url = url.rstrip("/") if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1"
+        self._url = url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {key}"} if key else {}
         )
-        is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+        is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
 
     def first_model(self) -> str:
