@@ -117,7 +117,8 @@ def test_bad_grammar_is_refused_before_anything_runs(llm):
         llm.generate(["x", "y"], [matching("a"), matching("(")])
 
 
-def test_grammar_that_slows_the_batch_fails_only_its_request(llm):
+def test_grammar_that_slows_the_batch_fails_only_its_request(llm, monkeypatch):
+    monkeypatch.setattr("snugllm._grammar.guide._MOST_SLOW_SECONDS", 0.2)
     ambiguous = StructuredOutputsParams(grammar='start: "x" a\na: a a a a a a | "y" | "y" a | a "y"')
     doomed = SamplingParams(structured_outputs=ambiguous, max_tokens=900, logit_bias=only("y"))
 
