@@ -6,7 +6,7 @@ import torch
 from snugllm._cache.formats import FORMATS
 from snugllm._cache.layout import plan_layout
 from snugllm._models.load import load_model
-from snugllm._ops.cpu import CpuOps
+from snugllm._ops.cpu import fastest_ops
 from snugllm._ops.forward_pass import ForwardPass, Narrowing
 from snugllm._ops.interface import Batch, Chunk, LayerCache
 from snugllm._spec.reader import read_spec
@@ -26,7 +26,7 @@ class ModelDriver:
         quantization=None,
     ):
         self.spec = spec = read_spec(folder, max_model_len, quantization)
-        self.model = load_model(spec, folder, ops or CpuOps(), "cpu", getattr(torch, dtype), seed=0)
+        self.model = load_model(spec, folder, ops or fastest_ops(), "cpu", getattr(torch, dtype), seed=0)
         self.layout = layout = plan_layout(spec, FORMATS[dtype], compact)
         tables, slabs = [], 1
         for group in layout.groups:

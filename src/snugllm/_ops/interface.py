@@ -15,7 +15,7 @@ from snugllm._step import Ints
 _CODE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LayerCache:
     """One layer's views into the pool. Codes of 8 bits and fewer appear as bytes.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugllm._cache.layout import CacheLayout
 from snugllm._models.load import load_model
-from snugllm._ops.cpu import CpuOps
+from snugllm._ops.cpu import fastest_ops
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
@@ -152,7 +152,7 @@ class TorchRunner:
             from snugllm._ops.gpu.ops import TritonOps
 
             return TritonOps(Card.of(self._device))
-        return CpuOps(spare_host_bytes(self._setup)) if self._device.type == "cpu" else ReferenceOps()
+        return fastest_ops(spare_host_bytes(self._setup)) if self._device.type == "cpu" else ReferenceOps()
 
     def _read_cache_scales(self) -> CacheScales:
         setup, ranks = self._setup, self._ranks

@@ -1,4 +1,4 @@
-"""Every op in plain PyTorch: the CPU path, the TORCH_SDPA backend, and the oracle for the kernels."""
+"""Every op in plain PyTorch: the TORCH_SDPA backend, the base of the CPU's ops, and the kernels' oracle."""
 
 from snugllm._ops.reference.ops import ReferenceOps
 from snugllm._ops.reference.rows import read_rows

@@ -1,7 +1,7 @@
 """Attention over the slabs. What depends only on the batch is planned once, and serves every layer."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,20 +16,36 @@ _SCORES = 2**24  # the most scores that one tile of a chunk's queries may have
 _TILE_ROWS = 256  # short tiles skip most of what causality and the window hide
 
 
-class _Bundle(NamedTuple):
-    """Decode rows with contexts of similar length, padded to the longest."""
+class Bundle(Protocol):
+    """Decode rows that are attended together."""
+
+    @property
+    def rows(self) -> Tensor | slice: ...
+
+    def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
+        """In the stored basis, from [rows, kv heads, queries, dims]. A compact row's key is K and then V."""
+
+
+class _GatheredBundle(NamedTuple):
+    """Rows with contexts of similar length, padded to the longest."""
 
     rows: Tensor | slice
     context: Addresses
     visible: Tensor | None  # [rows, 1, 1, tokens]; None where nothing is padded
 
+    def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
+        keys, values = gather_stored(cache, self.context, queries.dtype)
+        if cache.group.compact:
+            keys = torch.cat([keys, values], dim=-1)
+        return scaled_dot_product_attention(queries, keys, values, self.visible, scale=scale)
+
 
 class GroupPlan:
     """Where a batch writes and reads in the slabs of one group."""
 
-    def __init__(self, cache: LayerCache, batch: Batch) -> None:
+    def __init__(self, cache: LayerCache, batch: Batch, bundles: Iterable[Bundle]) -> None:
         self.slots = Slots.of(cache, batch.seats, batch.positions)
-        self._bundles = list(_bundle_decode_rows(cache, batch))
+        self._bundles = list(bundles)
         self._chunks = [(chunk, _chunk_context(cache, chunk)) for chunk in batch.chunks]
 
     def attend(self, layer: AttentionLayer, queries: Tensor) -> Tensor:
@@ -49,7 +65,7 @@ def _first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(position - window + 1, 0)
 
 
-def _bundle_decode_rows(cache: LayerCache, batch: Batch) -> Iterator[_Bundle]:
+def gathered_bundles(cache: LayerCache, batch: Batch) -> Iterator[Bundle]:
     group = cache.group
     ends = batch.host_positions[: batch.decode_rows].tolist()
     lengths = [end + 1 - _first_visible(end, group.window) for end in ends]
@@ -67,7 +83,7 @@ def _bundle_decode_rows(cache: LayerCache, batch: Batch) -> Iterator[_Bundle]:
         positions = batch.positions[rows, None] + torch.arange(1 - longest, 1, device=batch.seats.device)
         context = Addresses.of(cache, Slots.of(cache, batch.seats[rows, None], positions.clamp(min=0)))
         padded = any(lengths[row] < longest for row in members)
-        yield _Bundle(rows, context, (positions >= 0)[:, None, None] if padded else None)
+        yield _GatheredBundle(rows, context, (positions >= 0)[:, None, None] if padded else None)
 
 
 def _chunk_context(cache: LayerCache, chunk: Chunk) -> Addresses:
@@ -76,10 +92,9 @@ def _chunk_context(cache: LayerCache, chunk: Chunk) -> Addresses:
     return Addresses.of(cache, Slots.of(cache, chunk.seat, positions[None]))
 
 
-def _attend_bundle(layer: AttentionLayer, bundle: _Bundle, queries: Tensor) -> Tensor:
+def _attend_bundle(layer: AttentionLayer, bundle: Bundle, queries: Tensor) -> Tensor:
     """Works in the stored basis, since there are far fewer queries to move than rows."""
     cache, fmt = layer.cache, layer.cache.group.format
-    keys, values = gather_stored(cache, bundle.context, queries.dtype)
     # The heads that share a KV head pose as a run of queries, so its rows are read once.
     grouped = queries.view(len(queries), layer.spec.kv_heads, -1, layer.spec.head_dim)
     moved = to_stored(stored_dims(layer, grouped), fmt, cache.key_basis, queries=True)
@@ -88,8 +103,7 @@ def _attend_bundle(layer: AttentionLayer, bundle: _Bundle, queries: Tensor) -> T
         for dims in turned_dims(layer):
             still[..., dims] = 0
         moved = torch.cat([moved, to_stored(still, fmt, cache.value_basis, queries=True)], dim=-1)
-        keys = torch.cat([keys, values], dim=-1)
-    output = scaled_dot_product_attention(moved, keys, values, bundle.visible, scale=layer.spec.score_scale)
+    output = bundle.attend(cache, moved, layer.spec.score_scale)
     return from_stored(output, fmt, cache.value_basis).reshape(queries.shape)
 
 

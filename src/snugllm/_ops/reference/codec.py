@@ -6,7 +6,7 @@ from torch import Tensor
 from snugllm._cache.formats import INT4_COVER, MIN_SCALE, CacheFormat
 from snugllm._ops.reference.numerics import cast
 
-_FLOAT_CODES = {
+FLOAT_CODES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -19,10 +19,10 @@ _HIGH_HALF = -0x10000  # the bits of a float32 that make a bfloat16
 def encode(rows: Tensor, fmt: CacheFormat) -> tuple[Tensor, Tensor | None]:
     """Turn rows [..., width] into codes and int32 scales [...], in the types that `LayerCache` holds."""
     rows = cast(rows, torch.float32)
-    if fmt.code not in _FLOAT_CODES:
+    if fmt.code not in FLOAT_CODES:
         return _encode_int4(rows) if fmt.bits == 4 else _encode_int8(rows)
 
-    code_type = _FLOAT_CODES[fmt.code]
+    code_type = FLOAT_CODES[fmt.code]
     if code_type is torch.float32:
         return rows, None
     largest, scales = torch.finfo(code_type).max, None
@@ -36,12 +36,12 @@ def encode(rows: Tensor, fmt: CacheFormat) -> tuple[Tensor, Tensor | None]:
 def decode(codes: Tensor, scales: Tensor | None, fmt: CacheFormat, dtype: torch.dtype) -> Tensor:
     """The rows that codes stand for, in the stored basis."""
     if scales is None:
-        return cast(codes.view(_FLOAT_CODES[fmt.code]) if fmt.bits == 8 else codes, dtype)
+        return cast(codes.view(FLOAT_CODES[fmt.code]) if fmt.bits == 8 else codes, dtype)
 
     wide = torch.promote_types(dtype, torch.float32)
     scales = scales[..., None]
-    if fmt.code in _FLOAT_CODES:
-        rows = codes.view(_FLOAT_CODES[fmt.code]).to(wide).mul_(scales.view(torch.float32))
+    if fmt.code in FLOAT_CODES:
+        rows = codes.view(FLOAT_CODES[fmt.code]).to(wide).mul_(scales.view(torch.float32))
     else:
         if fmt.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)

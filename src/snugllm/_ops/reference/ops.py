@@ -1,6 +1,6 @@
 """The `Ops` protocol in plain PyTorch. Each op computes in float32 or wider, and rounds its result once."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,39 +9,21 @@ from torch.nn import functional
 
 from snugllm._ops.interface import AttentionLayer, Batch, Experts, LayerCache, SideBranch
 from snugllm._ops.packed import Matrix, PackedMatrix
-from snugllm._ops.reference.attention import GroupPlan
+from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.rows import write_rows
-from snugllm._spec.model import Activation, LayerSpec
-
-
-@dataclass
-class _SharedWork:
-    """What the first layer to see a batch works out, and the later ones reuse."""
-
-    plans: dict[object, GroupPlan] = field(default_factory=dict)
-    turns: dict[object, Turn] = field(default_factory=dict)
-
-    def plan(self, cache: LayerCache, batch: Batch) -> GroupPlan:
-        key = cache.group, cache.table.data_ptr()
-        if (plan := self.plans.get(key)) is None:
-            plan = self.plans[key] = GroupPlan(cache, batch)
-        return plan
-
-    def turn(self, table: Tensor, spec: LayerSpec) -> Turn:
-        key = id(table), spec.head_dim, spec.rope.pair_distance  # a Turn keeps its table, and so the id
-        if (turn := self.turns.get(key)) is None:
-            turn = self.turns[key] = Turn(table, spec)
-        return turn
+from snugllm._spec.model import Activation
 
 
 class ReferenceOps:
     """Runs on any device. A Batch stands for one pass: the slab tables must not change under it."""
 
     def __init__(self) -> None:
-        self._shared: WeakKeyDictionary[Batch, _SharedWork] = WeakKeyDictionary()
+        # What the first layer to see a batch works out, and the later ones reuse.
+        self._plans: WeakKeyDictionary[Batch, dict[object, GroupPlan]] = WeakKeyDictionary()
+        self._turns: WeakKeyDictionary[Batch, dict[object, Turn]] = WeakKeyDictionary()
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, PackedMatrix):
@@ -104,26 +86,37 @@ class ReferenceOps:
         return rope_table(positions, frequencies, amplitude)
 
     def store(self, layer: AttentionLayer, batch: Batch, rope: Tensor, k: Tensor, v: Tensor) -> None:
-        shared = self._shared_work(batch)
-        keys = shared.turn(rope, layer.spec)(_heads(k, layer, layer.key_norm))
+        keys = self._turned_heads(layer, batch, rope, k, layer.key_norm)
         values = _heads(v, layer, None)
         if layer.value_norm:
             values = rms_norm(values, None, layer.eps)
-        write_rows(layer, shared.plan(layer.cache, batch).slots, keys, values)
+        write_rows(layer, self._plan(layer.cache, batch).slots, keys, values)
 
     def attend(
         self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
     ) -> Tensor:
         if kv is not None:
             self.store(layer, batch, rope, *kv)
-        shared = self._shared_work(batch)
-        queries = shared.turn(rope, layer.spec)(_heads(q, layer, layer.query_norm))
-        return cast(shared.plan(layer.cache, batch).attend(layer, queries).flatten(1), q.dtype)
+        queries = self._turned_heads(layer, batch, rope, q, layer.query_norm)
+        return cast(self._plan(layer.cache, batch).attend(layer, queries).flatten(1), q.dtype)
 
-    def _shared_work(self, batch: Batch) -> _SharedWork:
-        if (shared := self._shared.get(batch)) is None:
-            shared = self._shared[batch] = _SharedWork()
-        return shared
+    def _turned_heads(
+        self, layer: AttentionLayer, batch: Batch, rope: Tensor, raw: Tensor, norm: Tensor | None
+    ) -> Tensor:
+        turns, spec = self._turns.setdefault(batch, {}), layer.spec
+        key = id(rope), spec.head_dim, spec.rope.pair_distance  # a Turn keeps its table, and so the id
+        if (turn := turns.get(key)) is None:
+            turn = turns[key] = Turn(rope, spec)
+        return turn(_heads(raw, layer, norm))
+
+    def _plan(self, cache: LayerCache, batch: Batch) -> GroupPlan:
+        plans, key = self._plans.setdefault(batch, {}), (cache.group, cache.table.data_ptr())
+        if (plan := plans.get(key)) is None:
+            plan = plans[key] = GroupPlan(cache, batch, self._bundles(cache, batch))
+        return plan
+
+    def _bundles(self, cache: LayerCache, batch: Batch) -> Iterable[Bundle]:
+        return gathered_bundles(cache, batch)
 
 
 def _heads(projection: Tensor, layer: AttentionLayer, norm: Tensor | None) -> Tensor:

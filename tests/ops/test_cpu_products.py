@@ -1,12 +1,11 @@
-"""The CPU's fast paths give the reference's results."""
+"""The CPU's fast matrix products give the reference's results."""
 
 import pytest
 import torch
 
-from snugllm._ops import cpu
-from snugllm._ops.cpu import CpuOps
+from snugllm._ops.cpu import products
+from snugllm._ops.cpu.products import CpuOps
 from snugllm._ops.packed import PackedMatrix
-from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.reference.packed import dequantize, pack_codes
 
 WEIGHTS = {
@@ -44,18 +43,12 @@ def test_each_expert_gets_its_own_packed_copy_once():
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_products_are_rounded_once(dtype, rows, monkeypatch):
-    monkeypatch.setattr(cpu, "_BLOCK_WEIGHTS", 1000)
-    monkeypatch.setattr(cpu, "_native_16_bit_types", set)
+    monkeypatch.setattr(products, "_BLOCK_WEIGHTS", 1000)
+    monkeypatch.setattr(products, "_native_16_bit_types", set)
     x, weight, bias = (tensor.to(dtype) for tensor in (random(rows, 64), random(50, 64), random(50)))
     product = CpuOps().linear(x, weight, bias)
     assert product.dtype == dtype
     assert error(product, x.double() @ weight.double().T + bias) < torch.finfo(dtype).eps / 2
-
-
-@pytest.mark.parametrize("size", [0, 1e-4, 1, 1e4])
-def test_the_norm_is_the_references(size):
-    x, weight = random(5, 96) * size, random(96)
-    assert error(CpuOps().norm(x, weight, 1e-6), ReferenceOps().norm(x.double(), weight, 1e-6)) < 1e-6
 
 
 @pytest.mark.parametrize("spare_bytes", [0, 2**30])
@@ -84,7 +77,7 @@ def test_quantized_products_agree_in_every_form(rows, group, plain, dtype, spare
 def test_a_quantized_matrix_is_unpacked_once_if_there_is_room(monkeypatch):
     unpacked = []
     monkeypatch.setattr(
-        cpu, "dequantize", lambda block, dtype: unpacked.append(1) or dequantize(block, dtype)
+        products, "dequantize", lambda block, dtype: unpacked.append(1) or dequantize(block, dtype)
     )
     first, second = (PackedMatrix("uint8", torch.ones(8, 4, dtype=torch.int32)) for _ in range(2))
     ops = CpuOps(spare_bytes=8 * 16 * 4)

@@ -1,8 +1,8 @@
-"""The reference ops, with faster forms of those that take most of a CPU's time."""
+"""The reference ops, with the fastest matrix products that PyTorch has on a CPU."""
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 
 import torch
@@ -55,13 +55,6 @@ class CpuOps(ReferenceOps):
             product += bias
         return product if product.dtype is x.dtype else product.to(x.dtype)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if x.dtype is not torch.float32:
-            return super().norm(x, weight, eps)
-        # On a CPU, torch's own rms_norm takes twice as many steps.
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return (x * torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()).mul_(weight)
-
     def _packed_product(self, matrix: PackedMatrix, dtype: torch.dtype) -> Product:
         key = matrix.words.data_ptr(), matrix.shape, dtype
         if key not in self._products:
@@ -96,11 +89,6 @@ class CpuOps(ReferenceOps):
             packs = self._has_fbgemm and all(map(_fits_float16, _blocks(weight)))
             self._packed[key] = weight, torch.ops.quantized.linear_prepack_fp16(weight) if packs else None
         return self._packed[key][1]
-
-
-@cache
-def _scalar(value: float) -> Tensor:
-    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 def _blocks(weight: Tensor) -> tuple[Tensor, ...]:
