@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +17,29 @@ logger = logging.getLogger(__name__)
 _TOP_LOGPROBS = 20
 _MARGIN = 2**28  # for fragmentation, and for library kernels that load on first use
 _GATHERED_BYTES = 12  # the reference attention holds about three float32 copies of a context
+_MOST_OUTSIDE_TORCH = 2**31  # graphs, kernels and libraries take less. Anything more is another process's
 
 
-def free_bytes() -> int:
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
+class Reading(NamedTuple):
+    """The GPU's free bytes, and those that this process's tensors hold."""
+
+    free: int
+    in_torch: int
+
+    @staticmethod
+    def now() -> "Reading":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return Reading(torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved())
+
+    def taken_since(self, start: "Reading") -> int:
+        """By this process. Others on the GPU may have taken or freed any amount meanwhile."""
+        in_torch = max(self.in_torch - start.in_torch, 0)
+        return in_torch + min(max(start.free - self.free - in_torch, 0), _MOST_OUTSIDE_TORCH)
 
 
 def measure_cache_bytes(
-    setup: RunnerSetup, free_at_start: int, run: Callable[[Step], object], media: MediaRows | None
+    setup: RunnerSetup, start: Reading, run: Callable[[Step], object], media: MediaRows | None
 ) -> int:
     """Call this with everything but the cache in place. `gpu_memory_utilization` limits this engine alone."""
     torch.cuda.reset_peak_memory_stats()
@@ -38,8 +52,8 @@ def measure_cache_bytes(
     if setup.backend == "TORCH_SDPA":
         widest = max(2 * layer.kv_heads * layer.head_dim for layer in setup.spec.layers)
         transient += setup.max_model_len * widest * _GATHERED_BYTES
-    free, total = free_bytes(), torch.cuda.mem_get_info()[1]
-    resident = max(free_at_start - free, 0)
+    now, total = Reading.now(), torch.cuda.mem_get_info()[1]
+    free, resident = now.free, now.taken_since(start)
     allowed = int(total * setup.gpu_memory_utilization) - resident
     logger.info(
         "Weights and graphs take %s of the GPU's %s, and the heaviest step needs %s more.",
@@ -49,7 +63,7 @@ def measure_cache_bytes(
         logger.warning(
             "Only %s of the GPU was free, less than gpu_memory_utilization asks for. "
             "The cache takes what is left.",
-            format_bytes(free_at_start),
+            format_bytes(free + resident),
         )
     return min(allowed, free) - transient
 

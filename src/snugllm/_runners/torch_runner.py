@@ -20,7 +20,7 @@ from snugllm._runners.device import spare_host_bytes
 from snugllm._runners.forward import Forward
 from snugllm._runners.graphs import Graphs
 from snugllm._runners.media import MediaRows
-from snugllm._runners.memory import free_bytes, measure_cache_bytes
+from snugllm._runners.memory import Reading, measure_cache_bytes
 from snugllm._runners.pool import Pool
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
@@ -59,7 +59,7 @@ class TorchRunner:
         self.gpu = torch.cuda.current_device() if self._device.type == "cuda" else -1  # -1 selects nothing
         dtype = getattr(torch, setup.dtype)
         budget = setup.kv_cache_memory_bytes
-        free_at_start = free_bytes() if budget is None else 0
+        start = Reading.now() if budget is None else None
         self._ops = self._choose_ops()
         whole_spec = setup.whole_spec or setup.spec
         self._cache_scales = self._read_cache_scales()
@@ -79,7 +79,8 @@ class TorchRunner:
         self._compiled_for: CacheLayout | None = None
         self._unsampled: Callable[[TokenMasks], None] | None = None
         if budget is None:
-            budget = ranks.least(self._measure_cache_bytes(free_at_start))
+            assert start is not None
+            budget = ranks.least(self._measure_cache_bytes(start))
         self._open_pool(setup.layout.slabs_in(budget))
         calibrate(self.model, self.pool.caches, setup, ranks)
 
@@ -175,10 +176,10 @@ class TorchRunner:
             if not setup.enforce_eager:
                 self.graphs = Graphs(self.forward, self.pool.caches, setup)
 
-    def _measure_cache_bytes(self, free_at_start: int) -> int:
+    def _measure_cache_bytes(self, start: Reading) -> int:
         self._open_pool(_TRIAL_SLABS)
         graphs, self.graphs = self.graphs, None  # their memory counts, but an eager step is the heavier
-        budget = measure_cache_bytes(self._setup, free_at_start, lambda step: self.submit(step)(), self.media)
+        budget = measure_cache_bytes(self._setup, start, lambda step: self.submit(step)(), self.media)
         del graphs, self.pool
         torch.cuda.empty_cache()
         return max(budget, self._setup.layout.slab_bytes)
