@@ -1,15 +1,19 @@
+import json
+import os
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.random_models import random_config, save_random_model
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from snugllm._errors import ConfigError
 from snugllm._models.load import load_model
 from snugllm._ops.reference import ReferenceOps
 from snugllm._spec.reader import read_spec
 from snugllm._weights.checkpoint import Checkpoint
+from snugllm._weights.files import MappedFiles, read_headers
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -109,6 +113,37 @@ def test_a_missing_shard(tmp_path, shards):
 def test_a_tensor_in_two_shards(tmp_path, shards):
     shards[1].write_bytes(shards[0].read_bytes())
     assert "is in both" in refusal(tmp_path)
+
+
+def test_a_shard_may_exceed_the_hosts_memory_and_have_unaligned_tensors(tmp_path):
+    hole = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + 1
+    values = torch.arange(6.0).view(2, 3)
+    tensors = {
+        "hole": {"dtype": "U8", "shape": [hole], "data_offsets": [0, hole]},
+        "values": {"dtype": "F32", "shape": [2, 3], "data_offsets": [hole, hole + values.nbytes]},
+    }
+    header, path = json.dumps(tensors).encode().ljust(256), tmp_path / "model.safetensors"
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(hole, os.SEEK_CUR)
+        file.write(values.numpy().tobytes())
+    found = MappedFiles(read_headers(tmp_path)).read("values")
+    path.unlink()
+    assert torch.equal(found, values) and found.data_ptr() % 4 == 0
+
+
+def test_a_tensors_pages_go_before_the_next_is_read(tmp_path, shards, monkeypatch):
+    given, held, read = [], [], MappedFiles.read
+
+    def watched(files, name):
+        held.append(sum(not storage.expired() for storage in given))
+        tensor = read(files, name)
+        given.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    monkeypatch.setattr(MappedFiles, "read", watched)
+    load(tmp_path)
+    assert set(held) == {0}
 
 
 def test_no_safetensors(tmp_path):

@@ -24,6 +24,12 @@ def shard_names(files: Collection[str], index: Path | None) -> list[str]:
     )
 
 
+def shards_of(folder: Path) -> list[str]:
+    """Those that a local folder should hold."""
+    files = {path.name for path in folder.iterdir()}
+    return shard_names(files, folder / INDEX_FILE if INDEX_FILE in files else None)
+
+
 def refuse_gguf(model: str, files: Collection[str]) -> None:
     if any(name.lower().endswith(".gguf") for name in files):
         raise ConfigError(

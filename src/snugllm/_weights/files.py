@@ -1,17 +1,32 @@
 """Reads safetensors files: their headers first, and then their tensors by name."""
 
+import json
+import math
+import mmap
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from snugllm._errors import ConfigError
-from snugllm._spec.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names
+from snugllm._spec.shards import refuse_gguf, refuse_lfs_pointer, shards_of
 
-_BYTES_PER_MAPPING = 2**28
+_LENGTH_BYTES = 8  # a file has its header's length, the header in JSON, and then the data
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
 
 
 class Entry(NamedTuple):
@@ -20,6 +35,7 @@ class Entry(NamedTuple):
     shard: Path
     dtype: str
     shape: tuple[int, ...]
+    start: int = 0  # of its data in the shard
 
 
 class Files(Protocol):
@@ -28,22 +44,24 @@ class Files(Protocol):
 
 
 class MappedFiles:
-    """Maps shards anew now and then, which lets go of the pages that were read before."""
+    """Maps each tensor by itself, so its pages go when it does.
+
+    The library would map a whole shard, which Linux refuses where that is larger than the host's memory.
+    """
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._entries = entries
-        self._shards: dict[Path, Any] = {}
-        self._bytes_read = 0
 
     def read(self, name: str) -> Tensor:
-        if self._bytes_read > _BYTES_PER_MAPPING:
-            self._shards, self._bytes_read = {}, 0
-        path = self._entries[name].shard
-        if path not in self._shards:
-            self._shards[path] = safe_open(path, framework="pt")
-        tensor: Tensor = self._shards[path].get_tensor(name)
-        self._bytes_read += tensor.nbytes
-        return tensor
+        entry = self._entries[name]
+        dtype, lead = _DTYPES[entry.dtype], entry.start % mmap.ALLOCATIONGRANULARITY
+        length = lead + math.prod(entry.shape) * dtype.itemsize
+        with entry.shard.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=entry.start - lead)
+        data = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+        if lead % dtype.itemsize:  # not every writer aligns its tensors
+            data = data.clone()
+        return data.view(dtype).view(entry.shape)
 
 
 class StreamedFiles:
@@ -75,10 +93,8 @@ def _layer_of(name: str) -> str:
 
 
 def read_headers(folder: Path) -> dict[str, Entry]:
-    files = {path.name for path in folder.iterdir()}
-    shards = shard_names(files, folder / INDEX_FILE if INDEX_FILE in files else None)
-    if not shards:
-        refuse_gguf(str(folder), files)
+    if not (shards := shards_of(folder)):
+        refuse_gguf(str(folder), os.listdir(folder))
         raise ConfigError(
             f"{folder} holds no safetensors weights. Download or convert them, or use load_format 'dummy'."
         )
@@ -96,10 +112,17 @@ def read_headers(folder: Path) -> dict[str, Entry]:
 def _read_header(path: Path) -> dict[str, Entry]:
     refuse_lfs_pointer(path)
     try:
-        with safe_open(path, framework="pt") as shard:
-            slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a dict)
-            return {name: Entry(path, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+        # The library checks the header against the file. For numpy, it reserves no memory.
+        with path.open("rb") as file, safe_open(path, framework="numpy"):
+            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            data_start = file.tell()
     except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror or error}. Download it again.") from error
+        remedy = "Give this user access" if isinstance(error, PermissionError) else "Download it again"
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}. {remedy}.") from error
     except SafetensorError as error:
         raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    return {
+        name: Entry(path, tensor["dtype"], tuple(tensor["shape"]), data_start + tensor["data_offsets"][0])
+        for name, tensor in header.items()
+        if name != "__metadata__"
+    }
