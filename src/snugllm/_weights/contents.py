@@ -171,7 +171,10 @@ def _our_name(name: str) -> str:
 def _parts(piece: Piece) -> dict[str, Part]:
     if piece.scheme is None:
         return {f"{piece.module}.weight": Part(FLOATS, (piece.shape,))}
-    return {f"{piece.module}.{name}": part for name, part in stored_parts(piece.scheme, piece.shape).items()}
+    parts = stored_parts(piece.scheme, piece.shape)
+    if piece.scheme.storage == "gptq":  # many exports give a bias of zeros to each matrix that has none
+        parts["bias"] = unused(FLOATS, piece.shape[:-1])
+    return {f"{piece.module}.{name}": part for name, part in parts.items()}
 
 
 def _fits(parts: Mapping[str, Part], found: Mapping[str, Entry]) -> bool:
