@@ -1,6 +1,7 @@
 """Turns a model's name into a local folder, downloading only the files that are asked for."""
 
 import logging
+import os
 import re
 from collections.abc import Collection
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from snugllm._errors import ConfigError
 from snugllm._spec.quantization import MODELOPT_FILE
-from snugllm._spec.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names
+from snugllm._spec.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names, shards_of
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +37,15 @@ class _Listing(NamedTuple):
 
 def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: str | None = None) -> Path:
     """A folder that holds this part of the model, which is a local folder or a name on the hub."""
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
-        _check_folder(folder, what)
-        return folder
+    folder = Path(os.path.expanduser(model))
+    try:
+        if model and folder.is_dir():
+            _check_folder(folder, what)
+            return folder
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read {model!r}: {error.strerror}. Give a folder that this user may read."
+        ) from error
     refuse_gguf(model, [model, re.sub(r"(?i)-gguf:.*", ".gguf", model)])  # a file, or "owner/name-GGUF:Q4_0"
     if folder.is_file():
         raise ConfigError(f"{model!r} is a file. Give the folder that holds config.json and the safetensors.")
@@ -58,8 +64,9 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
 
 
 def _check_folder(folder: Path, what: Part) -> None:
-    if what == "config" and not (folder / "config.json").exists():
-        refuse_gguf(str(folder), [path.name for path in folder.glob("*")])
+    files = os.listdir(folder)
+    if what == "config" and "config.json" not in files:
+        refuse_gguf(str(folder), files)
     for name in (INDEX_FILE,) if what == "weights" else _SMALL_FILES[what]:
         refuse_lfs_pointer(folder / name)
 
@@ -109,7 +116,10 @@ def _cached_folder(model: str, revision: str | None, what: Part, cache_dir: str 
         except ValueError:  # not a valid hub name
             return None
         if isinstance(path, str):
-            return Path(path).parent
+            folder = Path(path).parent
+            # An interrupted download cannot stand in: the hub must be waited for, to finish it.
+            shards = shards_of(folder) if what == "weights" else ()
+            return folder if all((folder / shard).exists() for shard in shards) else None
     return None
 
 

@@ -131,6 +131,14 @@ def test_a_failure_is_not_remembered(hub):
     assert (_hub.fetch("ours/model", what="config") / "config.json").exists()
 
 
+def test_an_interrupted_download_is_finished_although_the_hub_is_slow(hub, monkeypatch):
+    (folder,) = fetch_all()
+    (folder / "model-2.safetensors").unlink()
+    monkeypatch.setattr(_hub, "_IMPATIENT_S", 1e-9)
+    assert fetch_all() == {folder}
+    assert (folder / "model-2.safetensors").read_text() == "two"
+
+
 def test_offline_mode_uses_the_cache_alone(hub, monkeypatch):
     folder = _hub.fetch("ours/model", what="config")
     hub.requests.clear()
@@ -153,6 +161,8 @@ def test_offline_mode_uses_the_cache_alone(hub, monkeypatch):
         ("ours/model-GGUF:Q4_K_M", None, "config", "is in GGUF"),
         ("./model.Q4_0.gguf", None, "config", "is in GGUF"),
         ("./absent", None, "config", "no folder"),
+        ("~no-such-user/model", None, "config", "no folder"),
+        pytest.param("/" + "x" * 300, None, "config", "Cannot read", id="unreadable"),
         (__file__, None, "config", "is a file"),
     ],
 )
