@@ -87,6 +87,7 @@ def test_cards_size_leaves_the_cache_what_the_weights_do_not_take(plan):
     [
         ("", "one budget"),
         ("--gpu-memory 80G --kv-cache-memory-bytes 1G", "one budget"),
+        ("--gpu-memory 80", "Give it a unit"),
         ("--gpu-memory 1G", "Nothing is left"),
         ("--gpu-memory 80G --max-model-len auto", "fixed length"),
         ("--gpu-memory 80G --max-model-len 1M", "1024 positions"),

@@ -57,12 +57,6 @@ def record_chunks(llm, monkeypatch):
     return chunks
 
 
-def count_encodings(monkeypatch):
-    kinds, call = [], Towers.__call__
-    monkeypatch.setattr(Towers, "__call__", lambda *args: kinds.append(args[1]) or call(*args))
-    return kinds
-
-
 def mixed_batch(shape):
     prompts = [
         prompt("Look at <|image|> and say what it is.", [picture()]),
@@ -141,7 +135,8 @@ def test_a_prefix_hit_may_end_anywhere_inside_an_image(models, device):
 
 def test_a_tower_runs_once_for_all_chunks_and_samples(models, device, monkeypatch):
     llm = open_llm(models("e2b"), device, max_num_batched_tokens=7, enable_prefix_caching=False)
-    chunks, kinds = record_chunks(llm, monkeypatch), count_encodings(monkeypatch)
+    chunks, kinds, encode = record_chunks(llm, monkeypatch), [], Towers.__call__
+    monkeypatch.setattr(Towers, "__call__", lambda *args: kinds.append(args[1]) or encode(*args))
     twice = GREEDY.clone()
     twice.n, twice.temperature = 2, 1
     answer_and_check(
@@ -187,11 +182,3 @@ def test_the_measured_cache_leaves_room_for_the_largest_inputs(models, shape):
 def test_two_ranks_each_encode_the_media(models):
     llm = open_llm(models("e2b"), "cpu", max_num_batched_tokens=80, tensor_parallel_size=2)
     answer_and_check(llm, models("e2b"), "cpu", mixed_batch("e2b")[-1:])
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_towers_take_the_largest_inputs_that_memory_is_measured_with(models, shape, monkeypatch):
-    llm = open_llm(models(shape), "cpu")
-    kinds = count_encodings(monkeypatch)
-    llm._engine.runner.media.encode_largest()
-    assert len(kinds) == (1 if SHAPES[shape][3] is None else 2)

@@ -148,6 +148,14 @@ def test_compressed_audio(form):
     assert abs(np.fft.rfft(open_sound(file.getvalue(), RATE), RATE)).argmax() == 440
 
 
+def test_flac_from_a_pipe_is_refused_for_what_it_lacks():
+    file = io.BytesIO()
+    pytest.importorskip("soundfile").write(file, tone(RATE), RATE, format="FLAC")
+    file.getbuffer()[22:26] = bytes(4)  # the count of samples, which an encoder goes back to write
+    with pytest.raises(RequestError, match="does not state its length"):
+        open_sound(file.getvalue(), RATE)
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -171,7 +179,9 @@ def test_samples_as_libraries_give_them(source):
         (wav(100, np.zeros(3100)), "lasts 31.00 seconds"),
         (wav(10**9, np.zeros(9)), "rate is"),
         (np.zeros(0), "shorter than"),
+        (np.zeros((RATE, 0)), "shorter than"),
         (np.full(RATE, np.nan), "NaN"),
+        (np.full(RATE, 3e38), "huge"),
         ((tone(RATE), 0), "rate is"),
         (7, "unlike this int"),
     ],

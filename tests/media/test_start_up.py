@@ -16,9 +16,10 @@ from support.published_configs import SERVED
 
 from snugllm import LLM, SamplingParams
 from snugllm._config import EngineOptions
+from snugllm._media.limits import MediaLimits
 from snugllm._media.parts import Attachment, in_messages
-from snugllm._media.spec import MAX_TOKENS, read_media_spec
-from snugllm._models.towers import build_modules, stored_names
+from snugllm._media.spec import read_media_spec
+from snugllm._models.towers import Towers, build_modules, stored_names
 from snugllm._spec.reader import read_spec
 from snugllm._text.chat_template import render_chat
 from snugllm._text.messages import plain_messages
@@ -82,15 +83,25 @@ def test_the_published_templates_write_the_placeholders(name):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("shape", ["e2b", "12b"])
-def test_dummy_towers_run_in_16_bits_and_the_measured_inputs_are_the_largest(models, shape, dtype):
+def test_dummy_towers_run_in_16_bits(models, shape, dtype):
     llm = LLM(models(shape).folder, load_format="dummy", dtype=dtype, **SMALL)
     assert answers(llm, SEEN) and answers(llm, HEARD)
-    towers = llm._engine.runner.media.towers
-    with torch.inference_mode():
-        assert len(towers("image", towers.blank("image", 70))) == 70
-        assert len(towers("audio", towers.blank("audio", MAX_TOKENS["audio"]))) == 750
-    longest = llm._intake.attach([AUDIO], [Attachment("audio", sound(seconds=30))], None)
-    assert longest.media[0].length == 750
+
+
+@pytest.mark.parametrize("shape", ["e2b", "12b"])
+def test_memory_is_measured_with_the_largest_inputs(models, shape, monkeypatch):
+    llm = LLM(models(shape).folder, **SMALL)
+    lengths, encode = [], Towers.__call__
+    monkeypatch.setattr(Towers, "__call__", lambda *args: lengths.append(len(encode(*args))))
+    llm._engine.runner.media.encode_largest()
+    (longest,) = llm._intake.attach([AUDIO], [Attachment("audio", sound(seconds=30))], None).media
+    assert lengths == [1120, longest.length]
+
+
+def test_gemma_3n_says_why_it_takes_no_media(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3n"}')
+    with pytest.raises(ValueError, match="Gemma 3n is served without towers"):
+        MediaLimits(read_media_spec(tmp_path, EngineOptions(tmp_path))).modality("image", 1)
 
 
 def test_a_limit_of_zero_leaves_that_tower_out(models):

@@ -81,6 +81,8 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError(
             "Give one budget: --kv-cache-memory-bytes 16GiB, or a card's size as --gpu-memory 80GiB."
         )
+    if gpu_memory is not None and gpu_memory < 2**20:
+        raise ConfigError(f"--gpu-memory {gpu_memory} is in bytes. Give it a unit, as in 80GiB.")
     if options.max_model_len == "auto":
         raise ConfigError("A plan needs a fixed length. Give --max-model-len a number, or leave it out.")
 

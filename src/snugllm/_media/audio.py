@@ -14,6 +14,8 @@ from snugllm._step import TowerInputs
 
 MAX_SAMPLES = 2**25  # of all channels together
 _MAX_RATE = 768_000
+_LOUDEST = 2.0**31  # some programs write floats at the scale of their integers
+_UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's
 _SHORTEST_SECONDS = 0.04  # one token
 _TOWER_FRAMES_PER_TOKEN = 4
 
@@ -38,9 +40,9 @@ def open_sound(source: object, rate: int) -> Samples:
     """Mono samples, from a file's bytes, from (samples, their rate), or from samples at `rate`."""
     try:
         samples, own_rate = _decode(source) if isinstance(source, bytes) else _given(source, rate)
-        if not np.isfinite(samples).all():
-            raise RequestError("The audio has samples that are NaN or infinite. Send finite ones.")
-        if len(samples) < _SHORTEST_SECONDS * own_rate:
+        if not (np.abs(samples) <= _LOUDEST).all():
+            raise RequestError("The audio has samples that are NaN, infinite or huge. Keep them within 1.")
+        if not samples.size or len(samples) < _SHORTEST_SECONDS * own_rate:
             raise RequestError(f"The audio is shorter than {_SHORTEST_SECONDS} seconds. Send a longer one.")
         mono: Samples = samples.mean(axis=1)
         if own_rate != rate:
@@ -57,6 +59,8 @@ def _decode(data: bytes) -> tuple[Samples, float]:
 
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
+            if file.frames == _UNKNOWN_LENGTH:
+                raise RequestError("The audio does not state its length. Encode it to a file, not a pipe.")
             _check_size(file.frames, file.channels, file.samplerate)
             return file.read(file.frames, dtype="float32", always_2d=True), file.samplerate
     except soundfile.SoundFileError:

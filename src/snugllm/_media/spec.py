@@ -71,6 +71,8 @@ def read_media_spec(folder: Path, options: EngineOptions) -> MediaSpec:
     soft_tokens(options.mm_processor_kwargs, _DEFAULT_SOFT_TOKENS, ConfigError)
     config = Fields.read(folder / "config.json")
     model_type = config.text("model_type")
+    if model_type == "gemma3n":
+        return MediaSpec(refusals=dict.fromkeys(_SECTIONS, "Gemma 3n is served without towers. Use Gemma 4."))
     if model_type not in ("gemma4", "gemma4_unified"):
         return MediaSpec()
 
