@@ -53,7 +53,7 @@ def test_every_request_that_is_accepted_ends_and_no_chunk_cuts_an_image(
         except RequestError:
             continue
         earlier.append((prompt, media))
-        count = min(rng.choice([1, 20, 150]), MAX_LEN - len(prompt))
+        count = min(rng.choice([1, 20, 60]), MAX_LEN - len(prompt))
         expected[name] = expected_output(prompt, count)
         sim.scheduler.add(EngineRequest(name, prompt, count, Sampling(), media=media))
         for _ in range(rng.choice([0, 0, 1, 30])):

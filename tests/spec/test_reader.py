@@ -1,9 +1,8 @@
 import json
+import random
 
 import pytest
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.paths import shared
 from support.published_configs import REFUSED, SERVED
 from support.random_models import SHAPES, random_config
@@ -152,15 +151,14 @@ def objects_in(value):
             yield from objects_in(inner)
 
 
-@settings(max_examples=400)
-@given(shape=st.sampled_from(sorted(SHAPES)), junk=st.sampled_from(JUNK), data=st.data())
-def test_any_damaged_field_gives_a_spec_or_a_one_line_error(tmp_path_factory, shape, junk, data):
-    config = json.loads(random_config(shape).to_json_string())
-    owner, field = data.draw(st.sampled_from([(o, key) for o in objects_in(config) for key in sorted(o)]))
-    owner[field] = junk
-    folder = tmp_path_factory.getbasetemp() / "damaged-config"
-    folder.mkdir(exist_ok=True)
-    try:
-        assert spec_of(folder, config).layers
-    except ConfigError as error:
-        assert "\n" not in str(error)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_any_damaged_field_gives_a_spec_or_a_one_line_error(tmp_path, shape):
+    config, rng = json.loads(random_config(shape).to_json_string()), random.Random(shape)
+    for owner in objects_in(config):
+        for field, value in owner.items():
+            owner[field] = rng.choice(JUNK)
+            try:
+                assert spec_of(tmp_path, config).layers
+            except ConfigError as error:
+                assert "\n" not in str(error)
+            owner[field] = value
