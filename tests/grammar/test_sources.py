@@ -149,6 +149,18 @@ def test_only_a_sound_grammar_is_remembered():
     assert (has_passed(sound), has_passed(broken)) == (True, False)
 
 
+def test_compiler_keeps_the_grammars_last_used(writer, monkeypatch):
+    monkeypatch.setattr("snugllm._grammar.compiler._CACHED_GRAMMARS", 2)
+    compiler = GrammarCompiler(Vocabulary(writer.tokenizer.to_json(), (EOS,)))
+    guides = [Guide(write_grammar(StructuredOutputsParams(regex=letter))) for letter in "abac"]
+
+    for guide in guides:
+        compiler.prepare(guide)
+
+    assert [compiler.knows(guide) for guide in guides] == [True, False, True, True]
+    assert guides[0].compiled is guides[2].compiled
+
+
 def test_either_a_call_or_the_answer(writer):
     grammar = write_grammar(StructuredOutputsParams(choice=["yes"]), writer.calls({}))
 

@@ -1,9 +1,10 @@
 """Compiles grammars for one vocabulary, with llguidance."""
 
 import os
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -41,16 +42,27 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._end_ids = vocabulary.end_ids
         self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
-        self._compile_once = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._kept: OrderedDict[str, Compiled | str] = OrderedDict()  # by source, the last used last
+        self._keeping = threading.Lock()
         self._tokenizer: LLTokenizer | str
         try:
             self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, eos_token=list(vocabulary.end_ids))
         except ValueError as error:  # the model can still serve requests that have no grammar
             self._tokenizer = describe_failure(f"llguidance cannot read this model's tokenizer ({error})")
 
+    def knows(self, guide: Guide) -> bool:
+        """Whether `prepare` would return at once."""
+        return guide.grammar.source in self._kept
+
     def prepare(self, guide: Guide) -> None:
         """Give the guide its compiled grammar, or else its error."""
-        result = self._compile_once(guide.grammar.source)
+        source = guide.grammar.source
+        result = self._kept.get(source) or self._compile(source)
+        with self._keeping:
+            self._kept[source] = result
+            self._kept.move_to_end(source)
+            if len(self._kept) > _CACHED_GRAMMARS:
+                self._kept.popitem(last=False)
         if isinstance(result, str):
             guide.error = result
         else:

@@ -81,7 +81,10 @@ def _listen(connection: socket.socket, commands: Commands) -> None:
         while True:
             commands.put(command := wire.receive(connection))
             if compiler and _has_grammar(command):
-                compiling.submit(_compile, compiler, command.requests, commands)
+                if compiler.knows(command.requests[0].guide):  # it must not queue behind slow ones
+                    _compile(compiler, command.requests, commands)
+                else:
+                    compiling.submit(_compile, compiler, command.requests, commands)
     except (EOFError, OSError):
         # However the server ended, follow it at once, even from the middle of loading weights.
         os._exit(0)
