@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.interface import Experts, SideBranch
+from snugllm._ops.interface import Experts, Knobs, SideBranch
 from snugllm._ops.reference import ReferenceOps
 
 
@@ -78,6 +78,17 @@ def test_row_maxima_keep_nan(ops, dtype):
     x = draw(2, 35, 64, dtype=dtype)
     x[0, 1, 7], x[1, 2] = float("nan"), -float("inf")
     torch.testing.assert_close(ops.row_maxima(x), x.amax(-1), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 64, 201, 300])
+def test_draws_are_the_references(ops, width):
+    values, ids = (draw(24, 320, dtype=torch.float32) * 3).sort(descending=True)
+    values[1, 5:] = -float("inf")
+    temperature, top_k, top_p, min_p, uniform = torch.rand(5, 24, 1, dtype=torch.float64, device=DEVICE)
+    top_p[:8], min_p[::2], uniform[2], uniform[4] = 1, 0, 0, 1 - 2**-40
+    knobs = Knobs(temperature * 4, (top_k * width).ceil(), top_p, min_p / 4, uniform)
+    given = values[:, :width], ids[:, :width], knobs
+    assert ops.draw(*given).tolist() == ReferenceOps().draw(*given).tolist()
 
 
 def experts_of(count, hidden, width, per_token):

@@ -1,10 +1,12 @@
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
+from snugllm._ops.reference import ReferenceOps
 from snugllm._runners.sampling import sampler as sampler_module
 from snugllm._runners.sampling.draws import uniforms
 from snugllm._runners.sampling.logits import best
@@ -73,8 +75,18 @@ def oracle(raw, sampling, generated, cap):
     return order[(mass > uniform * mass[-1]).argmax()]
 
 
+@cache
+def ops_on(device):
+    if device == "cpu":
+        return ReferenceOps()
+    from snugllm._ops.gpu.card import Card
+    from snugllm._ops.gpu.ops import TritonOps
+
+    return TritonOps(Card.of(torch.device(device)))
+
+
 def seated(requests, device, cap=CAP, vocab=VOCAB):
-    sampler = Sampler(len(requests), vocab, cap, torch.device(device))
+    sampler = Sampler(len(requests), vocab, cap, torch.device(device), ops_on(device))
     for seat, sampling in enumerate(requests):
         sampler.admit(Arrival(seat, sampling, np.array(PROMPT, np.int32), len(PROMPT)))
     return sampler

@@ -14,7 +14,7 @@ import torch
 from snugllm._ops.gpu import experts, routing
 from snugllm._ops.gpu.card import Card
 from snugllm._ops.gpu.ops import TritonOps
-from snugllm._ops.interface import Experts, SideBranch
+from snugllm._ops.interface import Experts, Knobs, SideBranch
 from snugllm._ops.packed import PackedMatrix
 from support.kernel_rig import Rig, layer_spec
 from support.offline_compile import compiling_for
@@ -47,6 +47,8 @@ def launch_everything(card, variant):
     row, weight = empty(1, 2816), empty(2816)
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
     ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
+    knobs = Knobs(*empty(5, 1, 1, dtype=torch.float64))
+    ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), knobs)
     routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
     rows = (2, 64, 512)[variant]
     experts.run_experts(

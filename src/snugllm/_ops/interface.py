@@ -12,6 +12,8 @@ from snugllm._ops.packed import Matrix
 from snugllm._spec.model import Activation, LayerSpec
 from snugllm._step import Ints
 
+MAX_SHORTLIST = 256  # logits: past this, a shortlist is hardly cheaper than a full sort
+
 _CODE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -145,6 +147,16 @@ class SideBranch(NamedTuple):
     dense_norm: Tensor
 
 
+class Knobs(NamedTuple):
+    """What each row is sampled with, as float64 columns [rows, 1]."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    uniform: Tensor  # in [0, 1)
+
+
 class Ops(Protocol):
     """Every norm is `x / rms(x) * weight`, computed in float32. Activations are [rows, features]."""
 
@@ -186,6 +198,9 @@ class Ops(Protocol):
 
     def row_maxima(self, x: Tensor) -> Tensor:
         """The maximum of a contiguous tensor's last dim, a short power of two. A NaN wins."""
+
+    def draw(self, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+        """One of each row's ids, after min_p, top_k and top_p. Their float32 logits come largest first."""
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cos and sin of each row's angles, as float32 [rows, 2, pairs]."""

@@ -69,11 +69,7 @@ class TorchRunner:
         )
         self.forward = Forward(self.model, setup)
         self.sampler = Sampler(
-            setup.max_num_seqs,
-            setup.spec.vocab_size,
-            setup.spec.logit_cap,
-            self._device,
-            self._ops.row_maxima,
+            setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device, self._ops
         )
         self.graphs: Graphs | None = None
         self._compiled_for: CacheLayout | None = None

@@ -7,11 +7,11 @@ import numpy as np
 
 from snugllm._models.load import Model
 from snugllm._ops.gpu.launch import rehearsing
-from snugllm._ops.interface import Chunk, LayerCache, Ops
+from snugllm._ops.interface import Chunk, Knobs, LayerCache, Ops
 from snugllm._runners.forward import Forward
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import MAX_DECODE_CHUNK, Rows
-from snugllm._runners.sampling.logits import best
+from snugllm._runners.sampling.draws import draw_ranked
 from snugllm._step import Ints
 
 _MOST_LOGITS = 256  # rows: no kernel has a variant for more
@@ -24,8 +24,9 @@ def compile_kernels(
         for rows, wanted in passes_of_every_kind(setup):
             forward.load(rows)
             logits = model.logits(forward.run(rows, caches, wanted)[:_MOST_LOGITS])
+        knobs = Knobs(*logits.new_ones((len(Knobs._fields), len(logits), 1)).double())
         for sampled in logits, logits.float():
-            best(sampled, 1, ops.row_maxima)
+            draw_ranked(sampled, None, knobs, 1, ops)
 
 
 def passes_of_every_kind(setup: RunnerSetup) -> Iterator[tuple[Rows, Ints | None]]:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, rounded
+from snugllm._ops.gpu.card import Card, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._spec.model import Activation
 
@@ -36,7 +36,7 @@ def gated_product(card: Card, gate: Tensor, up: Tensor, activation: Activation) 
     """`activation(gate) * up`, for inputs whose rows may be strided."""
     out = gate.new_empty(gate.shape)
     launch(
-        card, _gated_product, (triton.cdiv(out.numel(), _TILE_ELEMENTS),), gate, gate.stride(0), up,
+        card, _gated_product, (cdiv(out.numel(), _TILE_ELEMENTS),), gate, gate.stride(0), up,
         up.stride(0), out, *out.shape, activation, _TILE_ELEMENTS,
     )  # fmt: skip
     return out

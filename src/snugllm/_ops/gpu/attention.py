@@ -3,10 +3,9 @@
 from weakref import WeakKeyDictionary
 
 import torch
-import triton
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.card import Card, cdiv
 from snugllm._ops.gpu.decode.portable import PortableDecode
 from snugllm._ops.gpu.decode.spans import Spans, empty_partials, merge_spans, plan_spans
 from snugllm._ops.gpu.decode.warp import WarpDecode
@@ -63,7 +62,7 @@ class Attention:
     def _attend_chunks(self, layer: AttentionLayer, batch: Batch, queries: Tensor, out: Tensor) -> None:
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
         # The scratch has one size whatever the batch, so that measuring memory with any prefill covers all.
-        longest = triton.cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
+        longest = cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
         capacity = max(longest, SCRATCH_BYTES // (2 * elements))
         if (passes := self._passes.get(batch)) is None:
             shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries

@@ -41,6 +41,15 @@ class Card:
         return self.capability >= 90 and not INTERPRETED
 
 
+# Triton's own versions of these two take microseconds a call, and a launch makes several calls.
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 @triton.jit
 def dot(a, b, acc):
     """`acc + a @ b`, accumulated in float32."""

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.activation import activate
-from snugllm._ops.gpu.card import Card, dot, padded, rounded
+from snugllm._ops.gpu.card import Card, cdiv, dot, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.matvec import matvec
 from snugllm._ops.gpu.packed import fused
@@ -117,7 +117,7 @@ def grouped_product(
     order = weights.column_order if isinstance(weights, PackedMatrix) else None
     launch(
         card, _grouped_product,
-        (routes.most_tiles(experts, tile.pairs) * triton.cdiv(weight_rows, tile.width),), x, routes.shares,
+        (routes.most_tiles(experts, tile.pairs) * cdiv(weight_rows, tile.width),), x, routes.shares,
         out, *rosters, rows, order, **matrix_arguments(weights), EXPERTS=experts, PER_ROW=per_row,
         INPUTS=inputs, OUTPUTS=out.shape[1], ACTIVATION=activation, PAIRS=tile.pairs, WIDTH=tile.width,
         DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,

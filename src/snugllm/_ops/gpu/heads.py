@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import load_basis, to_stored
-from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.card import Card, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.interface import AttentionLayer, Batch
@@ -187,13 +187,11 @@ def prepare_heads(
         rope.new_empty((rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
     )
     warps = 1 if rows <= _FEW_ROWS else 4
-    most_heads = max(1, warps * _WARP_ELEMENTS // triton.next_power_of_2(spec.head_dim))
-    q_tile, kv_tile = (
-        min(most_heads, triton.next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads)
-    )
+    most_heads = max(1, warps * _WARP_ELEMENTS // next_power_of_2(spec.head_dim))
+    q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
     launch(
-        card, _prepare_heads, (rows, triton.cdiv(q_heads, q_tile) + triton.cdiv(kv_heads, kv_tile)), q, k, v,
+        card, _prepare_heads, (rows, cdiv(q_heads, q_tile) + cdiv(kv_heads, kv_tile)), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
         rope, batch.seats, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
         layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,

@@ -43,10 +43,25 @@ class Rehearsal:
         self._compilers = compilers
         self.triton_kernels: set[Any] = set()
         self.other_builds: dict[Callable[[], object], Future[object]] = {}
+        self._calls: set[object] = set()
+
+    def compile(self, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """Most layers repeat another's call, and Triton is slow to see that while it is still compiling."""
+        call = kernel, *options, *map(_traits, (*arguments, *options.values()))
+        if call not in self._calls:
+            self._calls.add(call)
+            self.triton_kernels.add(kernel.warmup(*arguments, grid=(1,), **options))
 
     def build(self, compile_kernel: Callable[[], object]) -> None:
         if compile_kernel not in self.other_builds:
             self.other_builds[compile_kernel] = self._compilers.submit(compile_kernel)
+
+
+def _traits(argument: Any) -> tuple[object, object]:
+    """All that a kernel's variant can depend on."""
+    if hasattr(argument, "data_ptr"):
+        return argument.dtype, argument.data_ptr() % 16
+    return type(argument), argument
 
 
 current_rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
@@ -56,7 +71,7 @@ def launch(card: Card, kernel: Any, grid: tuple[int, ...], *arguments: Any, **op
     """The kernel must take a constant CHAINED, and pass it to `await_inputs`."""
     options["CHAINED"] = options["launch_pdl"] = card.chains_kernels
     if (rehearsal := current_rehearsal.get()) is not None:
-        rehearsal.triton_kernels.add(kernel.warmup(*arguments, grid=grid, **options))
+        rehearsal.compile(kernel, arguments, options)
     else:
         kernel[grid](*arguments, **options)
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.activation import activate
-from snugllm._ops.gpu.card import Card, rounded
+from snugllm._ops.gpu.card import Card, cdiv, next_power_of_2, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._spec.model import Activation
 
@@ -31,8 +31,8 @@ class MatvecShape:
 
 def choose_shape(inputs: int, matrices: int) -> MatvecShape:
     """Put as few warps side by side on a row as its length allows."""
-    loads = matrices * triton.cdiv(inputs, _WARP_COLUMNS)
-    abreast = min(triton.next_power_of_2(triton.cdiv(loads, _LOADS_PER_THREAD)), 16)
+    loads = matrices * cdiv(inputs, _WARP_COLUMNS)
+    abreast = min(next_power_of_2(cdiv(loads, _LOADS_PER_THREAD)), 16)
     warps = max(abreast, 4)
     rows_per_warp = 2 if 2 * loads <= _LOADS_PER_THREAD else 1
     return MatvecShape(warps // abreast * rows_per_warp, abreast * _WARP_COLUMNS, warps)
@@ -106,7 +106,7 @@ def matvec(
     shape = choose_shape(inputs, 1 + stacked)
     out = x.new_empty((parts, outputs))
     launch(
-        card, _matvec, (triton.cdiv(outputs, shape.rows), parts), x, weight, factors, chosen, shares, out,
+        card, _matvec, (cdiv(outputs, shape.rows), parts), x, weight, factors, chosen, shares, out,
         inputs * (len(x) > 1), inputs, outputs, activation, stacked, shape.rows, shape.columns,
         num_warps=shape.warps,
     )  # fmt: skip

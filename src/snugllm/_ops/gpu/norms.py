@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.card import Card, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import SideBranch
 
@@ -42,12 +42,12 @@ def _norm(x, weight, out, count, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, C
 
 def norm(card: Card, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
-    count, rows = x.numel() // width, max(1, _TILE_ELEMENTS // triton.next_power_of_2(width))
+    count, rows = x.numel() // width, max(1, _TILE_ELEMENTS // next_power_of_2(width))
     out = torch.empty_like(x)
     launch(
         card,
         _norm,
-        (triton.cdiv(count, rows),),
+        (cdiv(count, rows),),
         x,
         weight,
         out,
@@ -120,4 +120,4 @@ def add_norm(
 
 
 def _warps(width: int) -> int:
-    return min(max(triton.next_power_of_2(width) // 512, 4), 16)
+    return min(max(next_power_of_2(width) // 512, 4), 16)

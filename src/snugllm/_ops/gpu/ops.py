@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm._ops.gpu import heads, norms, nvrtc
+from snugllm._ops.gpu import heads, norms, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.card import INTERPRETED, Card
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
-from snugllm._ops.gpu.maxima import row_maxima
 from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.interface import AttentionLayer, Batch, Experts
@@ -29,7 +28,8 @@ class TritonOps:
         self._attention: dict[object, Attention] = {}
         self.norm = partial(norms.norm, card)
         self.add_norm = partial(norms.add_norm, card)
-        self.row_maxima = partial(row_maxima, card)
+        self.row_maxima = partial(sampling.row_maxima, card)
+        self.draw = partial(sampling.draw, card)
         self.rope_table = partial(heads.rope_table, card)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:

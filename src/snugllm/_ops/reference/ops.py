@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm._ops.interface import AttentionLayer, Batch, Experts, LayerCache, SideBranch
+from snugllm._ops.interface import AttentionLayer, Batch, Experts, Knobs, LayerCache, SideBranch
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.rows import write_rows
+from snugllm._ops.reference.sampling import draw
 from snugllm._spec.model import Activation
 
 
@@ -81,6 +82,9 @@ class ReferenceOps:
 
     def row_maxima(self, x: Tensor) -> Tensor:
         return x.amax(-1)
+
+    def draw(self, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+        return draw(values, ids, knobs)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)

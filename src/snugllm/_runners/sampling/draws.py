@@ -1,27 +1,17 @@
 """Random choice by inverse CDF: one uniform number picks a token, so a draw needs no generator state."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugllm._runners.sampling.logits import RowMaxima, best, capped, in_blocks
+from snugllm._ops.interface import Knobs, Ops
+from snugllm._ops.reference.sampling import first_above
+from snugllm._runners.sampling.logits import best, capped, in_blocks
 from snugllm._step import Ints
 
 _BLOCK = 512
 _BELOW_ONE = 1 - 2.0**-40
-
-
-class Knobs(NamedTuple):
-    """Float64 columns [rows, 1]."""
-
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-    min_p: Tensor
-    uniform: Tensor
 
 
 def uniforms(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float64]:
@@ -31,17 +21,11 @@ def uniforms(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float64]:
 
 
 def draw_ranked(
-    logits: Tensor, cap: float | None, knobs: Knobs, width: int, row_maxima: RowMaxima
+    logits: Tensor, cap: float | None, knobs: Knobs, width: int, ops: Ops
 ) -> tuple[Tensor, Tensor]:
     """Draw among each row's `width` best, after min_p, top_k and top_p. Returns the ids and row maxima."""
-    values, ids, peaks = best(logits, width, row_maxima)
-    values = capped(values, cap)
-    # Sums are float64, so that the order in which a device adds cannot tip a draw.
-    weights = ((values - values[:, :1]) / knobs.temperature).exp_()
-    ranks = torch.arange(width, device=logits.device)
-    mass = weights.masked_fill_((weights < knobs.min_p) | (ranks >= knobs.top_k), 0).cumsum_(-1)
-    nucleus = mass.gather(1, torch.searchsorted(mass, mass[:, -1:] * knobs.top_p).clamp_(max=width - 1))
-    return ids.gather(1, _first_above(mass, nucleus * knobs.uniform))[:, 0], peaks
+    values, ids, peaks = best(logits, width, ops.row_maxima)
+    return ops.draw(capped(values, cap), ids, knobs), peaks
 
 
 def draw_unranked(logits: Tensor, cap: float | None, knobs: Knobs) -> tuple[Tensor, Tensor]:
@@ -52,15 +36,10 @@ def draw_unranked(logits: Tensor, cap: float | None, knobs: Knobs) -> tuple[Tens
     sums = blocks.sum(-1).double()
     mass = sums.cumsum(-1)
     target = mass[:, -1:] * knobs.uniform
-    block = _first_above(mass, target)
+    block = first_above(mass, target)
     depth = (1 - (mass.gather(1, block) - target) / sums.gather(1, block)).clamp_(0, _BELOW_ONE)
     inner = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0].cumsum(-1, dtype=torch.float64)
-    return (block * _BLOCK + _first_above(inner, inner[:, -1:] * depth))[:, 0], peaks
-
-
-def _first_above(mass: Tensor, target: Tensor) -> Tensor:
-    """The clamp keeps a row of NaN within bounds."""
-    return torch.searchsorted(mass, target, right=True).clamp_(max=mass.shape[1] - 1)
+    return (block * _BLOCK + first_above(inner, inner[:, -1:] * depth))[:, 0], peaks
 
 
 def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:

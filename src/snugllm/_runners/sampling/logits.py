@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-MAX_SHORTLIST = 256  # past this, a shortlist is hardly cheaper than a full sort
+from snugllm._ops.interface import MAX_SHORTLIST
+
 _BLOCK = 64
 
 RowMaxima = Callable[[Tensor], Tensor]  # see `Ops.row_maxima`

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugllm._ops.interface import MAX_SHORTLIST, Knobs, Ops
 from snugllm._ops.transfer import upload
 from snugllm._runners.sampling.adjustments import Adjustments
-from snugllm._runners.sampling.draws import Knobs, draw_ranked, draw_unranked, uniforms
-from snugllm._runners.sampling.logits import MAX_SHORTLIST, TORCH_MAXIMA, RowMaxima, capped
+from snugllm._runners.sampling.draws import draw_ranked, draw_unranked, uniforms
+from snugllm._runners.sampling.logits import capped
 from snugllm._runners.sampling.logprobs import LogprobsReport
 from snugllm._step import BAD_LOGITS, Arrival, Ints, TokenMasks
 
@@ -40,14 +41,9 @@ class Sampler:
     """In order: the cap, logit_bias, min_tokens, penalties, masks, temperature, min_p, top_k and top_p."""
 
     def __init__(
-        self,
-        seats: int,
-        vocab_size: int,
-        cap: float | None,
-        device: torch.device,
-        row_maxima: RowMaxima = TORCH_MAXIMA,
+        self, seats: int, vocab_size: int, cap: float | None, device: torch.device, ops: Ops
     ) -> None:
-        self._row_maxima = row_maxima
+        self._ops = ops
         self._vocab_size, self._cap, self._device = vocab_size, cap, device
         self._adjustments = Adjustments(seats, vocab_size, device)
         self._methods = np.zeros(seats, np.int8)
@@ -119,7 +115,7 @@ class Sampler:
         knobs = Knobs(*upload(host[:, :, None], self._device).unbind())
         if method == _Method.UNRANKED:
             return draw_unranked(logits, cap, knobs)
-        return draw_ranked(logits, cap, knobs, int(host[1].max()), self._row_maxima)
+        return draw_ranked(logits, cap, knobs, int(host[1].max()), self._ops)
 
     def _report(self, logits: Tensor, seats: Ints, token_ids: Tensor) -> LogprobsReport | None:
         tops = self._logprobs[seats]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snugllm._cache.layout import TOKEN_GRAIN
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
-from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.card import Card, cdiv, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import Batch, LayerCache
 
@@ -89,7 +89,7 @@ def plan_spans(card: Card, batch: Batch, window: int | None, target: int) -> Spa
     rows = batch.decode_rows
     slots = target + rows - 1
     if window is not None:
-        slots = min(slots, rows * triton.cdiv(triton.cdiv(window, TOKEN_GRAIN) + 1, _MIN_GRAINS.value))
+        slots = min(slots, rows * cdiv(cdiv(window, TOKEN_GRAIN) + 1, _MIN_GRAINS.value))
     plan = Spans(batch.seats.new_empty((slots, 4)), batch.seats.new_empty((rows, 2)))
     launch(card, _plan_spans, (rows,), batch.seats, batch.positions, *plan, target, slots, window)
     return plan

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import triton
 from torch import Tensor
 
 from snugllm._cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import LOG2_E, Card
+from snugllm._ops.gpu.card import LOG2_E, Card, cdiv
 from snugllm._ops.gpu.decode.spans import Partials, Spans
 from snugllm._ops.interface import AttentionLayer
 
@@ -87,7 +86,7 @@ class WarpDecode:
         self._kernel = nvrtc.CudaKernel(
             card, source, "attend_spans", shape.teams * _team(group) * 32, shared_bytes
         )
-        self._blocks_per_span = group.kv_heads * triton.cdiv(query_group, 8)
+        self._blocks_per_span = group.kv_heads * cdiv(query_group, 8)
         self.target_spans = max(1, blocks_per_sm * card.multiprocessors // self._blocks_per_span)
 
     def __call__(self, layer: AttentionLayer, queries: Tensor, plan: Spans, partials: Partials) -> None:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import Card, rounded
+from snugllm._ops.gpu.card import Card, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.routing import Rosters, Routes
 from snugllm._ops.packed import PackedMatrix
@@ -156,10 +156,10 @@ def dense_product(card: Card, x: Tensor, matrix: PackedMatrix, problem: Problem)
     shape = choose_shape(card, problem, len(x))
     out = x.new_empty((len(x), problem.outputs))
     splits = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
-    blocks = problem.row_blocks(shape) * shape.splits * triton.cdiv(len(x), shape.tokens)
+    blocks = problem.row_blocks(shape) * shape.splits * cdiv(len(x), shape.tokens)
     _kernel(card, problem, shape)(blocks, x, *_tensors(matrix), splits, len(x), None, None, None)
     if shape.splits > 1:
-        grid = (triton.cdiv(out.numel(), _SUM_BLOCK),)
+        grid = (cdiv(out.numel(), _SUM_BLOCK),)
         launch(card, _sum_splits, grid, splits, out, out.numel() // 16, shape.splits, _SUM_BLOCK)
     return out
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, rounded
+from snugllm._ops.gpu.card import Card, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.packed import Matrix, PackedMatrix
 
@@ -94,7 +94,7 @@ def unpack_rows(card: Card, matrix: PackedMatrix, rows: range, dtype: torch.dtyp
     height, width = matrix.shape
     out = matrix.words.new_empty((len(rows), width), dtype=dtype)
     launch(
-        card, _unpack_rows, (triton.cdiv(width, _COLUMNS), triton.cdiv(len(rows), _ROWS)), out, rows.start,
+        card, _unpack_rows, (cdiv(width, _COLUMNS), cdiv(len(rows), _ROWS)), out, rows.start,
         len(rows), **matrix_arguments(matrix), ROWS=height, COLUMNS=width, HEIGHT=_ROWS, DEPTH=_COLUMNS,
     )  # fmt: skip
     return out

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import torch
-import triton
 from torch import Tensor
 
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import LOG2_E, Card
+from snugllm._ops.gpu.card import LOG2_E, Card, cdiv
 from snugllm._ops.gpu.prefill.scratch import DevicePass
 from snugllm._spec.model import LayerSpec
 
@@ -17,8 +16,8 @@ _BARRIER_BYTES = 1024
 
 
 def _panels_and_parts(spec: LayerSpec) -> tuple[int, int]:
-    panels = triton.cdiv(spec.head_dim, 64)
-    return panels, triton.cdiv(panels, _VALUE_PANELS)
+    panels = cdiv(spec.head_dim, 64)
+    return panels, cdiv(panels, _VALUE_PANELS)
 
 
 def _hopper_ring(card: Card, panels: int, parts: int) -> dict[str, int]:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import LOG2_E, Card, dot, padded, rounded
+from snugllm._ops.gpu.card import LOG2_E, Card, cdiv, dot, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill.scratch import PANEL_DIMS, TILE, DevicePass, offsets_in_tile, tile_elements
 from snugllm._spec.model import LayerSpec
@@ -62,7 +62,7 @@ class PortablePrefill:
 
     def __init__(self, card: Card, spec: LayerSpec) -> None:
         self._card, self._spec = card, spec
-        dims = triton.next_power_of_2(spec.head_dim)
+        dims = next_power_of_2(spec.head_dim)
         self._value_dims = min(dims, _MOST_VALUE_DIMS)
         shapes = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (64, 16, 2), (32, 16, 2), (16, 16, 1))
         self.item_queries, self._tokens, self._stages = next(
@@ -74,7 +74,7 @@ class PortablePrefill:
 
     def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
         spec = self._spec
-        jobs = len(work.items) * len(work.heads) * triton.cdiv(spec.head_dim, self._value_dims)
+        jobs = len(work.items) * len(work.heads) * cdiv(spec.head_dim, self._value_dims)
         launch(
             self._card, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out,
             work.heads.start, len(work.heads), len(work.tiles), spec.score_scale * LOG2_E, spec.q_heads,

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
-from snugllm._ops.gpu.card import Card, padded, rounded
+from snugllm._ops.gpu.card import Card, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill import passes
 from snugllm._ops.gpu.rows import cache_arguments, locate, read_side
@@ -90,7 +90,7 @@ def _unpack(
 def unpack(card: Card, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
     """Tokens past a context's end become zeros."""
     spec = layer.spec
-    tokens = min(_PROGRAM_ELEMENTS // triton.next_power_of_2(spec.head_dim), passes.TILE)
+    tokens = min(_PROGRAM_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
     launch(
         card, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
         layer.key_norm, layer.cache.key_basis, layer.cache.value_basis, work.heads.start,

@@ -1,0 +1,20 @@
+"""Random choice by inverse CDF. Sums are float64, so that the order of additions cannot tip a draw."""
+
+import torch
+from torch import Tensor
+
+from snugllm._ops.interface import Knobs
+
+
+def draw(values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+    width = values.shape[1]
+    weights = ((values - values[:, :1]) / knobs.temperature).exp_()
+    ranks = torch.arange(width, device=values.device)
+    mass = weights.masked_fill_((weights < knobs.min_p) | (ranks >= knobs.top_k), 0).cumsum_(-1)
+    nucleus = mass.gather(1, torch.searchsorted(mass, mass[:, -1:] * knobs.top_p).clamp_(max=width - 1))
+    return ids.gather(1, first_above(mass, nucleus * knobs.uniform))[:, 0]
+
+
+def first_above(mass: Tensor, target: Tensor) -> Tensor:
+    """The clamp keeps a row of NaN within bounds."""
+    return torch.searchsorted(mass, target, right=True).clamp_(max=mass.shape[1] - 1)
