@@ -23,8 +23,9 @@ from snugllm import LLM, SamplingParams, StructuredOutputsParams
 from snugllm._cli import main
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
-from snugllm._parallel.hosts import gather_followers, join_leader
+from snugllm._parallel.hosts import _connect, _settings, gather_followers, join_leader
 from snugllm._parallel.processes import interface_of, start_ranks
+from snugllm._parallel.wire import Hello, Link, pack
 
 SMALL = {"device": "cpu", "kv_cache_memory_bytes": 2**23}
 SOON_S = 15
@@ -102,7 +103,8 @@ def test_fault_that_a_rank_finds_at_load_is_the_callers_error(tmp_path):
     assert set(children(os.getpid())) <= before
 
 
-def test_ranks_end_by_themselves_when_the_engine_vanishes(model):
+def test_ranks_end_by_themselves_when_the_engine_vanishes(model, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("not a str")])
     setup = plan_setup(engine_options(model, "cpu", tensor_parallel_size=2))
     with socket.create_server(("127.0.0.1", 0)) as store:
         ranks = start_ranks(setup, "127.0.0.1", store.getsockname(), store.fileno())
@@ -156,6 +158,23 @@ def test_wrong_callers_are_turned_away_while_host_0_waits(model, port):
     assert (follower.name, welcome.store_port) == ("Host 1", 1234)
     leader.close()
     follower.close()
+
+
+def test_host_that_restarts_while_host_0_waits_joins_again(model, port):
+    hosts = {"tensor_parallel_size": 4, "nnodes": 4, "master_addr": "127.0.0.1", "master_port": port}
+    first, *others = (plan_setup(engine_options(model, "cpu", node_rank=n, **hosts)) for n in range(4))
+
+    with ThreadPoolExecutor() as pool:
+        gathering = pool.submit(gather_followers, first, 1234)
+        early = Link(_connect("127.0.0.1", port), "Host 0")
+        early.send(pack(Hello(1, _settings(others[0]))))
+        early.close()
+        leaders = [leader for leader, _ in pool.map(join_leader, others)]
+        followers = gathering.result(SOON_S)
+
+    assert sorted(link.name for link in followers) == ["Host 1", "Host 2", "Host 3"]
+    for link in *leaders, *followers:
+        link.close()
 
 
 def test_interface_is_found_by_its_address():

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import select
 import socket
 import time
 from dataclasses import fields
@@ -44,7 +45,7 @@ def gather_followers(setup: RunnerSetup, store_port: int) -> list[Link]:
         logger.info(
             "Waiting for the other hosts on port %d of %s.", placement.port, listener.getsockname()[0]
         )
-        while missing := sorted(set(range(1, placement.hosts)) - joined.keys()):
+        while missing := _missing(placement.hosts, joined):
             listener.settimeout(max(deadline - time.monotonic(), 0.001))
             try:
                 link = Link(listener.accept()[0], "A host")
@@ -55,7 +56,7 @@ def gather_followers(setup: RunnerSetup, store_port: int) -> list[Link]:
                     f"Host {missing[0]} did not join in {_JOIN_PATIENCE_S // 60} minutes. "
                     f"Run the same `snugllm serve` there, with --node-rank {missing[0]}."
                 ) from None
-            if host := _admit(link, setup, missing):
+            if host := _admit(link, setup, _missing(placement.hosts, joined)):
                 link.name, joined[host] = f"Host {host}", link
     for link in joined.values():
         link.send(pack(Welcome(store_port)))
@@ -90,6 +91,17 @@ def _connect(address: str, port: int) -> socket.socket:
                     f"Cannot reach port {port} of {address!r}: {error}. Check master_addr and master_port."
                 ) from None
         time.sleep(_RETRY_S)
+
+
+def _missing(hosts: int, joined: dict[int, Link]) -> list[int]:
+    """A host that waits says nothing, so one with something to read has left. It may join again."""
+    for host, link in list(joined.items()):
+        readable = select.poll()
+        readable.register(link.connection, select.POLLIN)
+        if readable.poll(0):
+            logger.warning("Host %d has left.", host)
+            joined.pop(host).close()
+    return [host for host in range(1, hosts) if host not in joined]
 
 
 def _admit(link: Link, setup: RunnerSetup, missing: list[int]) -> int | None:
