@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import weakref
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from jax.experimental.compilation_cache import compilation_cache
 from safetensors.torch import load_file
 from support.engines import assert_like_the_oracle, engine_options, fill_pool, generate, open_engine
 from support.exporters import FORMATS, export, save
@@ -24,8 +26,9 @@ from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError, RequestError
 from snugllm._media.limits import MediaLimits
 from snugllm._runners.jax_runner import runner
-from snugllm._runners.jax_runner.platform import spare_bytes
-from snugllm._runners.jax_runner.programs import Program, shapes_of
+from snugllm._runners.jax_runner.platform import mesh_for, spare_bytes
+from snugllm._runners.jax_runner.programs import Program, rehearsed, shapes_of, zeros
+from snugllm._runners.jax_runner.weights import load_tensors, unpacked
 
 MESH = {"tensor_parallel_size": 2}
 EVERY_PART = {
@@ -66,6 +69,41 @@ def test_a_mesh_of_two_gives_the_oracles_logits_in_several_passes_over_a_pool_of
     assert addresses() == before  # the pool is updated in place
     assert len(set(before)) == 2
     assert_like_the_oracle(answers, quantized[1], "jax")
+
+
+def test_no_layer_copies_the_pool(engine):
+    programs = {program for program, _ in engine.runner._model.layers}
+    compiled = [future.result() for program in programs for future, _ in program._variants.values()]
+    pool_bytes = engine.runner._pool.nbytes // 2  # on each device
+    assert 0 < max(each.memory_analysis().temp_size_in_bytes for each in compiled) < pool_bytes / 8
+
+
+def test_programs_are_kept_for_the_next_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    random_config("gemma4-12b").save_pretrained(tmp_path)
+    settings = {"jax_enable_compilation_cache": True, "jax_compilation_cache_dir": None}
+    with ExitStack() as stack:
+        stack.callback(compilation_cache.reset_cache)
+        for name, value in settings.items():
+            stack.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        plan_setup(engine_options(tmp_path, "jax", load_format="dummy"))
+        rehearsed(lambda: zeros(mesh_for("cpu", 1), (7, 11), "int32"))
+    assert list(tmp_path.glob("snugllm/jax/jit_zeros-*"))
+
+
+@pytest.mark.parametrize("name", ["w4a16-g128-asymmetric", "w4a16-channel-asymmetric", "awq", "gptq"])
+def test_other_4_bit_exports_unpack_to_the_oracles_weights(tmp_path, name):
+    save_random_model(tmp_path, "gemma4-12b", hidden_size=128, intermediate_size=256)
+    oracle = export(tmp_path, tmp_path / name, FORMATS[name])
+    setup = plan_setup(engine_options(tmp_path / name, "jax"))
+
+    down = load_tensors(setup, mesh_for("cpu", 1))["model.layers.1.mlp.down_proj"]
+
+    expected = oracle.model.layers[1].mlp.down_proj.weight.detach()
+    assert down.words.shape == (128, 256 // 8)
+    np.testing.assert_allclose(jax.jit(unpacked, static_argnums=1)(down, "float32"), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("donor", ["_layer", "_set_cells", "_record"])

@@ -64,7 +64,7 @@ def load_tensors(setup: RunnerSetup, mesh: Mesh) -> Tensors:
             name, shape = shapes[module]
             seed = np.array([(setup.seed * len(shapes) + index) % 2**32, name in shares[0].cuts], np.uint32)
             if len(shape) == 1:  # a small k_norm keeps the softmax from saturating
-                value = 0.1 if module.endswith("k_norm") else 0.0 if module.endswith("bias") else 1.0
+                value = 0.1 if module.endswith("k_norm") else 1.0
                 return on_each_rank(mesh, [np.full(shape, value, jnp.dtype(setup.dtype))] * mesh.size)
             scheme = declared_scheme(spec, module, shape)
             return _dummy_matrix.on(mesh, shape=shape, dtype=setup.dtype, scheme=scheme)(seed)
