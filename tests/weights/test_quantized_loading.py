@@ -101,7 +101,7 @@ def test_a_wrong_tensor_is_named(tmp_path, name, changes, message):
     assert "\n" not in str(caught.value)
 
 
-def test_the_biases_that_gptq_exports_add_are_passed_over(tmp_path):
+def test_the_biases_that_gptq_exports_add_are_passed_over_if_zero(tmp_path):
     save_random_model(tmp_path, "qwen2")  # whose Q, K and V have real ones
     oracle = export(tmp_path, tmp_path / "out", FORMATS["gptq-8-bit-asymmetric"])
     tensors = load_file(path := tmp_path / "out/model.safetensors")
@@ -113,6 +113,11 @@ def test_the_biases_that_gptq_exports_add_are_passed_over(tmp_path):
     save_file({name: tensor.clone() for name, tensor in (biases | tensors).items()}, path)
     with open_engine(path.parent, "cpu") as engine:
         assert_like_the_oracle(generate(engine, [random_tokens(20)], 3), oracle, "cpu")
+
+    biases["model.layers.1.mlp.up_proj.bias"][3] = 0.5
+    save_file({name: tensor.clone() for name, tensor in (biases | tensors).items()}, path)
+    with pytest.raises(ConfigError, match=r"layers\.1\.mlp\.up_proj\.bias' is not zero"):
+        open_engine(path.parent, "cpu")
 
 
 def test_rows_that_do_not_fill_words_are_refused(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from snugllm._errors import ConfigError
 from snugllm._ops.packed import Matrix
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.size import declared_scheme
@@ -25,6 +26,12 @@ class Checkpoint:
     ) -> None:
         entries = read_headers(folder)
         contents = Contents(spec, entries)
+        for name in contents.added_biases:
+            if MappedFiles(entries).read(name).any():
+                raise ConfigError(
+                    f"The checkpoint's {name!r} is not zero, but the model has no such bias. "
+                    "Use the original weights that go with its config.json."
+                )
         self._spec = spec
         self._cuts = cuts or {}
         self._pieces, self._stored_names = contents.pieces, contents.stored_names

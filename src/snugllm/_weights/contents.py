@@ -72,6 +72,11 @@ class Contents:
         self.stored_names = {
             ours: theirs for ours, theirs in self._found.items() if self._expected[ours].used
         }
+        # GPTQ's additions, which only their data can show to be harmless.
+        biases = (f"{piece.module}.bias" for pieces in self.pieces.values() for piece in pieces)
+        self.added_biases = [
+            self._found[n] for n in biases if n in self._found and n not in self.stored_names
+        ]
 
     def _expect_matrix(self, matrix: str, shape: Shape) -> None:
         modules = {matrix: shape}
