@@ -1,5 +1,6 @@
 """The engine's options, under vLLM's names and with its defaults."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from snugllm._cache.mix import FormatMix, read_skip_layers
 from snugllm._errors import ConfigError
 from snugllm._spec.model import ModelSpec
 from snugllm._spec.quantization import QUANTIZATION_CHOICES
+
+logger = logging.getLogger(__name__)
 
 DTYPE_CHOICES = ("auto", "half", "float16", "bfloat16", "float", "float32")
 LOAD_FORMAT_CHOICES = ("auto", "safetensors", "runai_streamer", "dummy")
@@ -111,6 +114,12 @@ class EngineOptions:
     def fixed_model_len(self) -> int | None:
         """The `max_model_len` that was asked for, or None where it is left to the engine."""
         return self.max_model_len if isinstance(self.max_model_len, int) else None
+
+    def note_unused_utilization(self, device: str) -> None:
+        sized = self.kv_cache_memory_bytes is not None
+        if (sized or device == "cpu") and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
+            reason = "kv_cache_memory_bytes is set" if sized else "the device is a CPU"
+            logger.info("gpu_memory_utilization does not size the cache, since %s.", reason)
 
     def batch_limits(self, device: str) -> tuple[int, int]:
         """The most requests and the most tokens in one step, on "cpu", "cuda" or "tpu"."""

@@ -41,6 +41,8 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
     try:
         if model and folder.is_dir():
             _check_folder(folder, what)
+            if revision and what == "config":
+                logger.info("revision has no effect, since the model is a local folder.")
             return folder
     except OSError as error:
         raise ConfigError(

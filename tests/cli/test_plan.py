@@ -103,3 +103,10 @@ def test_needs_no_torch(config_only):
     command = [sys.executable, "-c", script, "plan", config_only, "--gpu-memory=24G"]
 
     assert "resident_requests" in subprocess.check_output(command, text=True)
+
+
+def test_flags_that_change_nothing_get_a_notice(plan, config_only, caplog):
+    with caplog.at_level(logging.INFO, "snugllm"):
+        plan(config_only, "--kv-cache-memory-bytes 1GiB --gpu-memory-utilization 0.5 --revision main")
+    assert "gpu_memory_utilization does not size the cache" in caplog.text
+    assert "revision has no effect" in caplog.text

@@ -86,6 +86,7 @@ def run(flags: dict[str, Any]) -> int:
     if options.max_model_len == "auto":
         raise ConfigError("A plan needs a fixed length. Give --max-model-len a number, or leave it out.")
 
+    options.note_unused_utilization("cuda")
     folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)

@@ -63,6 +63,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
     tokens = _fit_whole_media(options, media, seqs, tokens)
+    options.note_unused_utilization(device)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
         budget = _cpu_budget(layout, options.fixed_model_len or min(length, _CPU_LEAST_LENGTH), tokens)
