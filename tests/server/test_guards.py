@@ -1,5 +1,6 @@
 """Keys, origins, TLS and limits, on a server started with many flags."""
 
+import asyncio
 import json
 import shutil
 import socket
@@ -10,7 +11,8 @@ import pytest
 from support.server import CHAT, COMPLETIONS, events, serving
 from support.toy import only
 
-from snugllm._server import limits
+from snugllm._server import guards, limits
+from snugllm._server.errors import ApiError
 
 KEY = {"authorization": "Bearer second"}
 JSON = {"content-type": "application/json"}
@@ -163,3 +165,13 @@ def test_tls(toy_model, tmp_path):
     ) as server:
         assert server.http.base_url.scheme == "https"
         assert server.stream(COMPLETIONS, prompt="x", max_tokens=2)
+
+
+def test_a_body_that_never_arrives_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(guards, "MAX_UPLOAD_SECONDS", 0)
+    request = guards._BoundedRequest({"type": "http", "headers": []}, lambda: asyncio.Event().wait())
+
+    with pytest.raises(ApiError) as caught:
+        asyncio.run(request.body())
+
+    assert caught.value.response().status_code == 408

@@ -43,9 +43,10 @@ def test_too_many_values_are_refused_unless_they_are_text(item, count, named):
     assert bounded_json.parse(json.dumps(body.decode()).encode()) == body.decode()
 
 
-def test_encoding_that_cannot_be_measured_is_refused():
-    with pytest.raises(ApiError, match="utf-8"):
-        bounded_json.parse("{}".encode("utf-16"))
+def test_other_encodings_are_measured_too():
+    assert bounded_json.parse('["\u2122"]'.encode("utf-16")) == ["\u2122"]
+    with pytest.raises(ApiError, match="nested"):
+        bounded_json.parse(('["\u2122",' + "[" * 99).encode("utf-16"))
 
 
 @pytest.mark.parametrize("length", [0, 1, 256, 257, 600])

@@ -25,10 +25,10 @@ _YIELDING: dict[str, Any] = {
 
 
 def parse(body: bytes) -> Any:
-    check_size(body, "A request's body")
     try:
-        # Left to guess, the parser would also take UTF-16, which `check_size` cannot measure.
-        text = body.decode("utf-8-sig")
+        encoding = json.detect_encoding(body)
+        text = body.decode(encoding, "surrogatepass")
+        check_size(body if encoding == "utf-8" else text.encode(errors="replace"), "A request's body")
         return json.loads(text) if len(body) < QUICK_BYTES else json.loads(text, **_YIELDING)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {str(error)[:200].rstrip('.')}.") from None

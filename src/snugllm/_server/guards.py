@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from snugllm._server.bounded_json import QUICK_BYTES, parse
 from snugllm._server.errors import ApiError
-from snugllm._server.limits import MAX_BODY_BYTES
+from snugllm._server.limits import MAX_BODY_BYTES, MAX_UPLOAD_SECONDS
 
 _OPEN_PATHS = ("/health", "/metrics")
 
@@ -60,9 +60,13 @@ class _BoundedRequest(Request):
             _check_size(int(self.headers.get("content-length", 0)))
             data = bytearray()
             try:
-                async for part in self.stream():
-                    data += part
-                    _check_size(len(data))
+                async with asyncio.timeout(MAX_UPLOAD_SECONDS):
+                    async for part in self.stream():
+                        data += part
+                        _check_size(len(data))
+            except TimeoutError:
+                message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send it again."
+                raise ApiError(408, message) from None
             except ClientDisconnect:
                 raise ApiError(400, "The client closed the connection.") from None
             self._read = bytes(data)

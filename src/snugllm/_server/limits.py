@@ -1,6 +1,7 @@
 """What one request may ask of the server. Each is well above what real clients send."""
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_UPLOAD_SECONDS = 600
 MAX_JSON_VALUES = 2**21
 MAX_JSON_PARTS = 2**19  # keys, strings, lists and objects, which cost far more than numbers
 MAX_JSON_DEPTH = 64
