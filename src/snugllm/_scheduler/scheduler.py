@@ -21,7 +21,10 @@ from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Arrival, Media, MediaKind, S
 # Otherwise it would be the next to be preempted, and its prefill would be wasted.
 HEADROOM_TOKENS = 64
 
-_NOT_FINITE = 'The logits were NaN or infinite. Check the weights, or use dtype="bfloat16" if it is float16.'
+_NOT_FINITE = (
+    "The logits were NaN or infinite. Check that logit_bias and min_tokens leave some token, check the "
+    'weights, or use dtype="bfloat16" if it is float16.'
+)
 
 
 @dataclass(frozen=True)
