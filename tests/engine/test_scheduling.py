@@ -35,6 +35,29 @@ def test_prompts_around_and_far_past_the_window_alone_and_batched(model, device,
     assert_like_the_oracle(alone + batched, model.oracle, device)
 
 
+class EagerGraphs:
+    """Stands in for CUDA graphs of up to six decode rows."""
+
+    def __init__(self, runner):
+        self.runner, self.replays = runner, []
+
+    def suit(self, rows):
+        return len(rows) <= 6
+
+    def run(self, rows):
+        self.replays.append(rows.positions.tolist())
+        return self.runner._run_eagerly(rows.take(np.arange(len(rows))), None)
+
+
+def test_a_graph_takes_the_rows_that_go_on_through_kv_shared_layers(kv_shared):
+    prompts = [random_tokens(n, seed=n) for n in (30, 3, 90, 20, 8, 41)]
+    with open_engine(kv_shared.folder, "cpu", overlap=True, max_num_batched_tokens=64) as engine:
+        graphs = engine.runner.graphs = EagerGraphs(engine.runner)
+        answers = generate(engine, prompts, 6)
+    assert graphs.replays[0] == [0, 1, 2, 29]
+    assert_like_the_oracle(answers, kv_shared.oracle, "cpu")
+
+
 CONDITIONS = {
     "overlap": {"overlap": True},
     "no overlap": {"overlap": False},

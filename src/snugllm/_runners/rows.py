@@ -28,6 +28,15 @@ class Rows:
     def decode_rows(self) -> int:
         return self.chunks[0].first_row if self.chunks else len(self)
 
+    def take(self, rows: Ints) -> "Rows":
+        """These rows alone, as decode rows."""
+        return Rows(self.token_ids[rows], self.seats[rows], self.positions[rows])
+
+    def only_chunks(self) -> "Rows":
+        first = self.decode_rows
+        chunks = tuple(chunk._replace(first_row=chunk.first_row - first) for chunk in self.chunks)
+        return Rows(self.token_ids[first:], self.seats[first:], self.positions[first:], chunks)
+
     @staticmethod
     def padding(count: int, spare_seat: int) -> "Rows":
         """Decode rows that touch only the null slab."""

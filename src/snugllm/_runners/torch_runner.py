@@ -184,6 +184,17 @@ class TorchRunner:
         """At least the `wanted` rows' states: theirs alone, or everyone's."""
         if self.graphs and self.graphs.suit(rows):
             return self.graphs.run(rows)
+        if self.graphs and wanted is not None and self._setup.spec.shares_kv and not rows.features:
+            # Launching the KV-shared layers takes far longer than running their few rows. So the chunks
+            # only fill the cache, and a graph takes every row that goes on, from the first layer.
+            going_on = np.union1d(np.arange(rows.decode_rows, dtype=np.int32), wanted)
+            if len(going_on) and self.graphs.suit(singles := rows.take(going_on)):
+                self._run_eagerly(rows.only_chunks(), wanted[:0])
+                places = upload(going_on.searchsorted(wanted), self._device)
+                return self.graphs.run(singles).index_select(0, places)
+        return self._run_eagerly(rows, wanted)
+
+    def _run_eagerly(self, rows: Rows, wanted: Ints | None) -> Tensor:
         self.forward.load(rows)
         return self.forward.run(rows, self.pool.caches, wanted)
 

@@ -33,7 +33,6 @@ def passes_of_every_kind(setup: RunnerSetup) -> Iterator[tuple[Rows, Ints | None
     """A kernel's variant follows the number of rows, and serves at least a doubling of it."""
     spare_seat, most = setup.max_num_seqs, setup.max_num_batched_tokens
     decoding = min(setup.max_num_seqs * MAX_DECODE_CHUNK, most)
-    shares_layers = setup.spec.last_writer < len(setup.spec.layers) - 1
     for count in sorted({decoding, *(min(2**power, most) for power in range(most.bit_length() + 1))}):
         rows = Rows.padding(count, spare_seat)
         if count <= decoding:
@@ -41,5 +40,5 @@ def passes_of_every_kind(setup: RunnerSetup) -> Iterator[tuple[Rows, Ints | None
         if count > MAX_DECODE_CHUNK:
             chunked = replace(rows, chunks=(Chunk(spare_seat, 0, 0, 1),))
             yield chunked, np.zeros(min(count, setup.max_num_seqs), np.int32)
-            if shares_layers:  # only a scored prompt takes all its rows through them
+            if setup.spec.shares_kv:  # only a scored prompt takes all its rows through them
                 yield chunked, None

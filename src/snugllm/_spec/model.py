@@ -88,6 +88,11 @@ class ModelSpec:
     quantization: Quantization | None = None
 
     @property
+    def shares_kv(self) -> bool:
+        """Whether the last layers only read the cache."""
+        return self.layers[-1].kv_source is not None
+
+    @property
     def last_writer(self) -> int:
         """The last layer that writes the cache. Past its write, only rows that need logits matter."""
         return max(index for index, layer in enumerate(self.layers) if layer.kv_source is None)
