@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from snugllm._cache.formats import FORMATS
+from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.reference import codec as torch_codec
 from snugllm._runners.jax_runner import codec
 from snugllm._runners.jax_runner.platform import mesh_for
@@ -82,7 +83,7 @@ def sampler():
 
 def test_biases_penalties_masks_and_bequests_pick_what_torchs_do(sampler):
     requests = [Sampling(**adjustment) for adjustment in ADJUSTMENTS]
-    oracle = seat(TorchSampler(ROWS, VOCAB, None, torch.device("cpu")), requests)
+    oracle = seat(TorchSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
     seat(sampler, requests)
     masks = masks_of({4: [1, 2], 5: range(40, 90), 7: range(6, 200)}, [(1, 3, 77), (1, 4, 78)])
     for position in range(4, 40):

@@ -84,4 +84,4 @@ def test_pytorch_serves_without_a_compiler(compiler, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("snugllm"), "propagate", True)
     with caplog.at_level(logging.INFO, "snugllm"):
         assert type(cpu.fastest_ops()) is cpu.CpuOps
-    assert "Install GCC" in caplog.text
+    assert "need GCC" in caplog.text

@@ -34,12 +34,6 @@ LISTENING = "0A"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="inspects processes through /proc")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    save_toy_model(folder := tmp_path_factory.mktemp("toy"))
-    return folder
-
-
 @pytest.fixture
 def port():
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -63,8 +57,8 @@ def listening_addresses(pid):
                 yield ipaddress.ip_address(b"".join(int(w, 16).to_bytes(4, sys.byteorder) for w in words))
 
 
-def test_llm_outlasts_an_interruption_and_stops_when_a_rank_is_killed(model, monkeypatch):
-    llm = LLM(model, tensor_parallel_size=2, **SMALL)
+def test_llm_outlasts_an_interruption_and_stops_when_a_rank_is_killed(toy_model, monkeypatch):
+    llm = LLM(toy_model, tensor_parallel_size=2, **SMALL)
     runner = llm._engine.runner
     processes = [rank.process for rank in runner.group.ranks]
     addresses = [address for process in processes for address in listening_addresses(process.pid)]
@@ -103,9 +97,9 @@ def test_fault_that_a_rank_finds_at_load_is_the_callers_error(tmp_path):
     assert set(children(os.getpid())) <= before
 
 
-def test_ranks_end_by_themselves_when_the_engine_vanishes(model, monkeypatch):
+def test_ranks_end_by_themselves_when_the_engine_vanishes(toy_model, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, Path("not a str")])
-    setup = plan_setup(engine_options(model, "cpu", tensor_parallel_size=2))
+    setup = plan_setup(engine_options(toy_model, "cpu", tensor_parallel_size=2))
     with socket.create_server(("127.0.0.1", 0)) as store:
         ranks = start_ranks(setup, "127.0.0.1", store.getsockname(), store.fileno())
 
@@ -115,18 +109,18 @@ def test_ranks_end_by_themselves_when_the_engine_vanishes(model, monkeypatch):
     assert [rank.process.wait(60) for rank in ranks] == [0, 0]
 
 
-def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(model, tmp_path, port):
+def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(toy_model, tmp_path, port):
     flags = "--device=cpu --kv-cache-memory-bytes=8M"
     flags += f" -tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
     second_log = tmp_path / "second"
     with ExitStack() as stack:
         second = subprocess.Popen(
-            [*COMMAND, "serve", model, *flags.split(), "--node-rank=1", "--headless"],
+            [*COMMAND, "serve", toy_model, *flags.split(), "--node-rank=1", "--headless"],
             stderr=stack.enter_context(second_log.open("w")),
         )
         stack.callback(second.wait)
         stack.callback(second.kill)
-        first = stack.enter_context(serving(tmp_path / "first", model, *flags.split()))
+        first = stack.enter_context(serving(tmp_path / "first", toy_model, *flags.split()))
 
         reply = first.post(COMPLETIONS, prompt="x", max_tokens=5, logit_bias=only("y"))
         assert reply["choices"][0]["text"] == "yyyyy"
@@ -140,9 +134,9 @@ def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(model, tmp_path, po
     assert not Path(f"/proc/{rank_0}").exists()
 
 
-def test_wrong_callers_are_turned_away_while_host_0_waits(model, port):
+def test_wrong_callers_are_turned_away_while_host_0_waits(toy_model, port):
     hosts = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
-    first, second = (plan_setup(engine_options(model, "cpu", node_rank=n, **hosts)) for n in (0, 1))
+    first, second = (plan_setup(engine_options(toy_model, "cpu", node_rank=n, **hosts)) for n in (0, 1))
 
     with ThreadPoolExecutor() as pool:
         gathering = pool.submit(gather_followers, first, 1234)
@@ -160,9 +154,9 @@ def test_wrong_callers_are_turned_away_while_host_0_waits(model, port):
     follower.close()
 
 
-def test_host_that_restarts_while_host_0_waits_joins_again(model, port):
+def test_host_that_restarts_while_host_0_waits_joins_again(toy_model, port):
     hosts = {"tensor_parallel_size": 4, "nnodes": 4, "master_addr": "127.0.0.1", "master_port": port}
-    first, *others = (plan_setup(engine_options(model, "cpu", node_rank=n, **hosts)) for n in range(4))
+    first, *others = (plan_setup(engine_options(toy_model, "cpu", node_rank=n, **hosts)) for n in range(4))
 
     with ThreadPoolExecutor() as pool:
         gathering = pool.submit(gather_followers, first, 1234)
@@ -181,11 +175,11 @@ def test_interface_is_found_by_its_address():
     assert (interface_of("127.0.0.1"), interface_of("::2")) == ("lo", None)
 
 
-def test_more_ranks_than_gpus_are_refused(model, monkeypatch):
+def test_more_ranks_than_gpus_are_refused(toy_model, monkeypatch):
     card = {"is_available": True, "device_count": 1, "get_device_capability": (9, 0), "get_device_name": "A"}
     for name, value in card.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    options = engine_options(model, "cuda", tensor_parallel_size=2)
+    options = engine_options(toy_model, "cuda", tensor_parallel_size=2)
 
     with pytest.raises(ConfigError, match="needs 2 GPUs on this host, and torch sees 1"):
         plan_setup(options)
@@ -207,12 +201,12 @@ def test_more_ranks_than_gpus_are_refused(model, monkeypatch):
         ("--headless", "--node-rank"),
     ],
 )
-def test_mistaken_flags_get_one_line(model, flags, named, capsys):
-    assert main(["serve", str(model), *flags.split()]) == 1
+def test_mistaken_flags_get_one_line(toy_model, flags, named, capsys):
+    assert main(["serve", str(toy_model), *flags.split()]) == 1
 
     assert named in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_llm_runs_only_on_host_0(model):
+def test_llm_runs_only_on_host_0(toy_model):
     with pytest.raises(ConfigError, match="Only the host with node_rank 0"):
-        LLM(model, tensor_parallel_size=2, nnodes=2, node_rank=1, master_addr="127.0.0.1", **SMALL)
+        LLM(toy_model, tensor_parallel_size=2, nnodes=2, node_rank=1, master_addr="127.0.0.1", **SMALL)

@@ -148,7 +148,7 @@ class SideBranch(NamedTuple):
 
 
 class Knobs(NamedTuple):
-    """What each row is sampled with, as float64 columns [rows, 1]."""
+    """What each row is sampled with, as contiguous float64 columns [rows, 1]."""
 
     temperature: Tensor
     top_k: Tensor

@@ -33,7 +33,7 @@ class Reading(NamedTuple):
         return Reading(torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved())
 
     def taken_since(self, start: "Reading") -> int:
-        """By this process. Others on the GPU may have taken or freed any amount meanwhile."""
+        """Our tensors, and a bounded share of the rest, which other processes may have changed meanwhile."""
         in_torch = max(self.in_torch - start.in_torch, 0)
         return in_torch + min(max(start.free - self.free - in_torch, 0), _MOST_OUTSIDE_TORCH)
 

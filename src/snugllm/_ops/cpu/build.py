@@ -38,9 +38,11 @@ def native_library() -> ctypes.CDLL | None:
             subprocess.run(command, check=True, capture_output=True, timeout=_MOST_SECONDS)
             library = ctypes.CDLL(path)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
+        complaint = (getattr(error, "stderr", None) or b"").decode(errors="replace") or str(error)
         logger.info(
-            "The CPU's kernels could not be built (%s), so slower PyTorch ops serve. Install GCC, or set CC.",
-            "the compiler failed" if isinstance(error, subprocess.SubprocessError) else error,
+            "The CPU's kernels could not be built (%s), so slower PyTorch ops serve. They need GCC 9 or "
+            "later, as gcc or in CC, and a TMPDIR that allows execution.",
+            " ".join(complaint.split())[:200],
         )
         return None
     for name, types in _ARGUMENTS.items():

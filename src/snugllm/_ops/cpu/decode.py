@@ -22,6 +22,7 @@ class _Side(ctypes.Structure):
 
 
 class _Cache(ctypes.Structure):
+    floats: Tensor | None  # keeps alive what `float_of_code` points at
     _fields_ = (
         *((name, _Side) for name in ("keys", "values")),
         *((name, c_void_p) for name in ("table", "float_of_code")),
@@ -64,14 +65,16 @@ def _described(cache: LayerCache) -> _Cache:
         )
 
     floats = _float_of_code(fmt)
-    _descriptions[cache] = _Cache(
+    described = _Cache(
         side(cache.keys, cache.key_scales, group.key_dim),
         side(cache.values, cache.value_scales, group.value_dim),
         cache.table.data_ptr(), None if floats is None else floats.data_ptr(),
         cache.table.stride(0), group.slab_tokens, group.window or 0, group.kv_heads,
         get_args(Code).index(fmt.code), group.compact,
     )  # fmt: skip
-    return _descriptions[cache]
+    described.floats = floats
+    _descriptions[cache] = described
+    return described
 
 
 def _byte_strides(tensor: Tensor) -> list[int]:

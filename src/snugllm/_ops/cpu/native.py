@@ -1,4 +1,4 @@
-"""The CPU's ops, with C kernels for all that lies between the matrix products.
+"""The CPU's ops, with C kernels for decode attention and the commonest small steps.
 
 In a decode step, a PyTorch op costs more to call than to run, and a norm or a rope takes five of them.
 """

@@ -112,7 +112,7 @@ class Sampler:
             peaks, token_ids = logits.max(-1)
             return token_ids, peaks
         host = np.vstack([self._knobs[:, seats], uniforms(self._seeds[seats], positions)])
-        knobs = Knobs(*upload(host[:, :, None], self._device).unbind())
+        knobs = Knobs(*upload(np.ascontiguousarray(host[:, :, None]), self._device).unbind())
         if method == _Method.UNRANKED:
             return draw_unranked(logits, cap, knobs)
         return draw_ranked(logits, cap, knobs, int(host[1].max()), self._ops)
