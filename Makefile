@@ -17,6 +17,8 @@ run: $(VENV)/.installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
+# The tests import a small part of what they install, so compiling it all would waste a minute.
+lint: PIP_FLAGS := --no-compile
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,10 +33,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install '$(TORCH)'
-	$(BIN)/python -m pip install --editable .
+	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)'
+	$(BIN)/python -m pip install $(PIP_FLAGS) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install $(PIP_FLAGS) --editable '.[dev]'
 	touch $@

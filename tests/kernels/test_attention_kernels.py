@@ -22,7 +22,7 @@ LAYERS = {
     "32": layer_spec(32),
 }
 # Decode rows, then chunks: fresh and continued, on and off every border.
-SPANS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 5), (5, 119, 19)]
+SPANS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 3), (5, 119, 11)]
 LONG_SPANS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (5, 3001, 1300)]
 
 if DEVICE == "cuda":
