@@ -18,7 +18,9 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 # The tests import a small part of what they install, so compiling it all would waste a minute.
+# That part is compiled on first use, and must be kept.
 lint: PIP_FLAGS := --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
