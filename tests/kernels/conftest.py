@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton.language as tl
 from support.cuda_emulator import EmulatedKernel
 from triton.runtime import interpreter
 
@@ -37,6 +38,28 @@ def either_ops(request, card, monkeypatch):
             pytest.skip("emulating the CUDA kernels needs g++")
         monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
     return TritonOps(card, cuda=request.param == "cuda")
+
+
+@pytest.fixture(autouse=True)
+def remembered_types(monkeypatch):
+    """The interpreter spends a third of its time on working out the same few types."""
+    if HAS_GPU:
+        return
+    make, to_numpy, known = tl.block_type.__init__, interpreter._get_np_dtype, {}
+
+    def make_once(self, element_ty, shape):
+        if (key := (element_ty.name, *shape)) not in known:
+            make(self, element_ty, shape)
+            known[key] = vars(self).copy()
+        vars(self).update(known[key])
+
+    def to_numpy_once(dtype):
+        if dtype.name not in known:
+            known[dtype.name] = to_numpy(dtype)
+        return known[dtype.name]
+
+    monkeypatch.setattr(tl.block_type, "__init__", make_once)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", to_numpy_once)
 
 
 @pytest.fixture(autouse=True)

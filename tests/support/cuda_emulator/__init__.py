@@ -10,6 +10,17 @@ from pathlib import Path
 from snugllm._ops.gpu import nvrtc
 
 HEADER = Path(__file__).with_name("device.h")
+FLAGS = ["-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]
+
+
+@functools.cache
+def _folder_with_compiled_header():
+    """The header takes as long to compile as a kernel does."""
+    folder = tempfile.TemporaryDirectory()
+    subprocess.run(
+        ["g++", *FLAGS, "-x", "c++-header", HEADER, "-o", f"{folder.name}/device.h.gch"], check=True
+    )
+    return folder
 
 
 @functools.cache
@@ -19,8 +30,17 @@ def _build(source, name):
     entry = f'extern "C" int run(int b, int t, void** values) {{ return run_grid({name}, b, t, values); }}'
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        text = HEADER.read_text() + re.sub(r"#pragma unroll.*", "", source) + entry
-        flags = ["-x", "c++", "-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-shared", "-fPIC"]
+        text = '#include "device.h"\n' + re.sub(r"#pragma unroll.*", "", source) + entry
+        flags = [
+            *FLAGS,
+            "-I",
+            _folder_with_compiled_header().name,
+            "-I",
+            HEADER.parent,
+            "-x",
+            "c++",
+            "-shared",
+        ]
         subprocess.run(["g++", *flags, "-", "-o", library], input=text.encode(), check=True)
         return ctypes.CDLL(library)
 
