@@ -19,13 +19,15 @@ def models(tmp_path_factory):
 
 
 class _Site(BaseHTTPRequestHandler):
-    """Serves `files`. /to?URL redirects, /loop does so for ever, and /held waits for `release`."""
+    """Serves `files`. /to?URL redirects, and /loop does so for ever. /held and /drip wait for `release`."""
 
     def do_GET(self):
         self.server.asked.append(self.path)
         path, _, target = self.path.partition("?")
         if path == "/held":
             self.server.release.wait(60)
+        if path == "/drip":
+            return self.drip_a_header()
         if path in ("/to", "/loop"):
             self.send_response(302)
             self.send_header("Location", target or path)
@@ -34,6 +36,13 @@ class _Site(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.end_headers()
             self.wfile.write(self.server.files.get(path, b""))
+
+    def drip_a_header(self):
+        with suppress(OSError):
+            self.wfile.write(b"HTTP/1.0 404 Not Found\r\nServer: ")
+            for _ in range(500):
+                self.wfile.write(b".")
+                self.server.release.wait(0.01)
 
     def log_message(self, *_):
         pass

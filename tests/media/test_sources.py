@@ -66,11 +66,12 @@ def test_a_url_with_a_user_name_is_refused(site):
         ("/loop", "redirects over 5"),
         ("/large", "is over"),
         ("/held", "TimeoutError"),
+        ("/drip", "TimeoutError"),
     ],
 )
 def test_a_download_that_goes_wrong(site, monkeypatch, path, cause):
     monkeypatch.setattr(sources, "MAX_FILE_BYTES", 100)
-    monkeypatch.setattr(sources, "FETCH_SECONDS", 0.1 if path == "/held" else 60)
+    monkeypatch.setattr(sources, "FETCH_SECONDS", 0.1 if cause == "TimeoutError" else 60)
     site.files["/large"] = bytes(101)
     with pytest.raises(RequestError, match=cause):
         ALLOWED.read(site.url + path)

@@ -5,12 +5,12 @@ import http.client
 import os
 import re
 import reprlib
-import time
 import urllib.request
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from snugllm._errors import ConfigError, RequestError
+from snugllm._media.deadline import DeadlineHandler
 from snugllm._version import __version__
 
 MAX_FILE_BYTES = 32 * 2**20
@@ -64,16 +64,15 @@ class Sources:
     def _download(self, url: str) -> bytes:
         # With only these handlers, it follows no redirect by itself.
         opener = urllib.request.OpenerDirector()
-        for handler in urllib.request.ProxyHandler, urllib.request.HTTPHandler, urllib.request.HTTPSHandler:
-            opener.add_handler(handler())
+        opener.add_handler(urllib.request.ProxyHandler())
+        opener.add_handler(DeadlineHandler(FETCH_SECONDS))
         opener.addheaders = [("User-Agent", f"snugllm/{__version__}")]
-        deadline = time.monotonic() + FETCH_SECONDS
         for _ in range(_MAX_REDIRECTS + 1):
             url = quote(url, safe="%/:?#[]@!$&'()*+,;=")
             self._check_host(url)
-            with opener.open(url, timeout=_time_left(deadline)) as reply:
+            with opener.open(url) as reply:
                 if reply.status == 200:
-                    return _body(reply, deadline)
+                    return _body(reply)
                 if reply.status not in _REDIRECTS or "Location" not in reply.headers:
                     raise RequestError(f"{_shown(url)} answered with status {reply.status}. Check the URL.")
                 url = urljoin(url, reply.headers["Location"])
@@ -98,20 +97,13 @@ def decode_base64(text: str) -> bytes:
         raise RequestError("The data is not valid base64. Encode the whole file again.") from None
 
 
-def _body(reply: http.client.HTTPResponse, deadline: float) -> bytes:
+def _body(reply: http.client.HTTPResponse) -> bytes:
     _check_size(reply.length or 0)
     body = bytearray()
     while part := reply.read1(2**16):
         body += part
         _check_size(len(body))
-        _time_left(deadline)
     return bytes(body)
-
-
-def _time_left(deadline: float) -> float:
-    if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return seconds
 
 
 def _check_size(count: int) -> None:
