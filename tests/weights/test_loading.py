@@ -132,6 +132,17 @@ def test_a_shard_may_exceed_the_hosts_memory_and_have_unaligned_tensors(tmp_path
     assert torch.equal(found, values) and found.data_ptr() % 4 == 0
 
 
+def test_every_plain_type_is_read_as_the_library_wrote_it(tmp_path):
+    floats = ["bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
+    names = ["bool", *floats, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+    tensors = {name: torch.arange(6).view(2, 3).to(getattr(torch, name)) for name in names}
+    save_file(tensors, tmp_path / "model.safetensors")
+    files = MappedFiles(read_headers(tmp_path))
+    for name, tensor in tensors.items():
+        found = files.read(name)
+        assert (found.dtype, found.tolist()) == (tensor.dtype, tensor.tolist())
+
+
 def test_a_tensors_pages_go_before_the_next_is_read(tmp_path, shards, monkeypatch):
     given, held, read = [], [], MappedFiles.read
 

@@ -19,13 +19,20 @@ from snugllm._spec.shards import refuse_gguf, refuse_lfs_pointer, shards_of
 _LENGTH_BYTES = 8  # a file has its header's length, the header in JSON, and then the data
 _DTYPES = {
     "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
     "F16": torch.float16,
     "F32": torch.float32,
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
     "I8": torch.int8,
+    "I16": torch.int16,
     "I32": torch.int32,
+    "I64": torch.int64,
     "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
 }
 
 
