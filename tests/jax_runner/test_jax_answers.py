@@ -4,12 +4,12 @@ Compiling is slow on a CPU, so there it takes SNUGLLM_ALL_CASES=1 to run every c
 """
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 import jax
 import pytest
+from support.engines import ALL_CASES
 from support.exporters import FORMATS, export
 from support.tiny import DEVICES, LONGEST_ANSWER, MAX_MODEL_LEN, tiny_cases, tiny_model, user_says
 
@@ -41,7 +41,7 @@ def compilations():
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("device", DEVICES)
 def test_answers_the_cases_and_a_grammar_without_compiling(tmp_path, compilations, device, setting):
-    everything = device == "cuda" or os.environ.get("SNUGLLM_ALL_CASES")
+    everything = device == "cuda" or ALL_CASES
     if not everything and setting not in USUAL_SETTINGS:
         pytest.skip("needs SNUGLLM_ALL_CASES=1")
     cases = tiny_cases() if everything else tiny_cases()[USUAL_CASES]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.interface import Experts, Knobs, SideBranch
+from snugllm._ops.interface import MAX_SHORTLIST, Experts, Knobs, SideBranch
 from snugllm._ops.reference import ReferenceOps
 
 
@@ -73,11 +73,23 @@ def test_matrix_products(ops, rows, inputs, outputs, activation):
     assert relative_error(*both(ops, "gate", x, weight, activation, gated)) < BOUND
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_row_maxima_keep_nan(ops, dtype):
-    x = draw(2, 35, 64, dtype=dtype)
-    x[0, 1, 7], x[1, 2] = float("nan"), -float("inf")
-    torch.testing.assert_close(ops.row_maxima(x), x.amax(-1), rtol=0, atol=0, equal_nan=True)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("dtype", "count"),
+    [(torch.bfloat16, 1), (torch.bfloat16, 64), (torch.float16, 21), (torch.float32, MAX_SHORTLIST)],
+)
+def test_a_shortlist_is_the_start_of_a_stable_sort(ops, dtype, count):
+    logits = draw(7, 64 * (4096 if DEVICE == "cuda" else count + 3), dtype=dtype)
+    logits[1] = -logits[1].abs() - 1
+    logits[2] = logits[2].round()  # many ties
+    logits[3] = torch.where(logits[3] > 0, 0.0, -0.0)
+    logits[4, 3:-2] = -torch.inf
+    logits[5, 70], logits[5, -1] = torch.inf, -torch.nan
+    logits[6] = torch.linspace(-1, 1, logits.shape[1])  # the best share a few blocks
+    values, ids = logits.cpu().sort(descending=True, stable=True)
+    found = [part.cpu() for part in ops.shortlist(logits.unflatten(1, (-1, 64)), count)]
+    expected = values[:, :count], ids[:, :count], values[:, 0]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [1, 64, 201, 300])

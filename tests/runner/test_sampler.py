@@ -198,7 +198,7 @@ def test_the_shortlist_is_the_start_of_a_stable_sort(device, count):
     logits = torch.stack(
         [logits_at(0, vocab=vocab), logits_at(1, vocab=vocab).round(), clustered, clustered * 0]
     )
-    values, ids, peaks = best(logits.to(device), count)
+    values, ids, peaks = best(logits.to(device), count, ops_on(device))
     expected = logits.sort(descending=True, stable=True)
     assert torch.equal(ids.cpu(), expected.indices[:, :count])
     assert torch.equal(values.cpu(), expected.values[:, :count])

@@ -47,6 +47,7 @@ def launch_everything(card, variant):
     row, weight = empty(1, 2816), empty(2816)
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
     ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
+    ops.shortlist(empty(1, 501, 64), 64)
     knobs = Knobs(*empty(5, 1, 1, dtype=torch.float64))
     ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), knobs)
     routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)

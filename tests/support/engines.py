@@ -14,6 +14,7 @@ from snugllm._engine.messages import EngineRequest
 from snugllm._step import Sampling
 from support.random_models import oracle_logits
 
+ALL_CASES = bool(os.environ.get("SNUGLLM_ALL_CASES"))
 # A GPU's kernels need 16 bits. float16 rounds the least, so the fewest faults can hide in its tolerance.
 DTYPES = {"cpu": "float32", "cuda": "float16", "jax": "float32"}
 TOLERANCES = {"cpu": 1e-4, "cuda": 0.06, "jax": 1e-4}
@@ -41,7 +42,7 @@ class Answer:
 
 def spare_jax(device):
     """For a case that needs programs of its own, which take seconds to compile."""
-    if device == "jax" and not os.environ.get("SNUGLLM_ALL_CASES"):
+    if device == "jax" and not ALL_CASES:
         pytest.skip("needs SNUGLLM_ALL_CASES=1")
 
 

@@ -147,6 +147,14 @@ class SideBranch(NamedTuple):
     dense_norm: Tensor
 
 
+class Shortlist(NamedTuple):
+    """Each row's best logits. Among equals the lower id leads, so a short list starts every longer one."""
+
+    values: Tensor  # [rows, count], largest first
+    ids: Tensor  # int64 [rows, count]
+    peaks: Tensor  # [rows]: the row's maximum, which shows any NaN
+
+
 class Knobs(NamedTuple):
     """What each row is sampled with, as contiguous float64 columns [rows, 1]."""
 
@@ -196,8 +204,11 @@ class Ops(Protocol):
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
         """Route each row and run its experts. Returns [rows, parts, hidden]: parts that sum to the result."""
 
-    def row_maxima(self, x: Tensor) -> Tensor:
-        """The maximum of a contiguous tensor's last dim, a short power of two. A NaN wins."""
+    def shortlist(self, blocks: Tensor, count: int) -> Shortlist:
+        """The best of contiguous logits [rows, blocks, a small power of two].
+
+        `count` is at most MAX_SHORTLIST, and at most the number of blocks.
+        """
 
     def draw(self, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
         """One of each row's ids, after min_p, top_k and top_p. Their float32 logits come largest first."""

@@ -212,7 +212,7 @@ class TorchRunner:
 
     def _score(self, hidden: Tensor, scoring: PromptScoring) -> LogprobsReport:
         spec, count = self._setup.spec, len(scoring.targets)
-        report = LogprobsReport(count, min(scoring.top, spec.vocab_size), spec.logit_cap)
+        report = LogprobsReport(count, min(scoring.top, spec.vocab_size), spec.logit_cap, self._ops)
         targets = upload(scoring.targets.astype(np.int64), self._device)
         for part in row_slices(count, spec.vocab_size):
             report.add(part, self.model.logits(hidden[part]), targets[part])

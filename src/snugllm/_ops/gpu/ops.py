@@ -14,6 +14,7 @@ from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.routing import route
+from snugllm._ops.gpu.shortlist import shortlist
 from snugllm._ops.interface import AttentionLayer, Batch, Experts
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._spec.model import Activation
@@ -28,7 +29,7 @@ class TritonOps:
         self._attention: dict[object, Attention] = {}
         self.norm = partial(norms.norm, card)
         self.add_norm = partial(norms.add_norm, card)
-        self.row_maxima = partial(sampling.row_maxima, card)
+        self.shortlist = partial(shortlist, card)
         self.draw = partial(sampling.draw, card)
         self.rope_table = partial(heads.rope_table, card)
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm._ops.interface import AttentionLayer, Batch, Experts, Knobs, LayerCache, SideBranch
+from snugllm._ops.interface import AttentionLayer, Batch, Experts, Knobs, LayerCache, Shortlist, SideBranch
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.rows import write_rows
-from snugllm._ops.reference.sampling import draw
+from snugllm._ops.reference.sampling import draw, shortlist
 from snugllm._spec.model import Activation
 
 
@@ -80,8 +80,8 @@ class ReferenceOps:
             output.index_add_(0, rows, result * shares[rows, places, None])
         return cast(output, x.dtype)[:, None]
 
-    def row_maxima(self, x: Tensor) -> Tensor:
-        return x.amax(-1)
+    def shortlist(self, blocks: Tensor, count: int) -> Shortlist:
+        return shortlist(blocks, count)
 
     def draw(self, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
         return draw(values, ids, knobs)

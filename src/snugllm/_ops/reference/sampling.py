@@ -1,12 +1,24 @@
-"""Random choice by inverse CDF. Sums are float64, so that the order of additions cannot tip a draw."""
+"""Finds each row's best logits, and draws one of them."""
 
 import torch
 from torch import Tensor
 
-from snugllm._ops.interface import Knobs
+from snugllm._ops.interface import Knobs, Shortlist
+
+
+def shortlist(blocks: Tensor, count: int) -> Shortlist:
+    """The largest logits lie in the blocks with the largest maxima, so only those blocks are sorted."""
+    width, maxima = blocks.shape[2], blocks.amax(-1)
+    chosen = maxima.argsort(descending=True, stable=True)[:, :count].sort().values
+    candidates = blocks.gather(1, chosen[:, :, None].expand(-1, -1, width)).flatten(1)
+    values, places = candidates.sort(descending=True, stable=True)
+    places = places[:, :count]
+    ids = chosen.gather(1, places // width) * width + places % width
+    return Shortlist(values[:, :count], ids, maxima.amax(-1))
 
 
 def draw(values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+    """By inverse CDF. Sums are float64, so that the order of additions cannot tip a draw."""
     width = values.shape[1]
     weights = ((values - values[:, :1]) / knobs.temperature).exp_()
     ranks = torch.arange(width, device=values.device)

@@ -24,7 +24,7 @@ def draw_ranked(
     logits: Tensor, cap: float | None, knobs: Knobs, width: int, ops: Ops
 ) -> tuple[Tensor, Tensor]:
     """Draw among each row's `width` best, after min_p, top_k and top_p. Returns the ids and row maxima."""
-    values, ids, peaks = best(logits, width, ops.row_maxima)
+    values, ids, peaks = best(logits, width, ops)
     return ops.draw(capped(values, cap), ids, knobs), peaks
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugllm._ops.interface import Ops
 from snugllm._ops.transfer import download
 from snugllm._runners.sampling.logits import best, capped
 from snugllm._step import Ints, Logprobs
@@ -12,8 +13,8 @@ from snugllm._step import Ints, Logprobs
 class LogprobsReport:
     """Filled a few rows at a time, and collected once the device has caught up. Other rows stay zero."""
 
-    def __init__(self, rows: int, top: int, cap: float | None) -> None:
-        self._rows, self._top, self._cap = rows, top, cap
+    def __init__(self, rows: int, top: int, cap: float | None, ops: Ops) -> None:
+        self._rows, self._top, self._cap, self._ops = rows, top, cap, ops
         self._parts: list[tuple[Ints | slice, Tensor, Tensor, Tensor]] = []
 
     def add(self, rows: Ints | slice, logits: Tensor, token_ids: Tensor) -> None:
@@ -21,7 +22,8 @@ class LogprobsReport:
         ids = token_ids[:, None].long()
         ranks = (logits > logits.gather(1, ids)).sum(-1) + 1
         if self._top:
-            ids = torch.cat([ids, best(logits, self._top)[1].clamp(max=logits.shape[1] - 1)], dim=1)
+            leaders = best(logits, self._top, self._ops).ids
+            ids = torch.cat([ids, leaders.clamp(max=logits.shape[1] - 1)], dim=1)
         values = capped(logits, self._cap).log_softmax(-1).gather(1, ids)
         self._parts.append((rows, download(ids), download(values), download(ranks)))
 

@@ -122,7 +122,7 @@ class Sampler:
         asking = np.flatnonzero(tops != _NO_LOGPROBS).astype(np.int32)
         if not len(asking):
             return None
-        report = LogprobsReport(len(seats), int(tops.max()), self._cap)
+        report = LogprobsReport(len(seats), int(tops.max()), self._cap, self._ops)
         for part in row_slices(len(asking), self._vocab_size):
             at = self._index(asking[part])
             report.add(asking[part], logits[at], token_ids[at].clamp(min=0))

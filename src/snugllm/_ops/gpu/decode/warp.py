@@ -26,7 +26,7 @@ class WarpShape:
 
 
 def _team(group: GroupLayout) -> int:
-    return -(-group.value_dim // _WARP_DIMS)
+    return cdiv(group.value_dim, _WARP_DIMS)
 
 
 def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int:
@@ -35,7 +35,7 @@ def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int
     row_bytes = group.format.code_bytes(group.key_dim + group.value_dim) // team
     ring = shape.stages * TOKEN_GRAIN * (row_bytes + 8)
     means = min(query_group, 8) * (group.value_dim // team + 4) * 4
-    return shape.teams * team * -(-(max(ring, means) + team * 512 + 64) // 128) * 128
+    return shape.teams * team * cdiv(max(ring, means) + team * 512 + 64, 128) * 128
 
 
 def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: WarpShape) -> int:

@@ -71,7 +71,7 @@ class Problem:
         return 32 if self.code in _CODES[:2] else 16
 
     def row_blocks(self, shape: FusedShape) -> int:
-        return -(-self.outputs * (2 if self.activation else 1) // shape.rows)
+        return cdiv(self.outputs * (2 if self.activation else 1), shape.rows)
 
     def depth(self, shape: FusedShape) -> int:
         return shape.warps_across * shape.steps * 4 * self.lane_codes
@@ -79,7 +79,7 @@ class Problem:
     def shared_bytes(self, shape: FusedShape) -> int:
         """The size of the kernel's Memory."""
         depth = self.depth(shape)
-        groups = -(-depth // self.group)
+        groups = cdiv(depth, self.group)
         tables = (groups if self.scales else 1) * (1 if self.code == "e2m1" else 2) + (
             groups if self.zeros else 1
         )

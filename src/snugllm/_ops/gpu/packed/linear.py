@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.gpu.activation import gated_product
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.card import Card, cdiv
 from snugllm._ops.gpu.packed import fused
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
@@ -26,8 +26,8 @@ def packed_linear(
 
     height, width = matrix.shape
     out = x.new_empty((len(x), height))
-    pieces = -(-2 * height * width // UNPACKED_BYTES)
-    step = -(-height // (16 * pieces)) * 16
+    pieces = cdiv(2 * height * width, UNPACKED_BYTES)
+    step = cdiv(height, 16 * pieces) * 16
     for first in range(0, height, step):
         rows = range(first, min(first + step, height))
         torch.mm(x, unpack_rows(card, matrix, rows, x.dtype).T, out=out[:, rows.start : rows.stop])

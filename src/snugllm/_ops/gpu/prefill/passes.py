@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snugllm._ops.gpu.card import cdiv
 from snugllm._ops.interface import Chunk
 from snugllm._step import Ints
 
@@ -52,7 +53,7 @@ def _first_position(chunk: Chunk, window: int | None) -> int:
 
 
 def _tile_count(chunk: Chunk, window: int | None) -> int:
-    return -(-(chunk.start + chunk.length - _first_position(chunk, window)) // TILE)
+    return cdiv(chunk.start + chunk.length - _first_position(chunk, window), TILE)
 
 
 def _lay_out(chunks: list[Chunk], window: int | None, group: int, item_queries: int) -> tuple[Ints, Ints]:
