@@ -85,6 +85,12 @@ def test_one_row_by_symmetric_four_bit_weights(either_ops, dtype):
     check_products(either_ops, draw(1, 704, dtype=dtype) + 1, random_matrix("int4", 96, 704, dtype=dtype))
 
 
+@pytest.mark.parametrize("scheme", ["int8 with zeros", "fp8 by row", "fp8 in blocks"])
+def test_one_row_by_eight_bit_weights(either_ops, scheme):
+    columns = 4160  # goes round the ring of stages, and ends within one
+    check_products(either_ops, draw(1, columns), random_matrix(scheme, 192, columns))
+
+
 @pytest.mark.parametrize("rows", [1, 13, 30, 70, 200])
 def test_every_number_of_rows(either_ops, rows, monkeypatch):
     monkeypatch.setattr(linear, "UNPACKED_BYTES", 2**18)

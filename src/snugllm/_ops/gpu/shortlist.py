@@ -10,6 +10,7 @@ from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import MAX_SHORTLIST, Shortlist
 
 _MAXIMA_PER_PROGRAM = 64
+_USUAL_COUNT = tl.constexpr(64)  # the time follows the tiles' size, so usual lists get small ones
 _LAST = tl.constexpr(-(2**31))  # a key below that of any logit
 
 
@@ -49,22 +50,12 @@ def _keep_largest(keys, labels, count, kept, BITS: tl.constexpr):
     tl.debug_barrier()  # other threads read them next
 
 
-@triton.jit(do_not_specialize=["count"])
-def _shortlist(
-    logits, maxima, scratch, values, ids, peaks, count, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
-    MOST: tl.constexpr, CHAINED: tl.constexpr,
+@triton.jit
+def _rank_best(
+    logits, kept_blocks, kept_ids, values, ids, count, WIDTH: tl.constexpr, MOST: tl.constexpr,
+    BITS: tl.constexpr,
 ):  # fmt: skip
-    BITS: tl.constexpr = 9 + logits.dtype.element_ty.fp_mantissa_width
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * (BLOCKS * WIDTH)
-    kept_blocks, kept_ids = scratch + 2 * row * MOST, scratch + (2 * row + 1) * MOST
-    await_inputs(CHAINED)
-
-    blocks = tl.arange(0, padded(BLOCKS))
-    tops = tl.load(maxima + row * BLOCKS + blocks, mask=blocks < BLOCKS, other=-float("inf"))
-    tl.store(peaks + row, tl.reduce(tops.to(tl.float32), 0, _larger).to(peaks.dtype.element_ty))
-    _keep_largest(_keys(tops, blocks < BLOCKS, BITS), blocks, count, kept_blocks, BITS)
-
+    """Keep the best logits of the kept blocks. A logit's rank is the number that are ahead of it."""
     cells = tl.arange(0, MOST * WIDTH)
     chosen = cells // WIDTH < count
     candidates = tl.load(kept_blocks + cells // WIDTH, mask=chosen, other=0) * WIDTH + cells % WIDTH
@@ -78,8 +69,29 @@ def _shortlist(
     others, own = keys[:, None], keys[None, :]
     ahead = tl.where(places[:, None] < places[None, :], others >= own, others > own)
     ranks = tl.sum(ahead.to(tl.int32), 0)
-    tl.store(values + row * count + ranks, best, mask=places < count)
-    tl.store(ids + row * count + ranks, best_ids, mask=places < count)
+    tl.store(values + ranks, best, mask=places < count)
+    tl.store(ids + ranks, best_ids, mask=places < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _shortlist(
+    logits, maxima, scratch, values, ids, peaks, count, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
+    MOST: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    BITS: tl.constexpr = 9 + logits.dtype.element_ty.fp_mantissa_width
+    row = tl.program_id(0).to(tl.int64)
+    logits, values, ids = logits + row * (BLOCKS * WIDTH), values + row * count, ids + row * count
+    kept_blocks, kept_ids = scratch + 2 * row * MOST, scratch + (2 * row + 1) * MOST
+    await_inputs(CHAINED)
+
+    blocks = tl.arange(0, padded(BLOCKS))
+    tops = tl.load(maxima + row * BLOCKS + blocks, mask=blocks < BLOCKS, other=-float("inf"))
+    tl.store(peaks + row, tl.reduce(tops.to(tl.float32), 0, _larger).to(peaks.dtype.element_ty))
+    _keep_largest(_keys(tops, blocks < BLOCKS, BITS), blocks, count, kept_blocks, BITS)
+    if count <= _USUAL_COUNT:
+        _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, _USUAL_COUNT, BITS)
+    else:
+        _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, MOST, BITS)
 
 
 def shortlist(card: Card, blocks: Tensor, count: int) -> Shortlist:

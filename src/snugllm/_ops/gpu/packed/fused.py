@@ -104,13 +104,18 @@ _SHAPES = (
 _GATED_VECTOR = FusedShape(1, 2, 1, 4, 2, 3)
 _SMALL_VECTOR = FusedShape(1, 1, 1, 8, 2, 3)  # a kernel to sum splits would cost more than it saves
 _SMALL_WEIGHTS = 2**26
+# Bytes take little arithmetic, so all that counts is how many of them are on their way from memory.
+_TALL_BYTE_VECTOR, _WIDE_BYTE_VECTOR = FusedShape(1, 2, 1, 4, 1, 6), FusedShape(1, 1, 1, 8, 2, 4)
 
 
 @functools.cache
 def choose_shape(card: Card, problem: Problem, tokens: int) -> FusedShape:
     """More tokens need more rows in a block to pay for their inputs, and then splits to fill the card."""
     shape = next((shape for shape in _SHAPES if tokens <= shape.tokens), _SHAPES[-1])
-    if tokens == 1 and problem.activation:
+    if tokens == 1 and problem.lane_codes == 16:
+        tall = problem.activation or problem.row_blocks(_TALL_BYTE_VECTOR) >= 3 * card.multiprocessors
+        shape = _TALL_BYTE_VECTOR if tall else _WIDE_BYTE_VECTOR
+    elif tokens == 1 and problem.activation:
         shape = _GATED_VECTOR
     elif tokens == 1 and problem.inputs * problem.outputs < _SMALL_WEIGHTS:
         shape = _SMALL_VECTOR
