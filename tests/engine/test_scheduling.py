@@ -1,5 +1,8 @@
 """However a request is chunked, batched, cached or preempted, it gets the oracle's answer."""
 
+from dataclasses import replace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +15,7 @@ from support.engines import (
     on_both_runners,
     open_engine,
 )
-from support.random_models import VOCAB_SIZE, WINDOW, oracle_logits, random_tokens
+from support.random_models import VOCAB_SIZE, WINDOW, oracle_logits, random_tokens, save_random_model
 
 from snugllm._cache.capacity import budget_for
 from snugllm._engine.messages import EngineRequest
@@ -38,6 +41,8 @@ def test_prompts_around_and_far_past_the_window_alone_and_batched(model, device,
 class EagerGraphs:
     """Stands in for CUDA graphs of up to six decode rows."""
 
+    most_picks = 6
+
     def __init__(self, runner):
         self.runner, self.replays = runner, []
 
@@ -48,6 +53,10 @@ class EagerGraphs:
         self.replays.append(rows.positions.tolist())
         return self.runner._run_eagerly(rows.take(np.arange(len(rows))), None)
 
+    def pick(self, hidden, seats, positions, greedy):
+        self.runner.picker.load(hidden, seats, positions, padded_to=self.most_picks)
+        return self.runner.picker.run(self.most_picks, greedy)[: len(seats)]
+
 
 def test_a_graph_takes_the_rows_that_go_on_through_kv_shared_layers(kv_shared):
     prompts = [random_tokens(n, seed=n) for n in (30, 3, 90, 20, 8, 41)]
@@ -56,6 +65,37 @@ def test_a_graph_takes_the_rows_that_go_on_through_kv_shared_layers(kv_shared):
         answers = generate(engine, prompts, 6)
     assert graphs.replays[0] == [0, 1, 2, 29]
     assert_like_the_oracle(answers, kv_shared.oracle, "cpu")
+
+
+PLAIN_AND_NOT = [  # in the order that they finish
+    Sampling(temperature=1, top_k=100, seed=1),
+    Sampling(temperature=1, top_k=8, presence_penalty=2, seed=2),
+    Sampling(temperature=1, top_k=64, top_p=0.95, seed=3),
+    Sampling(temperature=3, top_k=5, min_p=0.1, seed=4),
+    Sampling(temperature=2, top_k=1, seed=5),
+    Sampling(),
+]
+
+
+def test_a_graph_picks_the_tokens_that_the_sampler_does(tmp_path, device):
+    save_random_model(tmp_path, "llama", vocab_size=5003)  # enough for a shortlist to need no full sort
+
+    def tokens(engine, logprobs):
+        found = [[] for _ in PLAIN_AND_NOT]
+        for n, sampling in enumerate(PLAIN_AND_NOT):
+            prompt = random_tokens(9, seed=n)
+            engine.add(EngineRequest(str(n), prompt, 4 * n + 4, replace(sampling, logprobs=logprobs)))
+        while engine.has_work:
+            for output in engine.step():
+                found[int(output.request_id)] += output.token_ids
+        return found
+
+    with open_engine(tmp_path, device, overlap=True, enable_prefix_caching=False) as engine:
+        graphs = engine.runner.graphs = engine.runner.graphs or EagerGraphs(engine.runner)
+        graphs.pick = Mock(wraps=graphs.pick)
+        assert tokens(engine, logprobs=None) == tokens(engine, logprobs=1)
+    picks = [(len(seats), greedy) for (_, seats, _, greedy), _ in graphs.pick.call_args_list]
+    assert picks == [pick for pick in [(4, False), (3, False), (2, True), (1, True)] for _ in range(4)]
 
 
 CONDITIONS = {

@@ -12,6 +12,7 @@ from snugllm._ops.packed import Matrix
 from snugllm._spec.model import Activation, LayerSpec
 from snugllm._step import Ints
 
+USUAL_SHORTLIST = 64  # covers the top_k that models recommend
 MAX_SHORTLIST = 256  # logits: past this, a shortlist is hardly cheaper than a full sort
 
 _CODE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -1,16 +1,21 @@
-"""CUDA graphs of the forward pass. Launching a decode step from Python takes longer than running it."""
+"""CUDA graphs of the forward pass and of sampling. They run in less time than Python needs to launch them."""
 
 import gc
 import weakref
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from snugllm._ops.interface import LayerCache
 from snugllm._runners.forward import Forward
+from snugllm._runners.picker import Picker
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
+from snugllm._step import Ints
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64))
 # A short chunk may pose as decode rows too. Each then reads the context anew: this many tokens at most.
@@ -21,13 +26,36 @@ _CHUNK_READS = 2**17
 _spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
-class Graphs:
-    """One graph for each of a few row counts. A step is padded to the next."""
+class _Graph:
+    """Graphs share their memory, so a result lasts only until any of them is replayed."""
 
-    def __init__(self, forward: Forward, caches: tuple[LayerCache, ...], setup: RunnerSetup) -> None:
-        self._forward = forward
+    def __init__(self, run: Callable[[], Tensor], memory: "torch.cuda._POOL_HANDLE") -> None:
+        run()  # libraries set themselves up on first use, which a capture forbids
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(memory, capture_error_mode="thread_local")
+        try:
+            self._result = run()
+        finally:
+            self._graph.capture_end()
+
+    def replay(self, rows: int) -> Tensor:
+        self._graph.replay()
+        return self._result[:rows]
+
+
+class Graphs:
+    """Graphs for each of a few row counts. A step is padded to the next."""
+
+    def __init__(
+        self, forward: Forward, picker: Picker, caches: tuple[LayerCache, ...], setup: RunnerSetup
+    ) -> None:
+        self._forward, self._picker = forward, picker
         self._most = min(setup.max_num_seqs, _SIZES[-1])
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._sizes = sorted({min(size, self._most) for size in _SIZES})
+        pick_sizes = [size for size in self._sizes if size <= picker.most_rows]
+        self.most_picks = max(pick_sizes, default=0)
+        self._passes: dict[int, _Graph] = {}
+        self._picks: dict[tuple[int, bool], _Graph] = {}
         memory = torch.cuda.graph_pool_handle()
         spares = _spare_streams[torch.cuda.current_device()]
         stream = spares.pop() if spares else torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -36,17 +64,14 @@ class Graphs:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         with torch.cuda.stream(stream):
-            # The largest goes first, so that the others fit in the memory it took.
-            for size in sorted({min(size, self._most) for size in _SIZES}, reverse=True):
+            # The largest go first, so that the others fit in the memory they took.
+            for size in reversed(pick_sizes):
+                for greedy in False, True:
+                    self._picks[size, greedy] = _Graph(partial(picker.run, size, greedy), memory)
+            for size in reversed(self._sizes):
                 rows = Rows.padding(size, setup.max_num_seqs)
                 forward.load(rows)
-                forward.run(rows, caches)  # libraries set themselves up on first use, which a capture forbids
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")
-                try:
-                    self._graphs[size] = graph, forward.run(rows, caches)
-                finally:
-                    graph.capture_end()
+                self._passes[size] = _Graph(partial(forward.run, rows, caches), memory)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
@@ -55,9 +80,16 @@ class Graphs:
         return len(rows) <= self._most and reads <= _CHUNK_READS and not rows.features
 
     def run(self, rows: Rows) -> Tensor:
-        """Every row's final hidden state. The next call overwrites it."""
-        size = min(size for size in self._graphs if size >= len(rows))
-        graph, hidden = self._graphs[size]
+        """Every row's final hidden state. The next replay overwrites it."""
+        size = self._size_for(len(rows))
         self._forward.load(rows, padded_to=size)
-        graph.replay()
-        return hidden[: len(rows)]
+        return self._passes[size].replay(len(rows))
+
+    def pick(self, hidden: Tensor, seats: Ints, positions: Ints, greedy: bool) -> Tensor:
+        """The tokens of at most `most_picks` plain rows. The next replay overwrites them."""
+        size = self._size_for(len(seats))
+        self._picker.load(hidden, seats, positions, padded_to=size)
+        return self._picks[size, greedy].replay(len(seats))
+
+    def _size_for(self, rows: int) -> int:
+        return self._sizes[bisect_left(self._sizes, rows)]

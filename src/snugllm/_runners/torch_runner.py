@@ -21,6 +21,7 @@ from snugllm._runners.forward import Forward
 from snugllm._runners.graphs import Graphs
 from snugllm._runners.media import MediaRows
 from snugllm._runners.memory import Reading, measure_cache_bytes
+from snugllm._runners.picker import Picker
 from snugllm._runners.pool import Pool
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._runners.rows import Rows
@@ -71,6 +72,7 @@ class TorchRunner:
         self.sampler = Sampler(
             setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device, self._ops
         )
+        self.picker = Picker(self.model, self.sampler, ranks, self.forward.last_sampled, setup)
         self.graphs: Graphs | None = None
         self._compiled_for: CacheLayout | None = None
         self._unsampled: Callable[[TokenMasks], None] | None = None
@@ -139,7 +141,7 @@ class TorchRunner:
     def close(self) -> None:
         if hasattr(self, "pool"):
             self.graphs = self.media = self._unsampled = None
-            del self._ops, self.model, self.forward, self.sampler, self.pool
+            del self._ops, self.model, self.forward, self.sampler, self.picker, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
 
@@ -170,7 +172,7 @@ class TorchRunner:
                 compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
                 self._compiled_for = setup.layout
             if not setup.enforce_eager:
-                self.graphs = Graphs(self.forward, self.pool.caches, setup)
+                self.graphs = Graphs(self.forward, self.picker, self.pool.caches, setup)
 
     def _measure_cache_bytes(self, start: Reading) -> int:
         self._open_pool(_TRIAL_SLABS)
@@ -204,10 +206,15 @@ class TorchRunner:
         """Pick the tokens at `positions`, and leave them on the device for the next step."""
         if not len(seats):
             return torch.empty(0, dtype=torch.int32), None
-        token_ids, logprobs = self.sampler.sample(self.model.logits(hidden), seats, positions, masks)
-        token_ids = self._ranks.first(token_ids)  # unlike cards might round a draw differently
-        # A failed row may run once more before the host learns of it, so it too needs a real id.
-        self.forward.last_sampled[upload(seats.astype(np.int64), self._device)] = token_ids.clamp(min=0)
+        graphs, sampler = self.graphs, self.sampler
+        if (
+            graphs
+            and masks is None
+            and len(seats) <= graphs.most_picks
+            and sampler.are_plain(seats, positions)
+        ):
+            return download(graphs.pick(hidden, seats, positions, sampler.are_greedy(seats))), None
+        token_ids, logprobs = self.picker.pick(hidden, seats, positions, masks)
         return download(token_ids), logprobs
 
     def _score(self, hidden: Tensor, scoring: PromptScoring) -> LogprobsReport:

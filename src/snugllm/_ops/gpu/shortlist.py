@@ -7,10 +7,10 @@ from torch import Tensor
 
 from snugllm._ops.gpu.card import Card, cdiv, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.interface import MAX_SHORTLIST, Shortlist
+from snugllm._ops.interface import MAX_SHORTLIST, USUAL_SHORTLIST, Shortlist
 
 _MAXIMA_PER_PROGRAM = 64
-_USUAL_COUNT = tl.constexpr(64)  # the time follows the tiles' size, so usual lists get small ones
+_USUAL_COUNT = tl.constexpr(USUAL_SHORTLIST)  # its smaller tiles take a fraction of the time
 _LAST = tl.constexpr(-(2**31))  # a key below that of any logit
 
 

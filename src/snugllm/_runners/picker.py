@@ -1,0 +1,65 @@
+"""From final hidden states to tokens: the model's head, the sampler, and the hand-over to the next step."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm._models.load import Model
+from snugllm._ops.interface import Knobs
+from snugllm._ops.ranks import Ranks
+from snugllm._ops.transfer import upload, upload_into
+from snugllm._runners.protocol import RunnerSetup
+from snugllm._runners.sampling.logprobs import LogprobsReport
+from snugllm._runners.sampling.sampler import Sampler
+from snugllm._step import Ints, TokenMasks
+
+_MOST_LOGITS = 2**25  # a graph keeps the memory of its logits, which the cache then lacks
+_COLUMNS = 1 + len(Knobs._fields)  # a row's seat, then its knobs
+
+
+class Picker:
+    """`pick` serves any rows. For plain ones (see `Sampler.are_plain`), `load` and `run` split it as in
+    `Forward`, so that a CUDA graph can replay the device's half.
+    """
+
+    def __init__(
+        self, model: Model, sampler: Sampler, ranks: Ranks, last_sampled: Tensor, setup: RunnerSetup
+    ) -> None:
+        self._model, self._sampler, self._ranks, self._last_sampled = model, sampler, ranks, last_sampled
+        self._spare_seat, self._device = setup.max_num_seqs, last_sampled.device
+        # A model that needs several GPUs leaves the host time enough.
+        fitting = _MOST_LOGITS // setup.spec.vocab_size if ranks.count == 1 else 0
+        self.most_rows = min(setup.max_num_seqs, fitting)
+        shape, dtype = (self.most_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
+        self._hidden = torch.zeros(shape, dtype=dtype, device=self._device)
+        # A run before the first `load` writes only to the spare seat.
+        self._inputs = torch.full(
+            (_COLUMNS * self.most_rows,), self._spare_seat, dtype=torch.float64, device=self._device
+        )
+
+    def pick(
+        self, hidden: Tensor, seats: Ints, positions: Ints, masks: TokenMasks | None
+    ) -> tuple[Tensor, LogprobsReport | None]:
+        """The tokens at `positions`, and the logprobs that were asked for."""
+        token_ids, logprobs = self._sampler.sample(self._model.logits(hidden), seats, positions, masks)
+        return self._hand_over(token_ids, upload(seats.astype(np.int64), self._device)), logprobs
+
+    def load(self, hidden: Tensor, seats: Ints, positions: Ints, padded_to: int) -> None:
+        """Padding rows take the spare seat. Their states and knobs are garbage, as are their tokens."""
+        packed = np.full((_COLUMNS, padded_to), self._spare_seat, np.float64)
+        packed[0, : len(seats)], packed[1:, : len(seats)] = seats, self._sampler.knobs(seats, positions)
+        upload_into(self._inputs[: packed.size], packed.ravel())
+        self._hidden[: len(seats)] = hidden
+
+    def run(self, rows: int, greedy: bool) -> Tensor:
+        """The tokens of the loaded rows. `greedy` says that all of them are."""
+        seats, *knobs = self._inputs[: _COLUMNS * rows].view(_COLUMNS, rows, 1)
+        logits = self._model.logits(self._hidden[:rows])
+        token_ids = self._sampler.sample_plain(logits, None if greedy else Knobs(*knobs))
+        return self._hand_over(token_ids, seats[:, 0].long())
+
+    def _hand_over(self, token_ids: Tensor, seats: Tensor) -> Tensor:
+        token_ids = self._ranks.first(token_ids)  # unlike cards might round a draw differently
+        # A failed row may run once more before the host learns of it, so it too needs a real id.
+        self._last_sampled[seats] = token_ids.clamp(min=0)
+        return token_ids
