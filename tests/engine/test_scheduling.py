@@ -45,6 +45,9 @@ class EagerGraphs:
 
     def __init__(self, runner):
         self.runner, self.replays = runner, []
+        with torch.inference_mode():
+            runner.picker.load_padding(self.most_picks)
+            runner.picker.run(self.most_picks, greedy=False)
 
     def suit(self, rows):
         return len(rows) <= 6

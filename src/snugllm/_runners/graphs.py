@@ -66,6 +66,7 @@ class Graphs:
         with torch.cuda.stream(stream):
             # The largest go first, so that the others fit in the memory they took.
             for size in reversed(pick_sizes):
+                picker.load_padding(size)
                 for greedy in False, True:
                     self._picks[size, greedy] = _Graph(partial(picker.run, size, greedy), memory)
             for size in reversed(self._sizes):

@@ -13,13 +13,15 @@ from snugllm._runners.sampling.logprobs import LogprobsReport
 from snugllm._runners.sampling.sampler import Sampler
 from snugllm._step import Ints, TokenMasks
 
-_MOST_LOGITS = 2**25  # a graph keeps the memory of its logits, which the cache then lacks
+_MOST_LOGITS = 35_000_000  # a graph keeps the memory of its logits, which the cache then lacks
 _COLUMNS = 1 + len(Knobs._fields)  # a row's seat, then its knobs
 
 
 class Picker:
-    """`pick` serves any rows. For plain ones (see `Sampler.are_plain`), `load` and `run` split it as in
-    `Forward`, so that a CUDA graph can replay the device's half.
+    """`pick` serves any rows.
+
+    Plain ones (see `Sampler.are_plain`) may instead take `load`, and then `run`, which is device work alone.
+    As in `Forward`, that lets a CUDA graph replay it.
     """
 
     def __init__(
@@ -32,10 +34,7 @@ class Picker:
         self.most_rows = min(setup.max_num_seqs, fitting)
         shape, dtype = (self.most_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
         self._hidden = torch.zeros(shape, dtype=dtype, device=self._device)
-        # A run before the first `load` writes only to the spare seat.
-        self._inputs = torch.full(
-            (_COLUMNS * self.most_rows,), self._spare_seat, dtype=torch.float64, device=self._device
-        )
+        self._inputs = torch.zeros(_COLUMNS * self.most_rows, dtype=torch.float64, device=self._device)
 
     def pick(
         self, hidden: Tensor, seats: Ints, positions: Ints, masks: TokenMasks | None
@@ -50,6 +49,10 @@ class Picker:
         packed[0, : len(seats)], packed[1:, : len(seats)] = seats, self._sampler.knobs(seats, positions)
         upload_into(self._inputs[: packed.size], packed.ravel())
         self._hidden[: len(seats)] = hidden
+
+    def load_padding(self, rows: int) -> None:
+        none = np.zeros(0, np.int32)
+        self.load(self._hidden[:0], none, none, padded_to=rows)
 
     def run(self, rows: int, greedy: bool) -> Tensor:
         """The tokens of the loaded rows. `greedy` says that all of them are."""

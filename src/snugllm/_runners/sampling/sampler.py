@@ -1,7 +1,7 @@
-"""Picks each row's token by the cheapest method that its own request allows.
+"""Picks each row's token by the cheapest method that its request allows.
 
-The method never depends on the other rows, and a draw depends only on the seed and the position. So a
-request gets the same tokens from the same logits in any batch, and after any preemption.
+A row's token never depends on the other rows, and a draw depends only on the seed and the position. So
+a request gets the same tokens from the same logits in any batch, and after any preemption.
 """
 
 from collections.abc import Iterator
