@@ -36,7 +36,7 @@ def test_setup_and_sampling_arrive_equal(setup):
 
 
 def test_arrays_arrive_equal_and_writable(setup):
-    step = heaviest_steps(setup)[0]
+    step = heaviest_steps(setup)[1]
 
     copy = received(Submit(0, step)).step
 

@@ -29,8 +29,9 @@ _spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 class _Graph:
     """Graphs share their memory, so a result lasts only until any of them is replayed."""
 
-    def __init__(self, run: Callable[[], Tensor], memory: "torch.cuda._POOL_HANDLE") -> None:
-        run()  # libraries set themselves up on first use, which a capture forbids
+    def __init__(self, run: Callable[[], Tensor], memory: "torch.cuda._POOL_HANDLE", try_first: bool) -> None:
+        if try_first:  # libraries set themselves up on first use, which a capture forbids
+            run()
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin(memory, capture_error_mode="thread_local")
         try:
@@ -44,10 +45,18 @@ class _Graph:
 
 
 class Graphs:
-    """Graphs for each of a few row counts. A step is padded to the next."""
+    """Graphs for each of a few row counts. A step is padded to the next.
+
+    `again` says that the same kernels were captured before, so that only the stream is new to the libraries.
+    """
 
     def __init__(
-        self, forward: Forward, picker: Picker, caches: tuple[LayerCache, ...], setup: RunnerSetup
+        self,
+        forward: Forward,
+        picker: Picker,
+        caches: tuple[LayerCache, ...],
+        setup: RunnerSetup,
+        again: bool,
     ) -> None:
         self._forward, self._picker = forward, picker
         self._most = min(setup.max_num_seqs, _SIZES[-1])
@@ -68,11 +77,13 @@ class Graphs:
             for size in reversed(pick_sizes):
                 picker.load_padding(size)
                 for greedy in False, True:
-                    self._picks[size, greedy] = _Graph(partial(picker.run, size, greedy), memory)
+                    try_first = not again or size == self.most_picks
+                    self._picks[size, greedy] = _Graph(partial(picker.run, size, greedy), memory, try_first)
             for size in reversed(self._sizes):
                 rows = Rows.padding(size, setup.max_num_seqs)
                 forward.load(rows)
-                self._passes[size] = _Graph(partial(forward.run, rows, caches), memory)
+                try_first = not again or size == self._most
+                self._passes[size] = _Graph(partial(forward.run, rows, caches), memory, try_first)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from snugllm._cache.capacity import format_bytes
+from snugllm._ops.interface import MAX_SHORTLIST
 from snugllm._runners.media import MediaRows
 from snugllm._runners.protocol import RunnerSetup
 from snugllm._step import Arrival, PromptScoring, Sampling, Step
@@ -69,20 +70,24 @@ def measure_cache_bytes(
 
 
 def heaviest_steps(setup: RunnerSetup) -> list[Step]:
-    """A full batch for each way to sample, and the longest chunk alone."""
-    seats = min(setup.max_num_seqs, setup.max_num_batched_tokens)
+    """A full batch for each way to sample, and the longest chunk alone.
+
+    Sampling begins once the pass is over, so their peaks do not add. One batch with a full pass is enough.
+    """
+    tokens = setup.max_num_batched_tokens
+    seats = min(setup.max_num_seqs, tokens)
+    shortlisted = Sampling(temperature=1, top_k=MAX_SHORTLIST, top_p=0.9)
+    adjusted = Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=_TOP_LOGPROBS)
     return [
-        _full_step(setup, seats, Sampling(temperature=1, top_k=256, top_p=0.9)),
-        _full_step(
-            setup, seats, Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=_TOP_LOGPROBS)
-        ),
-        _full_step(setup, 1, Sampling()),
+        _step(setup, seats, seats, shortlisted),
+        _step(setup, seats, tokens, adjusted),
+        _step(setup, 1, tokens, Sampling()),
     ]
 
 
-def _full_step(setup: RunnerSetup, seats: int, sampling: Sampling) -> Step:
-    """As many tokens as these seats can take, with the longest prompt scored."""
-    spare_tokens = setup.max_num_batched_tokens - seats
+def _step(setup: RunnerSetup, seats: int, tokens: int, sampling: Sampling) -> Step:
+    """As many of the tokens as these seats can take, with the longest prompt scored."""
+    spare_tokens = tokens - seats
     longest = max(setup.max_model_len - 1, 1)
     counts = 1 + (spare_tokens - np.arange(seats)[::-1] * (longest - 1)).clip(0, longest - 1)
     token_ids = np.arange(counts.sum(), dtype=np.int32) % setup.spec.vocab_size

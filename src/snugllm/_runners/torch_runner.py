@@ -168,11 +168,12 @@ class TorchRunner:
         if setup.backend == "TRITON_ATTN":
             from snugllm._runners.warm_up import compile_kernels
 
-            if self._compiled_for is not setup.layout:
+            again = self._compiled_for is setup.layout
+            if not again:
                 compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
                 self._compiled_for = setup.layout
             if not setup.enforce_eager:
-                self.graphs = Graphs(self.forward, self.picker, self.pool.caches, setup)
+                self.graphs = Graphs(self.forward, self.picker, self.pool.caches, setup, again)
 
     def _measure_cache_bytes(self, start: Reading) -> int:
         self._open_pool(_TRIAL_SLABS)
