@@ -29,7 +29,7 @@ class Picker:
     ) -> None:
         self._model, self._sampler, self._ranks, self._last_sampled = model, sampler, ranks, last_sampled
         self._spare_seat, self._device = setup.max_num_seqs, last_sampled.device
-        # A model that needs several GPUs leaves the host time enough.
+        # Several ranks would exchange logits and tokens inside the graph, which is untested.
         fitting = _MOST_LOGITS // setup.spec.vocab_size if ranks.count == 1 else 0
         self.most_rows = min(setup.max_num_seqs, fitting)
         shape, dtype = (self.most_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
