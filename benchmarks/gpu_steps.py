@@ -53,7 +53,7 @@ def decode_steps(llm, **sampling):
         start.record()
         result = submit(step)
         end.record()
-        if len(step.token_ids) == len(step.seats) == REQUESTS:
+        if len(step.token_ids) == len(step.slots) == REQUESTS:
             steps.append((start, end, time.perf_counter() - waited))
         return lambda: timed_wait(result)
 
@@ -83,7 +83,7 @@ def compare_samplings(llm):
 
 
 def heaviest_load(llm):
-    """The longest prompt is scored while every other seat samples the expensive way."""
+    """The longest prompt is scored while every other slot samples the expensive way."""
     others = SamplingParams(max_tokens=24, ignore_eos=True, top_p=0.9, presence_penalty=1, logprobs=20)
     scored = SamplingParams(max_tokens=1, prompt_logprobs=20)
     prompts = [*(prompt(32) for _ in range(255)), prompt(LONGEST - 1)]

@@ -21,7 +21,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models
 
 from snugllm import LLM, SamplingParams
-from snugllm._spec.reader import read_spec
+from snugllm._config.model.reader import read_spec
 
 REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS, ROUNDS = 128, 1024, 256, 3
 OPTIONS = {"load_format": "dummy", "kv_cache_dtype": "int8_per_token_head", "max_model_len": 4096}

@@ -11,8 +11,8 @@ from pathlib import Path
 import jax
 
 from snugllm import LLM
-from snugllm._bench.engine import Stopwatch, Workload
-from snugllm._spec.reader import read_spec
+from snugllm._cli.bench.engine import Stopwatch, Workload
+from snugllm._config.model.reader import read_spec
 
 
 def main() -> None:

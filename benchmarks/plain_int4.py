@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 import torch
 
-from snugllm._cache.formats import MIN_SCALE
 from snugllm._cli import main
+from snugllm._config.cache_formats import MIN_SCALE
 from snugllm._ops.reference import codec
-from snugllm._runners import torch_runner
+from snugllm._runner import torch_runner
 
 
 def encode_plainly(rows):

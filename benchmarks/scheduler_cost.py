@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugllm._cache.formats import FORMATS
-from snugllm._cache.layout import CacheLayout, plan_layout
-from snugllm._cache.tables import SlabTables
+from snugllm._config.cache_formats import FORMATS
+from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._engine.messages import EngineRequest
-from snugllm._scheduler.plan import Plan
-from snugllm._scheduler.scheduler import Limits, Scheduler
-from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
+from snugllm._engine.scheduler.scheduler import Limits, Scheduler
+from snugllm._engine.scheduler.step_builder import Plan
+from snugllm._kv_cache.layout import CacheLayout, plan_layout
+from snugllm._kv_cache.tables import SlabTables
 from snugllm._step import Sampling, StepResult
 
 TOKENS_PER_STEP = 8192
@@ -30,7 +30,7 @@ TOKENS_PER_STEP = 8192
 @dataclass(frozen=True)
 class Load:
     requests: int = 256
-    seats: int = 128
+    slots: int = 128
     room: int = 128  # finished requests that the pool holds at once
     prompt: int = 1024
     outputs: tuple[int, int] = (256, 256)  # least and most
@@ -46,8 +46,8 @@ USUAL = Load()
 SIZES = {
     "usual": USUAL,
     "10x context": replace(USUAL, prompt=10 * USUAL.prompt),
-    "10x queue": replace(USUAL, requests=USUAL.seats + 10 * (USUAL.requests - USUAL.seats)),
-    "10x batch": replace(USUAL, requests=2560, seats=1280, room=1280),
+    "10x queue": replace(USUAL, requests=USUAL.slots + 10 * (USUAL.requests - USUAL.slots)),
+    "10x batch": replace(USUAL, requests=2560, slots=1280, room=1280),
 }
 CROWDED = {
     "1,024 + 256": Load(requests=128, room=60),
@@ -74,7 +74,7 @@ def layouts() -> dict[str, CacheLayout]:
 def loaded_scheduler(layout: CacheLayout, load: Load, caching: bool) -> Scheduler:
     length = load.prompt + load.outputs[1]
     tables = SlabTables(layout, load.room * layout.slabs_per_request(length) + 1, caching)
-    scheduler = Scheduler(tables, Limits(length, load.seats, TOKENS_PER_STEP))
+    scheduler = Scheduler(tables, Limits(length, load.slots, TOKENS_PER_STEP))
     rng = random.Random(0)
     for index in range(load.requests):
         scheduler.add(
@@ -95,13 +95,13 @@ def drain(scheduler: Scheduler) -> Iterator[Sample]:
             oldest = in_flight.popleft()
             scheduler.update(oldest, StepResult(np.zeros(len(oldest.sampled), np.int32)))
         if plan:
-            yield Sample(thread_time() - began, len(plan.step.seats), len(plan.step.token_ids))
+            yield Sample(thread_time() - began, len(plan.step.slots), len(plan.step.token_ids))
 
 
 def report_cost(model: str, layout: CacheLayout) -> None:
     for name, load in SIZES.items():
         steps = list(drain(loaded_scheduler(layout, load, caching=True)))
-        full = [1e3 * s.seconds for s in steps if s.rows == s.tokens and s.rows > 0.9 * load.seats]
+        full = [1e3 * s.seconds for s in steps if s.rows == s.tokens and s.rows > 0.9 * load.slots]
         prefills = [s for s in steps if s.tokens > s.rows]
         per_token = 1e6 * sum(s.seconds for s in prefills) / sum(s.tokens for s in prefills)
         print(

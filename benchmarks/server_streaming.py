@@ -14,15 +14,15 @@ import socket
 import time
 from types import SimpleNamespace
 
-from snugllm import _hub
-from snugllm._config import EngineOptions
+from snugllm._config import hub
+from snugllm._config.model.reader import read_spec
+from snugllm._config.options import EngineOptions
 from snugllm._engine.messages import EngineOutput, EngineStats
-from snugllm._frontend.intake import Intake, TextFiles
+from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._server import wire
 from snugllm._server.http import run_http
 from snugllm._server.options import ServerOptions
 from snugllm._server.prompts import Prompts
-from snugllm._spec.reader import read_spec
 
 STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
 
@@ -72,8 +72,8 @@ def main():
     flags = parser.parse_args()
 
     options = EngineOptions(flags.model)
-    files, spec = TextFiles.load(options), read_spec(_hub.fetch(flags.model, what="config"), None)
-    prompts = Prompts(Intake(options, files, spec, spec.max_positions), ServerOptions())
+    files, spec = TextFiles.load(options), read_spec(hub.fetch(flags.model, what="config"), None)
+    prompts = Prompts(InputProcessor(options, files, spec, spec.max_positions), ServerOptions())
     words = files.tokenizer.encode("the old river follows a quiet road", add_special_tokens=False)
     ours, theirs = socket.socketpair()
     listener = socket.socket(proto=socket.IPPROTO_TCP)

@@ -11,9 +11,9 @@ from importlib.util import find_spec
 import torch
 from torch.nn.functional import linear
 
-from snugllm._bench.kernels import graph_seconds
-from snugllm._ops.gpu.card import Card
-from snugllm._ops.gpu.launch import rehearsing
+from snugllm._cli.bench.kernels import graph_seconds
+from snugllm._ops.gpu.info import GpuInfo
+from snugllm._ops.gpu.launch import precompiling
 from snugllm._ops.gpu.ops import TritonOps
 from snugllm._ops.packed import PackedMatrix
 
@@ -34,7 +34,7 @@ def ours(outputs, inputs):
     matrix = PackedMatrix(
         "uint4", words(outputs, inputs // 8), GROUP, numbers(outputs, inputs // GROUP) / 200
     )
-    return partial(TritonOps(Card.of(torch.device("cuda"))).linear, weight=matrix)
+    return partial(TritonOps(GpuInfo.of(torch.device("cuda"))).linear, weight=matrix)
 
 
 def marlin(outputs, inputs):
@@ -63,7 +63,7 @@ def main():
     kinds = [ours, bfloat16, *([marlin] if find_spec("vllm") else [])]
     layers = {kind.__name__: [kind(*shape) for shape in SHAPES] for kind in kinds}
     inputs = {rows: [numbers(rows, width) for _, width in SHAPES] for rows in ROWS}
-    with rehearsing():
+    with precompiling():
         for x in inputs.values():
             run_layer(layers["ours"], x)
     print(f"{torch.cuda.get_device_name()}, microseconds\n{'rows':>6}", *(f"{name:>10}" for name in layers))

@@ -1,6 +1,6 @@
 """What crosses between the scheduler and a runner: a Step goes in, a StepResult comes out.
 
-A running request has a *seat*: its row in the runner's slab tables and sampling state. Both live on the
+A running request has a *slot*: its row in the runner's slab tables and sampling state. Both live on the
 device and a Step carries only their changes, so its size does not grow with the context.
 """
 
@@ -15,7 +15,7 @@ Ints = NDArray[np.int32]
 MediaKind = Literal["image", "audio"]
 TowerInputs = tuple[NDArray[Any], NDArray[Any]]  # patches and their places, or frames and their mask
 
-# Stands for the token that this seat sampled last, which may not have reached the host yet.
+# Stands for the token that this slot sampled last, which may not have reached the host yet.
 LAST_SAMPLED = -1
 # Sampled in place of a token where the logits were not finite.
 BAD_LOGITS = -2
@@ -57,9 +57,9 @@ class Media:
 
 @dataclass(frozen=True)
 class Arrival:
-    """A request takes a seat, for the first time or after preemption."""
+    """A request takes a slot, for the first time or after preemption."""
 
-    seat: int
+    slot: int
     sampling: Sampling
     token_ids: Ints  # the prompt and whatever was generated before
     prompt_length: int
@@ -76,17 +76,17 @@ class PromptScoring:
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass. Chunk i runs positions [starts[i], starts[i] + counts[i]) of seats[i].
+    """One forward pass. Chunk i runs positions [starts[i], starts[i] + counts[i]) of slots[i].
 
     Chunks come in order of rising count. Arrivals, slab copies and table updates apply before the pass.
     """
 
-    seats: Ints
+    slots: Ints
     starts: Ints
     counts: Ints
     samples: NDArray[np.bool_]  # whether a token is sampled after the chunk
     token_ids: Ints  # all chunks end to end. Only a chunk's first may be LAST_SAMPLED
-    # Rows of (group, seat, column, slab), no cell twice. A position's column is position // slab_tokens.
+    # Rows of (group, slot, column, slab), no cell twice. A position's column is position // slab_tokens.
     table_updates: Ints
     slab_copies: Ints  # rows of (source, target); all sources are read before any target is written
     arrivals: tuple[Arrival, ...] = ()
@@ -103,7 +103,7 @@ class TokenMasks:
     rows: Ints  # counted among the chunks that sample
     bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
     # Rows of (row of `bits`, token, heir). The heir's logit rises to that of the token, which is not allowed.
-    bequests: Ints
+    eos_redirects: Ints
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, NamedTuple
 
+from snugllm._config.keywords import engine_options
 from snugllm._engine.engine import Engine
 from snugllm._errors import RequestError
 from snugllm._frontend.batch import ProgressBar, run_batch
-from snugllm._frontend.choice import Choice
-from snugllm._frontend.grammars import LocalGrammars, grammar_of
-from snugllm._frontend.intake import Intake, TextFiles
-from snugllm._frontend.options import engine_options
+from snugllm._frontend.grammar.local import LocalGrammars, grammar_of
+from snugllm._frontend.input_processor import InputProcessor, TextFiles
+from snugllm._frontend.media import parts
+from snugllm._frontend.output.sequence import SequenceOutput
+from snugllm._frontend.text.chat_template import Message
+from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._logging import set_up_logging
-from snugllm._media import parts
 from snugllm._step import Media
-from snugllm._text.chat_template import Message
-from snugllm._text.tokenizer import Tokenizer
 from snugllm.inputs import PromptType, TokensPrompt
 from snugllm.outputs import CompletionOutput, RequestOutput
 from snugllm.sampling_params import SamplingParams
@@ -31,7 +31,7 @@ __all__ = ["LLM"]
 class _Request(NamedTuple):
     request_id: str
     text: str | None
-    choices: list[Choice]
+    choices: list[SequenceOutput]
 
 
 class LLM:
@@ -50,7 +50,9 @@ class LLM:
         weakref.finalize(self, self._engine.close).atexit = False
         files.media.load_processors()
         limits = self._engine.limits
-        self._intake = Intake(settings, files, self._engine.spec, limits.max_model_len, media=limits.media)
+        self._processor = InputProcessor(
+            settings, files, self._engine.spec, limits.max_model_len, media=limits.media
+        )
         self._grammars = LocalGrammars(files)
         self._request_numbers = itertools.count()
         self._one_batch_at_a_time = threading.Lock()
@@ -122,11 +124,11 @@ class LLM:
 
     def get_tokenizer(self) -> Tokenizer:
         """The tokenizer, with the `encode`, `decode` and `apply_chat_template` of a transformers one."""
-        return self._intake.tokenizer
+        return self._processor.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation_config.json recommends."""
-        return SamplingParams(**self._intake.default_params)
+        return SamplingParams(**self._processor.default_params)
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached prefixes. It waits for a running batch, and so always returns True."""
@@ -156,7 +158,7 @@ class LLM:
         if token_ids is None:
             if not isinstance(text, str):
                 raise RequestError("A prompt needs text under 'prompt', or ids under 'prompt_token_ids'.")
-            token_ids = self._intake.tokenizer.encode(text)
+            token_ids = self._processor.tokenizer.encode(text)
         request_id = str(next(self._request_numbers))
         salt = fields.get("cache_salt")
         media: tuple[Media, ...] = ()
@@ -165,8 +167,10 @@ class LLM:
             fields.get("mm_processor_kwargs"),
         )
         if attachments or settings:
-            token_ids, media = self._intake.attach(token_ids, attachments, settings, salt)
-        choices = self._intake.choices(request_id, token_ids, params, salt, grammar_of(params), media=media)
+            token_ids, media = self._processor.attach(token_ids, attachments, settings, salt)
+        choices = self._processor.choices(
+            request_id, token_ids, params, salt, grammar_of(params), media=media
+        )
         self._grammars.compile(choices)
         return _Request(request_id, text, choices)
 
@@ -205,7 +209,7 @@ def _request_output(request: _Request) -> RequestOutput:
     )
 
 
-def _completion_output(index: int, choice: Choice) -> CompletionOutput:
+def _completion_output(index: int, choice: SequenceOutput) -> CompletionOutput:
     total = None
     if choice.logprobs is not None:
         total = sum(row[token].logprob for token, row in zip(choice.token_ids, choice.logprobs, strict=True))

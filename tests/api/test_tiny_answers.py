@@ -13,7 +13,7 @@ from support.tiny import (
 )
 
 from snugllm import LLM, SamplingParams
-from snugllm._cache.formats import FORMAT_CHOICES
+from snugllm._config.cache_formats import FORMAT_CHOICES
 
 # "fp8" is another name for "fp8_e4m3".
 FORMATS = [name for name in FORMAT_CHOICES if name != "fp8"]

@@ -10,8 +10,8 @@ from snugllm._cli import main
 from snugllm._cli.engine_flags import FLAGS
 from snugllm._cli.parsing import flag, size
 from snugllm._cli.serve import SERVER_FLAGS
-from snugllm._config import EngineOptions
-from snugllm._frontend.vllm_options import LACKING, UNNEEDED_SWITCHES, UNNEEDED_VALUES
+from snugllm._config.options import EngineOptions
+from snugllm._config.vllm_options import LACKING, UNNEEDED_SWITCHES, UNNEEDED_VALUES
 from snugllm._server.options import ServerOptions
 
 

@@ -6,7 +6,7 @@ from support.engines import generate, logprob_errors, open_engine
 from support.random_models import random_tokens, save_random_model
 
 from snugllm._ops.reference.basis import from_stored, to_stored
-from snugllm._runners import torch_runner
+from snugllm._runner import torch_runner
 
 INT8, INT4 = "int8_per_token_head", "int4_per_token_head"
 

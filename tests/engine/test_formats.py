@@ -8,10 +8,10 @@ from support.paths import shared
 from support.published_configs import REFUSED, SERVED
 from support.random_models import random_tokens, save_random_model
 
-from snugllm._cache.formats import FORMAT_CHOICES, cache_format
-from snugllm._cache.layout import plan_layout
+from snugllm._config.cache_formats import FORMAT_CHOICES, cache_format
+from snugllm._config.model.reader import read_spec
 from snugllm._errors import ConfigError
-from snugllm._spec.reader import read_spec
+from snugllm._kv_cache.layout import plan_layout
 
 # The mean error of a logprob that each format may cause: about twice what it does.
 ERRORS = {

@@ -18,7 +18,7 @@ def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch, quantiz
     limits = {"max_num_seqs": 40, "max_num_batched_tokens": 700, "max_model_len": 1024}
     if quantization is None:  # the kernels compile with a trial pool, and then serve the real one
         limits["kv_cache_memory_bytes"] = None
-        monkeypatch.setattr("snugllm._runners.torch_runner.measure_cache_bytes", lambda *_: 2**26)
+        monkeypatch.setattr("snugllm._runner.torch_runner.measure_cache_bytes", lambda *_: 2**26)
     with open_engine(
         tmp_path, "cuda", kv_cache_dtype="int4_per_token_head", quantization=quantization, **limits
     ) as engine:

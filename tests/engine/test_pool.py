@@ -9,10 +9,10 @@ from support.random_models import random_tokens
 from support.tiny import MAX_MODEL_LEN, POOL_BYTES, tiny_model, user_says
 
 from snugllm import LLM, SamplingParams
-from snugllm._cache.capacity import budget_for
-from snugllm._cache.layout import NULL_SLAB
 from snugllm._engine.startup import plan_setup
-from snugllm._runners.rows import Rows
+from snugllm._kv_cache.capacity import budget_for
+from snugllm._kv_cache.layout import NULL_SLAB
+from snugllm._runner.rows import Rows
 
 INT8 = "int8_per_token_head"
 NAN_BYTE = 0xFF  # NaN in every float type, and so in every scale
@@ -27,7 +27,7 @@ def record_writes(runner, monkeypatch):
         rows, digest = Rows.of(step), sha256()
         for cache in runner.pool.caches:
             columns, offsets = divmod(rows.positions, cache.group.slab_tokens)
-            slabs = cache.table[rows.seats.tolist(), columns.tolist()].long()
+            slabs = cache.table[rows.slots.tolist(), columns.tolist()].long()
             for plane in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
                 if plane is not None:
                     digest.update(plane[slabs, :, offsets.tolist()].cpu().numpy().tobytes())
@@ -39,7 +39,7 @@ def record_writes(runner, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kv_cache_dtype", "seats", "caching"),
+    ("kv_cache_dtype", "slots", "caching"),
     [
         (INT8, 4, True),
         (INT8, 6, False),
@@ -50,13 +50,13 @@ def record_writes(runner, monkeypatch):
     ],
 )
 def test_the_first_batch_answers_and_writes_as_later_ones_do(
-    device, kv_cache_dtype, seats, caching, monkeypatch
+    device, kv_cache_dtype, slots, caching, monkeypatch
 ):
     llm = LLM(
         tiny_model("gemma4-shared"),
         device=device,
         kv_cache_dtype=kv_cache_dtype,
-        max_num_seqs=seats,
+        max_num_seqs=slots,
         enable_prefix_caching=caching,
         max_model_len=MAX_MODEL_LEN,
         kv_cache_memory_bytes=POOL_BYTES,

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from snugllm import LLM, SamplingParams, _hub
+from snugllm import LLM, SamplingParams
+from snugllm._config import hub
 from snugllm._errors import ConfigError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -14,7 +15,7 @@ TOKENS = 24
 
 def test_greedy_chat_equals_transformers():
     try:
-        _hub.fetch(MODEL, what="weights")
+        hub.fetch(MODEL, what="weights")
     except ConfigError as error:
         pytest.skip(str(error))
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]

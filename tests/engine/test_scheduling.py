@@ -17,9 +17,9 @@ from support.engines import (
 )
 from support.random_models import VOCAB_SIZE, WINDOW, oracle_logits, random_tokens, save_random_model
 
-from snugllm._cache.capacity import budget_for
 from snugllm._engine.messages import EngineRequest
 from snugllm._engine.startup import plan_setup
+from snugllm._kv_cache.capacity import budget_for
 from snugllm._step import Sampling
 
 
@@ -56,9 +56,9 @@ class EagerGraphs:
         self.replays.append(rows.positions.tolist())
         return self.runner._run_eagerly(rows.take(np.arange(len(rows))), None)
 
-    def pick(self, hidden, seats, positions, greedy):
-        self.runner.picker.load(hidden, seats, positions, padded_to=self.most_picks)
-        return self.runner.picker.run(self.most_picks, greedy)[: len(seats)]
+    def pick(self, hidden, slots, positions, greedy):
+        self.runner.picker.load(hidden, slots, positions, padded_to=self.most_picks)
+        return self.runner.picker.run(self.most_picks, greedy)[: len(slots)]
 
 
 def test_a_graph_takes_the_rows_that_go_on_through_kv_shared_layers(kv_shared):
@@ -81,7 +81,7 @@ PLAIN_AND_NOT = [  # in the order that they finish
 
 
 def test_a_graph_picks_the_tokens_that_the_sampler_does(tmp_path, device):
-    save_random_model(tmp_path, "llama", vocab_size=5003)  # enough for a shortlist to need no full sort
+    save_random_model(tmp_path, "llama", vocab_size=5003)  # enough for the top k to need no full sort
 
     def tokens(engine, logprobs):
         found = [[] for _ in PLAIN_AND_NOT]
@@ -97,7 +97,7 @@ def test_a_graph_picks_the_tokens_that_the_sampler_does(tmp_path, device):
         graphs = engine.runner.graphs = engine.runner.graphs or EagerGraphs(engine.runner)
         graphs.pick = Mock(wraps=graphs.pick)
         assert tokens(engine, logprobs=None) == tokens(engine, logprobs=1)
-    picks = [(len(seats), greedy) for (_, seats, _, greedy), _ in graphs.pick.call_args_list]
+    picks = [(len(slots), greedy) for (_, slots, _, greedy), _ in graphs.pick.call_args_list]
     assert picks == [pick for pick in [(4, False), (3, False), (2, True), (1, True)] for _ in range(4)]
 
 
@@ -113,7 +113,7 @@ CONDITIONS = {
 
 @on_both_runners
 @pytest.mark.parametrize("condition", CONDITIONS)
-def test_more_requests_than_seats_with_a_common_start(dense, device, condition):
+def test_more_requests_than_slots_with_a_common_start(dense, device, condition):
     if device == "jax" and CONDITIONS[condition].keys() & {"enforce_eager", "attention_backend"}:
         pytest.skip("the JAX runner refuses this option")
     prompts = [random_tokens(40) + random_tokens(7 * seed, seed) for seed in range(1, 8)]

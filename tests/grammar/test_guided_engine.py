@@ -11,8 +11,8 @@ from support.toy import EOS, only, save_toy_model
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
 from snugllm._engine.engine import Engine
 from snugllm._frontend.batch import run_batch
-from snugllm._frontend.grammars import LocalGrammars, grammar_of
-from snugllm._frontend.intake import Intake, TextFiles
+from snugllm._frontend.grammar.local import LocalGrammars, grammar_of
+from snugllm._frontend.input_processor import InputProcessor, TextFiles
 
 # Each token depends on the one before, so a mask that is one step late would show.
 PATTERNS = [r"(ab|cd|ef){60}", r"(1x|2y|3z){50}!"]
@@ -42,9 +42,9 @@ def run(model, device, overlap, all_params):
             return lambda: calls.append("wait") or wait()
 
         engine.runner.submit = logged_submit
-        intake = Intake(options, files, engine.spec, engine.max_model_len)
+        processor = InputProcessor(options, files, engine.spec, engine.max_model_len)
         choices = [
-            intake.choices(str(number), [5 + number] * 9, params, grammar=grammar_of(params))[0]
+            processor.choices(str(number), [5 + number] * 9, params, grammar=grammar_of(params))[0]
             for number, params in enumerate(all_params)
         ]
         LocalGrammars(files).compile(choices)
@@ -118,7 +118,7 @@ def test_bad_grammar_is_refused_before_anything_runs(llm):
 
 
 def test_grammar_that_slows_the_batch_fails_only_its_request(llm, monkeypatch):
-    monkeypatch.setattr("snugllm._grammar.guide._MOST_SLOW_SECONDS", 0.2)
+    monkeypatch.setattr("snugllm._engine.grammar.matcher._MOST_SLOW_SECONDS", 0.2)
     ambiguous = StructuredOutputsParams(grammar='start: "x" a\na: a a a a a a | "y" | "y" a | a "y"')
     doomed = SamplingParams(structured_outputs=ambiguous, max_tokens=900, logit_bias=only("y"))
 

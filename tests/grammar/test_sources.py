@@ -10,14 +10,14 @@ import tokenizers
 from support.toy import EOS, save_toy_tokenizer
 
 from snugllm import StructuredOutputsParams
+from snugllm._engine.grammar.compiler import GrammarCompiler
+from snugllm._engine.grammar.matcher import GrammarMatcher, Thought, Vocabulary, token_masks
 from snugllm._errors import RequestError
-from snugllm._grammar.compiler import GrammarCompiler
-from snugllm._grammar.guide import Guide, Thought, Vocabulary, token_masks
-from snugllm._grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
-from snugllm._grammar.trial import has_passed, try_grammar
-from snugllm._text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
-from snugllm._text.reply_parser import ReplyParser, markers_of
-from snugllm._text.tokenizer import Tokenizer
+from snugllm._frontend.grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
+from snugllm._frontend.grammar.trial import has_passed, try_grammar
+from snugllm._frontend.output.reply_parser import ReplyParser, markers_of
+from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
+from snugllm._frontend.text.tokenizer import Tokenizer
 
 GEMMA = CALL_SYNTAXES["gemma4"]
 STRING, POINT = {"type": "string"}, {"$ref": "#/$defs/Point"}
@@ -65,25 +65,25 @@ class Writer:
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def guide(self, grammar, thought=None):
-        guide = Guide(grammar, thought)
-        self.compiler.prepare(guide)
-        assert guide.error is None
-        return guide
+    def matcher(self, grammar, thought=None):
+        matcher = GrammarMatcher(grammar, thought)
+        self.compiler.prepare(matcher)
+        assert matcher.error is None
+        return matcher
 
-    def allowed(self, guide):
-        bits = token_masks([(0, guide)], self.size).bits
+    def allowed(self, matcher):
+        bits = token_masks([(0, matcher)], self.size).bits
         return np.flatnonzero(np.unpackbits(bits[0], bitorder="little")) if len(bits) else None
 
     def write(self, grammar, seed, likes='"}],' + GEMMA.quote + GEMMA.closer, liking=60):
         """A random text of the grammar. A liking for closers keeps it short."""
-        guide, random, text = self.guide(grammar), np.random.default_rng(seed), b""
+        matcher, random, text = self.matcher(grammar), np.random.default_rng(seed), b""
         weights = np.ones(self.size)
         weights[self.ids(likes)] = liking
         for _ in range(2000):
-            allowed = self.allowed(guide)
+            allowed = self.allowed(matcher)
             token = int(random.choice(allowed, p=weights[allowed] / weights[allowed].sum()))
-            assert guide.advance(token) is None
+            assert matcher.advance(token) is None
             if token == EOS:
                 return text.decode()
             text += self.tokenizer.token_bytes()[token]
@@ -93,8 +93,8 @@ class Writer:
         functions = [Function(name, schema, strict=True) for name in ("get", "get.all")]
         return Calls(functions, syntax, self.tokenizer.token_id, several)
 
-    def takes(self, guide, text):
-        return all(guide.advance(token) is None for token in [*self.ids(text), EOS])
+    def takes(self, matcher, text):
+        return all(matcher.advance(token) is None for token in [*self.ids(text), EOS])
 
 
 @pytest.fixture(scope="module")
@@ -120,8 +120,8 @@ def test_gemma_may_write_a_call_as_it_was_trained_to(writer):
     grammar = write_grammar(None, writer.calls(SCHEMAS["optional"]))
     call = '<|tool_call>call:get{a:-3,b:<|"|>x "y"\n}<|"|>}<tool_call|>'
 
-    assert writer.takes(writer.guide(grammar), call)
-    assert not writer.takes(writer.guide(grammar), call * 2)
+    assert writer.takes(writer.matcher(grammar), call)
+    assert not writer.takes(writer.matcher(grammar), call * 2)
 
 
 def test_schema_for_undeclared_keys_is_written_once_at_each_level(writer):
@@ -150,22 +150,22 @@ def test_only_a_sound_grammar_is_remembered():
 
 
 def test_compiler_keeps_the_grammars_last_used(writer, monkeypatch):
-    monkeypatch.setattr("snugllm._grammar.compiler._CACHED_GRAMMARS", 2)
+    monkeypatch.setattr("snugllm._engine.grammar.compiler._CACHED_GRAMMARS", 2)
     compiler = GrammarCompiler(Vocabulary(writer.tokenizer.to_json(), (EOS,)))
-    guides = [Guide(write_grammar(StructuredOutputsParams(regex=letter))) for letter in "abac"]
+    matchers = [GrammarMatcher(write_grammar(StructuredOutputsParams(regex=letter))) for letter in "abac"]
 
-    for guide in guides:
-        compiler.prepare(guide)
+    for matcher in matchers:
+        compiler.prepare(matcher)
 
-    assert [compiler.knows(guide) for guide in guides] == [True, False, True, True]
-    assert guides[0].compiled is guides[2].compiled
+    assert [compiler.knows(matcher) for matcher in matchers] == [True, False, True, True]
+    assert matchers[0].compiled is matchers[2].compiled
 
 
 def test_either_a_call_or_the_answer(writer):
     grammar = write_grammar(StructuredOutputsParams(choice=["yes"]), writer.calls({}))
 
     texts = ["yes", "<|tool_call>call:get{}<tool_call|>", "no"]
-    assert [writer.takes(writer.guide(grammar), text) for text in texts] == [True, True, False]
+    assert [writer.takes(writer.matcher(grammar), text) for text in texts] == [True, True, False]
 
 
 def test_text_is_free_until_the_trigger(writer):
@@ -173,7 +173,7 @@ def test_text_is_free_until_the_trigger(writer):
     grammar = write_grammar(None, writer.calls({}), trigger=opener)
 
     texts = ["Hello", "Hello<|tool_call>call:get{}<tool_call|>", "Hello<|tool_call>call:put{}<tool_call|>"]
-    assert [writer.takes(writer.guide(grammar), text) for text in texts] == [True, True, False]
+    assert [writer.takes(writer.matcher(grammar), text) for text in texts] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -202,17 +202,17 @@ def test_each_form_of_structured_output(writer, form, pattern):
 def test_grammar_begins_after_the_thought(writer):
     opener, closer, yes = writer.ids("<|channel><channel|>y")
     grammar = write_grammar(StructuredOutputsParams(choice=["y"]))
-    guide = writer.guide(grammar, Thought(opener, closer, (EOS,), has_begun=False))
+    matcher = writer.matcher(grammar, Thought(opener, closer, (EOS,), has_begun=False))
 
-    assert set(writer.allowed(guide)) == {opener, yes}
-    guide.advance(opener)
-    assert set(range(writer.size)) - set(writer.allowed(guide)) == {EOS}
+    assert set(writer.allowed(matcher)) == {opener, yes}
+    matcher.advance(opener)
+    assert set(range(writer.size)) - set(writer.allowed(matcher)) == {EOS}
     for token in [*writer.ids("anything"), closer]:
-        guide.advance(token)
-    assert set(writer.allowed(guide)) == {yes}
-    guide.advance(yes)
-    guide.advance(EOS)
-    assert writer.allowed(guide) is None
+        matcher.advance(token)
+    assert set(writer.allowed(matcher)) == {yes}
+    matcher.advance(yes)
+    matcher.advance(EOS)
+    assert writer.allowed(matcher) is None
 
 
 @pytest.mark.parametrize(

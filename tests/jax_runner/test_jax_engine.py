@@ -22,13 +22,13 @@ from support.random_models import VOCAB_SIZE, random_config, random_tokens, save
 
 from snugllm._engine import startup
 from snugllm._engine.engine import Engine
+from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError, RequestError
-from snugllm._media.limits import MediaLimits
-from snugllm._runners.jax_runner import runner
-from snugllm._runners.jax_runner.platform import mesh_for, spare_bytes
-from snugllm._runners.jax_runner.programs import Program, rehearsed, shapes_of, zeros
-from snugllm._runners.jax_runner.weights import load_tensors, unpacked
+from snugllm._jax import runner
+from snugllm._jax.platform import mesh_for, spare_bytes
+from snugllm._jax.programs import Program, rehearsed, shapes_of, zeros
+from snugllm._jax.weights import load_tensors, unpacked
 
 MESH = {"tensor_parallel_size": 2}
 EVERY_PART = {

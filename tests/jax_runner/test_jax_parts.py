@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 import torch
 
-from snugllm._cache.formats import FORMATS
+from snugllm._config.cache_formats import FORMATS
+from snugllm._jax import codec
+from snugllm._jax.platform import mesh_for
+from snugllm._jax.programs import rehearsed
+from snugllm._jax.sampler import Sampler
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.reference import codec as torch_codec
-from snugllm._runners.jax_runner import codec
-from snugllm._runners.jax_runner.platform import mesh_for
-from snugllm._runners.jax_runner.programs import rehearsed
-from snugllm._runners.jax_runner.sampler import Sampler
-from snugllm._runners.sampling.sampler import Sampler as TorchSampler
+from snugllm._runner.sampling.sampler import Sampler as TorchSampler
 from snugllm._step import BAD_LOGITS, Arrival, Sampling, TokenMasks
 
 # The shapes of the engine tests, whose compiled programs then serve here too.
 ROWS, VOCAB = 8, 256
-SEATS = np.arange(ROWS, dtype=np.int32)
+SLOTS = np.arange(ROWS, dtype=np.int32)
 PROMPT = np.array([3, 5, 5, 9], np.int32)
 ADJUSTMENTS = [
     {},
@@ -48,33 +48,33 @@ def on_the_cpu(array):
 
 
 def logits_at(position):
-    """The same row for every seat: a dozen favourites over a long tail."""
+    """The same row for every slot: a dozen favourites over a long tail."""
     row = np.random.default_rng(position).normal(size=VOCAB) + 5 * (np.arange(VOCAB) < 12)
     return np.tile(row.astype(np.float32), (ROWS, 1))
 
 
-def masks_of(allowed, bequests=()):
+def masks_of(allowed, eos_redirects=()):
     bits = [np.packbits(np.isin(np.arange(VOCAB), ids), bitorder="little") for ids in allowed.values()]
     return TokenMasks(
-        np.array(list(allowed), np.int32), np.array(bits), np.array(bequests, np.int32).reshape(-1, 3)
+        np.array(list(allowed), np.int32), np.array(bits), np.array(eos_redirects, np.int32).reshape(-1, 3)
     )
 
 
-def seat(sampler, requests):
+def slot(sampler, requests):
     for index in range(ROWS):
         sampler.admit(Arrival(index, requests[index % len(requests)], PROMPT, len(PROMPT) - 1))
     return sampler
 
 
 def pick(sampler, logits, position, masks=None):
-    return np.asarray(sampler.sample(logits, SEATS, SEATS * 0 + position, masks))
+    return np.asarray(sampler.sample(logits, SLOTS, SLOTS * 0 + position, masks))
 
 
 @pytest.fixture(scope="module")
 def sampler():
     def start():
-        sampler = seat(Sampler(mesh_for("cpu", 1), ROWS + 1, VOCAB), [Sampling(temperature=1, min_tokens=1)])
-        token_ids = sampler.sample(logits_at(0), SEATS, SEATS, masks_of({0: [0]}, [(0, 1, 0)]))
+        sampler = slot(Sampler(mesh_for("cpu", 1), ROWS + 1, VOCAB), [Sampling(temperature=1, min_tokens=1)])
+        token_ids = sampler.sample(logits_at(0), SLOTS, SLOTS, masks_of({0: [0]}, [(0, 1, 0)]))
         sampler.score(logits_at(0), token_ids, ROWS, 0)
         return sampler
 
@@ -83,19 +83,19 @@ def sampler():
 
 def test_biases_penalties_masks_and_bequests_pick_what_torchs_do(sampler):
     requests = [Sampling(**adjustment) for adjustment in ADJUSTMENTS]
-    oracle = seat(TorchSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
-    seat(sampler, requests)
+    oracle = slot(TorchSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
+    slot(sampler, requests)
     masks = masks_of({4: [1, 2], 5: range(40, 90), 7: range(6, 200)}, [(1, 3, 77), (1, 4, 78)])
     for position in range(4, 40):
         logits, own = logits_at(position), masks if position % 3 == 0 else None
-        expected, _ = oracle.sample(torch.tensor(logits), SEATS, SEATS * 0 + position, own)
+        expected, _ = oracle.sample(torch.tensor(logits), SLOTS, SLOTS * 0 + position, own)
         assert pick(sampler, logits, position, own).tolist() == expected.tolist()
 
 
 def test_masks_of_other_passes_rows_are_passed_over(sampler):
     masks = masks_of({-1: [20], 2: [30, 31], ROWS: [40]}, [(0, 3, 30), (1, 3, 31), (2, 3, 30)])
     best = logits_at(0)[0].argmax()
-    assert pick(seat(sampler, [Sampling()]), logits_at(0), 4, masks).tolist() == [best, best, 31, *[best] * 5]
+    assert pick(slot(sampler, [Sampling()]), logits_at(0), 4, masks).tolist() == [best, best, 31, *[best] * 5]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_draws_follow_the_distribution(sampler, knobs):
     weights = np.exp((logits[0, order] - logits.max()) / request.temperature)
     weights *= (weights >= request.min_p) & (np.arange(VOCAB) < (request.top_k or VOCAB))
     weights *= weights.cumsum() - weights < request.top_p * weights.sum()
-    seat(sampler, [replace(request, seed=2**63 + row) for row in range(ROWS)])
+    slot(sampler, [replace(request, seed=2**63 + row) for row in range(ROWS)])
 
     draws = np.concatenate([pick(sampler, logits, position) for position in range(300)])
 
@@ -120,9 +120,9 @@ def test_draws_follow_the_distribution(sampler, knobs):
 
 def test_a_draw_depends_on_its_seed_and_position_alone(sampler):
     one, other = Sampling(temperature=2, seed=1), Sampling(temperature=2, seed=1 + 2**32)
-    seat(sampler, [one, other, Sampling(temperature=1, top_p=0.5), one])
+    slot(sampler, [one, other, Sampling(temperature=1, top_p=0.5), one])
     draws = np.array([pick(sampler, logits_at(0), position) for position in range(20)]).T.tolist()
-    seat(sampler, [one])
+    slot(sampler, [one])
     assert (
         [pick(sampler, logits_at(0), position)[6] for position in range(20)]
         == draws[0]
@@ -134,7 +134,7 @@ def test_a_draw_depends_on_its_seed_and_position_alone(sampler):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_nan_or_no_token_left_fails_only_its_own_row(sampler, temperature):
     usual, logits = Sampling(temperature=temperature, top_k=3), logits_at(0)
-    seat(sampler, [usual] * 7 + [replace(usual, logit_bias=dict.fromkeys(range(VOCAB), -np.inf))])
+    slot(sampler, [usual] * 7 + [replace(usual, logit_bias=dict.fromkeys(range(VOCAB), -np.inf))])
     logits[2, 100] = np.nan
     assert np.flatnonzero(pick(sampler, logits, 4) == BAD_LOGITS).tolist() == [2, 7]
 
@@ -144,7 +144,7 @@ def test_logprobs_are_of_the_raw_logits(sampler, top):
     logprobs = torch.tensor(logits_at(0)[0]).log_softmax(-1).numpy()
     order = np.argsort(-logprobs).tolist()
 
-    report = sampler.score(logits_at(0), SEATS + 9, 5, top)()
+    report = sampler.score(logits_at(0), SLOTS + 9, 5, top)()
 
     assert report.token_ids.tolist() == [[token, *order[:top]] for token in range(9, 14)]
     assert report.ranks.tolist() == [order.index(token) + 1 for token in range(9, 14)]

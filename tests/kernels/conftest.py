@@ -13,7 +13,7 @@ from support.cuda_emulator import EmulatedKernel
 from triton.runtime import interpreter
 
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
 
 HAS_GPU = torch.cuda.is_available()
@@ -22,7 +22,7 @@ HAS_GPU = torch.cuda.is_available()
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)] if HAS_GPU else ["interpreter"])
 def card(request):
     """The interpreter gets a small card, so that a few programs fill it."""
-    return Card.of(torch.device("cuda")) if HAS_GPU else Card(multiprocessors=3)
+    return GpuInfo.of(torch.device("cuda")) if HAS_GPU else GpuInfo(multiprocessors=3)
 
 
 @pytest.fixture

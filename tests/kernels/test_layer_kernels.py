@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.interface import MAX_SHORTLIST, Experts, Knobs, SideBranch
+from snugllm._ops.interface import MAX_TOP_K, Experts, SamplingTensors, SideBranch
 from snugllm._ops.reference import ReferenceOps
 
 
@@ -76,9 +76,9 @@ def test_matrix_products(ops, rows, inputs, outputs, activation):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("dtype", "count"),
-    [(torch.bfloat16, 1), (torch.bfloat16, 64), (torch.float16, 21), (torch.float32, MAX_SHORTLIST)],
+    [(torch.bfloat16, 1), (torch.bfloat16, 64), (torch.float16, 21), (torch.float32, MAX_TOP_K)],
 )
-def test_a_shortlist_is_the_start_of_a_stable_sort(ops, dtype, count):
+def test_the_top_k_are_the_start_of_a_stable_sort(ops, dtype, count):
     logits = draw(7, 64 * (4096 if DEVICE == "cuda" else count + 3), dtype=dtype)
     logits[1] = -logits[1].abs() - 1
     logits[2] = logits[2].round()  # many ties
@@ -87,7 +87,7 @@ def test_a_shortlist_is_the_start_of_a_stable_sort(ops, dtype, count):
     logits[5, 70], logits[5, -1] = torch.inf, -torch.nan
     logits[6] = torch.linspace(-1, 1, logits.shape[1])  # the best share a few blocks
     values, ids = logits.cpu().sort(descending=True, stable=True)
-    found = [part.cpu() for part in ops.shortlist(logits.unflatten(1, (-1, 64)), count)]
+    found = [part.cpu() for part in ops.top_k(logits.unflatten(1, (-1, 64)), count)]
     expected = values[:, :count], ids[:, :count], values[:, 0]
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -98,7 +98,7 @@ def test_draws_are_the_references(ops, width):
     values[1, 5:] = -float("inf")
     temperature, top_k, top_p, min_p, uniform = torch.rand(5, 24, 1, dtype=torch.float64, device=DEVICE)
     top_p[:8], min_p[::2], uniform[2], uniform[4] = 1, 0, 0, 1 - 2**-40
-    knobs = Knobs(temperature * 4, (top_k * width).ceil(), top_p, min_p / 4, uniform)
+    knobs = SamplingTensors(temperature * 4, (top_k * width).ceil(), top_p, min_p / 4, uniform)
     given = values[:, :width], ids[:, :width], knobs
     assert ops.draw(*given).tolist() == ReferenceOps().draw(*given).tolist()
 

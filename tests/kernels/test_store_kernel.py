@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, Rig, layer_spec, relative_error
 
-from snugllm._cache.formats import FORMATS
+from snugllm._config.cache_formats import FORMATS
 from snugllm._ops.reference import ReferenceOps, read_rows
 
 LAYERS = {
@@ -26,9 +26,9 @@ def test_the_kernel_writes_what_the_reference_writes_and_nothing_else(ops, layer
 
     written = int((theirs.pool != 255).sum())
     assert int((ours.pool != theirs.pool).sum()) < written * 0.02  # a code's or a scale's last bit
-    for seat, start, length in SPANS:
+    for slot, start, length in SPANS:
         found, expected = (
-            read_rows(r.layer, seat, start, start + length, torch.float64) for r in (ours, theirs)
+            read_rows(r.layer, slot, start, start + length, torch.float64) for r in (ours, theirs)
         )
         assert max(map(relative_error, found, expected)) < BOUND
 

@@ -8,7 +8,7 @@ from support.cuda_emulator import EmulatedKernel
 from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec, relative_error
 
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
 from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference.packed import dequantize
@@ -30,7 +30,7 @@ def ops(card, monkeypatch):
         monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
     else:
         pytest.skip("emulating the CUDA kernels needs g++")
-    return TritonOps(Card(75, card.multiprocessors, 64 * 1024), cuda=True)
+    return TritonOps(GpuInfo(75, card.multiprocessors, 64 * 1024), cuda=True)
 
 
 @pytest.mark.parametrize(("spec", "fmt"), CASES)

@@ -7,7 +7,7 @@ from support.media_models import AUDIO, IMAGE, RATE, SHAPES, media_logprobs, pic
 from support.random_models import WINDOW
 
 from snugllm import LLM, SamplingParams
-from snugllm._cache.capacity import budget_for
+from snugllm._kv_cache.capacity import budget_for
 from snugllm._models.towers import Towers
 
 GREEDY = SamplingParams(

@@ -11,10 +11,10 @@ import torch
 from PIL import Image, ImageFile
 from support.media_models import PATCH, RATE, encoded, picture
 
+from snugllm._config.media import MediaSpec, Modality
 from snugllm._errors import RequestError
-from snugllm._media.audio import open_sound
-from snugllm._media.images import ImageProcessor, on_white, open_image
-from snugllm._media.spec import MediaSpec, Modality
+from snugllm._frontend.media.audio import open_sound
+from snugllm._frontend.media.images import ImageProcessor, on_white, open_image
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 

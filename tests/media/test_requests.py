@@ -13,7 +13,7 @@ from support.server import CHAT, serving
 from support.toy import BOS
 
 from snugllm import LLM, SamplingParams
-from snugllm._cache.capacity import budget_for
+from snugllm._kv_cache.capacity import budget_for
 
 SMALL = {"device": "cpu", "max_model_len": 512, "kv_cache_memory_bytes": 2**26}
 GREEDY = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)

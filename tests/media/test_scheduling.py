@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from support.fake_runner import POISON, expected_output, fake_layout
 from support.simulation import Simulation
 
+from snugllm._config.media import MediaSpec, Modality
+from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineRequest
 from snugllm._errors import RequestError
-from snugllm._media.limits import MediaLimits
-from snugllm._media.spec import MediaSpec, Modality
 from snugllm._step import Media, Sampling
 
 MAX_LEN = 260

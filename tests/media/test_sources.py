@@ -5,8 +5,8 @@ import os
 import pytest
 
 from snugllm._errors import ConfigError, RequestError
-from snugllm._media import sources
-from snugllm._media.sources import Sources
+from snugllm._frontend.media import sources
+from snugllm._frontend.media.sources import Sources
 
 ALLOWED = Sources(["127.0.0.1"])
 

@@ -15,14 +15,14 @@ from support.paths import shared
 from support.published_configs import SERVED
 
 from snugllm import LLM, SamplingParams
-from snugllm._config import EngineOptions
-from snugllm._media.limits import MediaLimits
-from snugllm._media.parts import Attachment, in_messages
-from snugllm._media.spec import read_media_spec
+from snugllm._config.media import read_media_spec
+from snugllm._config.model.reader import read_spec
+from snugllm._config.options import EngineOptions
+from snugllm._engine.media_limits import MediaLimits
+from snugllm._frontend.media.parts import Attachment, in_messages
+from snugllm._frontend.text.chat_template import render_chat
+from snugllm._frontend.text.messages import plain_messages
 from snugllm._models.towers import Towers, build_modules, stored_names
-from snugllm._spec.reader import read_spec
-from snugllm._text.chat_template import render_chat
-from snugllm._text.messages import plain_messages
 from snugllm._weights.files import Entry
 
 SMALL = {"device": "cpu", "max_model_len": 256, "kv_cache_memory_bytes": 2**25}
@@ -94,7 +94,7 @@ def test_memory_is_measured_with_the_largest_inputs(models, shape, monkeypatch):
     lengths, encode = [], Towers.__call__
     monkeypatch.setattr(Towers, "__call__", lambda *args: lengths.append(len(encode(*args))))
     llm._engine.runner.media.encode_largest()
-    (longest,) = llm._intake.attach([AUDIO], [Attachment("audio", sound(seconds=30))], None).media
+    (longest,) = llm._processor.attach([AUDIO], [Attachment("audio", sound(seconds=30))], None).media
     assert lengths == [1120, longest.length]
 
 

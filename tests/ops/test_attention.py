@@ -5,14 +5,14 @@ import pytest
 import torch
 from support.kernel_rig import in_random_bases, relative_error
 
-from snugllm._cache.formats import FORMATS
-from snugllm._cache.layout import NULL_SLAB, plan_layout
+from snugllm._config.cache_formats import FORMATS
+from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
+from snugllm._kv_cache.layout import NULL_SLAB, plan_layout
 from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
 from snugllm._ops.reference import ReferenceOps, attention, read_rows
-from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
 
 EPS = 1e-6
-SEATS, LENGTH = 4, 96
+SLOTS, LENGTH = 4, 96
 
 
 def rope(pairs, distance):
@@ -35,31 +35,31 @@ class Rig:
         model = ModelSpec("gemma4", (spec,) * 3, 8, 8, LENGTH, EPS, "silu", True, "float32")
         self.layout = plan_layout(model, FORMATS[fmt], compact)
         columns = self.layout.groups[0].slabs_for(LENGTH)
-        self.pool = torch.full((SEATS * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8)
-        self.table = (torch.randperm(SEATS * columns) + 1).int().view(SEATS, columns)
+        self.pool = torch.full((SLOTS * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8)
+        self.table = (torch.randperm(SLOTS * columns) + 1).int().view(SLOTS, columns)
         norms = torch.rand(2, spec.head_dim, dtype=torch.float64) + 0.5
         cache = in_random_bases(LayerCache.of(self.pool, self.layout, 1, self.table))
         self.spec, self.ops = spec, ReferenceOps()
         self.layer = AttentionLayer(spec, cache, EPS, *norms, value_norm=True)
         self.q, self.k, self.v = (
-            torch.randn(SEATS, LENGTH, heads * spec.head_dim, dtype=torch.float64)
+            torch.randn(SLOTS, LENGTH, heads * spec.head_dim, dtype=torch.float64)
             for heads in (spec.q_heads, spec.kv_heads, spec.kv_heads)
         )
         if spec.k_eq_v:
             self.v = self.k
 
     def attend(self, spans, store=True):
-        """Run (seat, start, length) spans. Those of one token must come first."""
-        seats = np.array([seat for seat, _, length in spans for _ in range(length)], np.int32)
+        """Run (slot, start, length) spans. Those of one token must come first."""
+        slots = np.array([slot for slot, _, length in spans for _ in range(length)], np.int32)
         positions = np.array([start + i for _, start, length in spans for i in range(length)], np.int32)
         first_rows = np.cumsum([0] + [length for *_, length in spans]).tolist()
-        chunks = [Chunk(seat, row, *rest) for (seat, *rest), row in zip(spans, first_rows, strict=False)]
+        chunks = [Chunk(slot, row, *rest) for (slot, *rest), row in zip(spans, first_rows, strict=False)]
         long = tuple(chunk for chunk in chunks if chunk.length > 1)
-        at = torch.from_numpy(seats), torch.from_numpy(positions)
-        batch = Batch(*at, len(spans) - len(long), long, seats, positions)
+        at = torch.from_numpy(slots), torch.from_numpy(positions)
+        batch = Batch(*at, len(spans) - len(long), long, slots, positions)
         table = self.ops.rope_table(batch.positions, torch.tensor(self.spec.rope.frequencies), 1.0)
         kv = (self.k[at], self.v[at]) if store else None
-        return self.ops.attend(self.layer, batch, table, self.q[at], kv), seats, positions
+        return self.ops.attend(self.layer, batch, table, self.q[at], kv), slots, positions
 
     def finished(self, raw, weight, turned=True):
         x = raw.unflatten(-1, (-1, self.spec.head_dim))
@@ -74,13 +74,13 @@ class Rig:
     def check(self, spans):
         """Compare each row with the formula, on the rows that the cache holds."""
         queries = self.finished(self.q, self.layer.query_norm)
-        for output, seat, position in zip(*self.attend(spans), strict=True):
+        for output, slot, position in zip(*self.attend(spans), strict=True):
             first = max(position + 1 - (self.spec.window or LENGTH), 0)
             keys, values = (
                 rows.repeat_interleave(self.spec.q_heads // self.spec.kv_heads, dim=1)
-                for rows in read_rows(self.layer, seat, first, position + 1, torch.float64)
+                for rows in read_rows(self.layer, slot, first, position + 1, torch.float64)
             )
-            scores = torch.einsum("hd,thd->ht", queries[seat, position], keys) * self.spec.score_scale
+            scores = torch.einsum("hd,thd->ht", queries[slot, position], keys) * self.spec.score_scale
             expected = torch.einsum("ht,thd->hd", scores.softmax(-1), values).flatten()
             torch.testing.assert_close(output, expected, atol=2e-5, rtol=0)
 

@@ -3,7 +3,7 @@ import struct
 import pytest
 import torch
 
-from snugllm._cache.formats import FORMATS, MIN_SCALE, rotation_sign
+from snugllm._config.cache_formats import FORMATS, MIN_SCALE, rotation_sign
 from snugllm._ops.reference.basis import rotate
 from snugllm._ops.reference.codec import decode, encode
 

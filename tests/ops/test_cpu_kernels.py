@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.kernel_rig import DEVICE, Rig, layer_spec, relative_error
 
-from snugllm._cache.formats import FORMATS
+from snugllm._config.cache_formats import FORMATS
 from snugllm._ops import cpu
 from snugllm._ops.cpu.build import native_library
 from snugllm._ops.cpu.native import NativeOps

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._errors import ConfigError
-from snugllm._runners import device
-from snugllm._runners.device import Platform, choose_platform
-from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
+from snugllm._runner import device
+from snugllm._runner.device import Platform, choose_platform
 
 HEAD_512 = LayerSpec(2, 1, 512, RopeSpec((1.0,), 256), 1.0, 64)
 SPEC = ModelSpec("gemma4", (HEAD_512,), 64, 64, 128, 1e-6, "gelu_tanh", True, "bfloat16")

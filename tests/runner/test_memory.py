@@ -2,7 +2,7 @@
 
 import pytest
 
-from snugllm._runners.memory import Reading
+from snugllm._runner.memory import Reading
 
 GIB = 2**30
 

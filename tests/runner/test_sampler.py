@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from snugllm._ops.reference import ReferenceOps
-from snugllm._runners.sampling import sampler as sampler_module
-from snugllm._runners.sampling.draws import uniforms
-from snugllm._runners.sampling.logits import best
-from snugllm._runners.sampling.sampler import Sampler
+from snugllm._runner.sampling import sampler as sampler_module
+from snugllm._runner.sampling.draws import uniforms
+from snugllm._runner.sampling.logits import best
+from snugllm._runner.sampling.sampler import Sampler
 from snugllm._step import BAD_LOGITS, Arrival, Sampling
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -79,31 +79,31 @@ def oracle(raw, sampling, generated, cap):
 def ops_on(device):
     if device == "cpu":
         return ReferenceOps()
-    from snugllm._ops.gpu.card import Card
+    from snugllm._ops.gpu.info import GpuInfo
     from snugllm._ops.gpu.ops import TritonOps
 
-    return TritonOps(Card.of(torch.device(device)))
+    return TritonOps(GpuInfo.of(torch.device(device)))
 
 
 def seated(requests, device, cap=CAP, vocab=VOCAB):
     sampler = Sampler(len(requests), vocab, cap, torch.device(device), ops_on(device))
-    for seat, sampling in enumerate(requests):
-        sampler.admit(Arrival(seat, sampling, np.array(PROMPT, np.int32), len(PROMPT)))
+    for slot, sampling in enumerate(requests):
+        sampler.admit(Arrival(slot, sampling, np.array(PROMPT, np.int32), len(PROMPT)))
     return sampler
 
 
-def sample(sampler, logits, seats, position):
-    seats = np.array(seats, np.int32)
-    token_ids, report = sampler.sample(logits, seats, np.full(len(seats), position, np.int32))
+def sample(sampler, logits, slots, position):
+    slots = np.array(slots, np.int32)
+    token_ids, report = sampler.sample(logits, slots, np.full(len(slots), position, np.int32))
     return token_ids.tolist(), report and report.collect()
 
 
-def generate(sampler, seats, steps, device, dtype=torch.bfloat16):
-    """Each seat's tokens."""
+def generate(sampler, slots, steps, device, dtype=torch.bfloat16):
+    """Each slot's tokens."""
     positions = [len(PROMPT) + step for step in steps]
-    batches = [logits_at(position, dtype).to(device).repeat(len(seats), 1) for position in positions]
+    batches = [logits_at(position, dtype).to(device).repeat(len(slots), 1) for position in positions]
     return np.array(
-        [sample(sampler, x, seats, at)[0] for x, at in zip(batches, positions, strict=True)]
+        [sample(sampler, x, slots, at)[0] for x, at in zip(batches, positions, strict=True)]
     ).T.tolist()
 
 
@@ -116,21 +116,21 @@ def test_every_parameter_matches_a_sort_based_oracle(device, dtype, cap):
 
 
 def test_tokens_do_not_depend_on_the_batch(device, monkeypatch):
-    seats = list(range(len(REQUESTS)))
-    together = generate(seated(REQUESTS, device), seats, range(8), device)
+    slots = list(range(len(REQUESTS)))
+    together = generate(seated(REQUESTS, device), slots, range(8), device)
     sampler = seated(REQUESTS, device)
-    assert [generate(sampler, [seat], range(8), device)[0] for seat in seats] == together
+    assert [generate(sampler, [slot], range(8), device)[0] for slot in slots] == together
     monkeypatch.setattr(sampler_module, "_SLICE_LOGITS", 2 * VOCAB)
-    assert generate(seated(REQUESTS, device), seats[::-1], range(8), device)[::-1] == together
+    assert generate(seated(REQUESTS, device), slots[::-1], range(8), device)[::-1] == together
 
 
-def test_preemption_onto_a_used_seat_changes_nothing(device):
-    seats = list(range(len(REQUESTS)))
+def test_preemption_onto_a_used_slot_changes_nothing(device):
+    slots = list(range(len(REQUESTS)))
     sampler = seated(REQUESTS, device)
-    whole = generate(sampler, seats, range(10), device)
-    moved = seats[7:] + seats[:7]
-    for seat, sampling, tokens in zip(moved, REQUESTS, whole, strict=True):
-        sampler.admit(Arrival(seat, sampling, np.array(PROMPT + tokens[:4], np.int32), len(PROMPT)))
+    whole = generate(sampler, slots, range(10), device)
+    moved = slots[7:] + slots[:7]
+    for slot, sampling, tokens in zip(moved, REQUESTS, whole, strict=True):
+        sampler.admit(Arrival(slot, sampling, np.array(PROMPT + tokens[:4], np.int32), len(PROMPT)))
     assert generate(sampler, moved, range(4, 10), device) == [tokens[4:] for tokens in whole]
 
 
@@ -141,11 +141,11 @@ def test_draws_follow_the_distribution(device, top_k, varying):
     tokens, shares = [0, 511, 512, 1099], torch.tensor([0.1, 0.5, 0.15, 0.25])
     logits = torch.full((draws, vocab), -torch.inf)
     logits[:, tokens] = shares.log() * 0.5
-    seats = np.arange(draws, dtype=np.int32)
-    seeds, positions = (seats, seats * 0 + 9) if varying == "seed" else (seats * 0, seats + 9)
+    slots = np.arange(draws, dtype=np.int32)
+    seeds, positions = (slots, slots * 0 + 9) if varying == "seed" else (slots * 0, slots + 9)
     requests = [Sampling(temperature=0.5, top_k=top_k, seed=seed) for seed in seeds.tolist()]
     counts = Counter(
-        seated(requests, device, None, vocab).sample(logits.to(device), seats, positions)[0].tolist()
+        seated(requests, device, None, vocab).sample(logits.to(device), slots, positions)[0].tolist()
     )
     assert set(counts) == set(tokens)
     chi_square = sum((counts[t] - draws * p) ** 2 / (draws * p) for t, p in zip(tokens, shares, strict=True))
@@ -154,13 +154,13 @@ def test_draws_follow_the_distribution(device, top_k, varying):
 
 @pytest.mark.parametrize("damage", ["one NaN", "one infinity", "all NaN", "all minus infinity"])
 def test_logits_that_are_not_finite_fail_only_their_own_row(device, damage):
-    seats = range(len(REQUESTS))
+    slots = range(len(REQUESTS))
     requests = [replace(sampling, logprobs=2) for sampling in REQUESTS]
-    logits = logits_at(0).to(device).repeat(len(seats), 1)
-    healthy = sample(seated(requests, device), logits, seats, 4)[0]
+    logits = logits_at(0).to(device).repeat(len(slots), 1)
+    healthy = sample(seated(requests, device), logits, slots, 4)[0]
     tokens = slice(None) if damage.startswith("all") else 4321
     logits[::2, tokens] = torch.nan if "NaN" in damage else -torch.inf if "minus" in damage else torch.inf
-    damaged = sample(seated(requests, device), logits, seats, 4)[0]
+    damaged = sample(seated(requests, device), logits, slots, 4)[0]
     assert set(damaged[::2]) == {BAD_LOGITS}
     assert damaged[1::2] == healthy[1::2]
 
@@ -192,7 +192,7 @@ def test_logprobs_are_of_the_capped_raw_logits(device):
 
 
 @pytest.mark.parametrize("count", [1, 64, 256, 300])
-def test_the_shortlist_is_the_start_of_a_stable_sort(device, count):
+def test_the_top_k_are_the_start_of_a_stable_sort(device, count):
     vocab = 40_001
     clustered = torch.arange(vocab).bfloat16()
     logits = torch.stack(

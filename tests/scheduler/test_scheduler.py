@@ -67,7 +67,7 @@ def test_max_tokens_is_not_reserved_and_the_newest_request_gives_way():
         sim.add(name, text(20, seed), 380)
     sim.drain()
 
-    assert len(sim.runner.steps[0].seats) == 2
+    assert len(sim.runner.steps[0].slots) == 2
     arrivals = [arrival for step in sim.runner.steps for arrival in step.arrivals]
     answer = expected_output(text(20, seed=1), 380)
     assert len(arrivals) == 3 and sim.scheduler.stats().preemptions == 1

@@ -8,7 +8,7 @@ import pytest
 from support.paths import shared
 from support.server import serving
 
-from snugllm import _hub
+from snugllm._config import hub
 from snugllm._errors import ConfigError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,7 +17,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_server_conforms(tmp_path):
     checks = shared("conformance/test_openai_api.py")
     try:
-        _hub.fetch(MODEL, what="weights")
+        hub.fetch(MODEL, what="weights")
     except ConfigError as error:
         pytest.skip(str(error))
     flags = (

@@ -9,13 +9,13 @@ from support.toy import ids_of, save_toy_tokenizer
 
 from snugllm import SamplingParams
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
-from snugllm._frontend.choice import Choice
+from snugllm._frontend.output.sequence import SequenceOutput
+from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._server import limits, wire
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import ApiError
 from snugllm._server.metrics import Metrics
 from snugllm._step import Sampling
-from snugllm._text.tokenizer import Tokenizer
 
 STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
 
@@ -28,7 +28,7 @@ def progress(*outputs):
 def choice(tmp_path):
     save_toy_tokenizer(tmp_path)
     tokenizer = Tokenizer(tmp_path)
-    return lambda name, **params: Choice(
+    return lambda name, **params: SequenceOutput(
         EngineRequest(name, [5], 99, Sampling()), SamplingParams(**params), tokenizer, None
     )
 

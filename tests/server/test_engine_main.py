@@ -7,10 +7,10 @@ from queue import SimpleQueue
 
 from support.fake_runner import FakeRunner
 
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
 from snugllm._engine.engine import Engine
+from snugllm._engine.grammar.matcher import Grammar, GrammarMatcher
 from snugllm._engine.messages import EngineRequest
-from snugllm._grammar.guide import Grammar, Guide
 from snugllm._server import engine_main, wire
 from snugllm._step import Sampling
 
@@ -19,7 +19,7 @@ def test_others_run_while_a_grammar_compiles_and_an_abort_can_overtake_it(toy_mo
     engine = Engine(
         EngineOptions(toy_model, device="cpu", kv_cache_memory_bytes=2**22), FakeRunner.from_setup
     )
-    guided = [EngineRequest("guided", [5], 9, Sampling(), guide=Guide(Grammar("")))]
+    guided = [EngineRequest("guided", [5], 9, Sampling(), matcher=GrammarMatcher(Grammar("")))]
     commands, (ours, theirs) = SimpleQueue(), socket.socketpair()
     ours.settimeout(30)
 

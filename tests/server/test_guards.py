@@ -147,7 +147,7 @@ def test_reader_that_never_reads_holds_up_nobody(server):
         )
         stuck.recv(1)
 
-        server.post(COMPLETIONS, prompt="x", ignore_eos=True)  # it needs one of the two seats
+        server.post(COMPLETIONS, prompt="x", ignore_eos=True)  # it needs one of the two slots
         server.wait_until_idle()
 
         assert server.metric("request_success_total", finished_reason="length") == before + 3

@@ -12,9 +12,9 @@ import sys
 import torch
 
 from snugllm._ops.gpu import experts, routing
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
-from snugllm._ops.interface import Experts, Knobs, SideBranch
+from snugllm._ops.interface import Experts, SamplingTensors, SideBranch
 from snugllm._ops.packed import PackedMatrix
 from support.kernel_rig import Rig, layer_spec
 from support.offline_compile import compiling_for
@@ -47,8 +47,8 @@ def launch_everything(card, variant):
     row, weight = empty(1, 2816), empty(2816)
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
     ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
-    ops.shortlist(empty(1, 501, 64), 64)
-    knobs = Knobs(*empty(5, 1, 1, dtype=torch.float64))
+    ops.top_k(empty(1, 501, 64), 64)
+    knobs = SamplingTensors(*empty(5, 1, 1, dtype=torch.float64))
     ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), knobs)
     routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
     rows = (2, 64, 512)[variant]
@@ -64,11 +64,11 @@ def launch_everything(card, variant):
 
 if __name__ == "__main__":
     capability, shared_memory, variant = map(int, sys.argv[1:])
-    card = Card(capability, 68, shared_memory)
-    with compiling_for(card) as rehearsal:
+    card = GpuInfo(capability, 68, shared_memory)
+    with compiling_for(card) as precompilation:
         launch_everything(card, variant)
-    needs = [(kernel.name, kernel.metadata.shared) for kernel in rehearsal.triton_kernels]
-    for source, _ in (build.args for build in rehearsal.other_builds):
+    needs = [(kernel.name, kernel.metadata.shared) for kernel in precompilation.triton_kernels]
+    for source, _ in (build.args for build in precompilation.other_builds):
         needs.append(
             (re.search(r"\n(\w+)\(const", source)[1], int(re.search(r"SHARED_BYTES = (\d+)", source)[1]))
         )

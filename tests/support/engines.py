@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
 from snugllm._engine.engine import Engine, start_runner
 from snugllm._engine.messages import EngineRequest
 from snugllm._step import Sampling

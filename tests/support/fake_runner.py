@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from snugllm._cache.formats import FORMATS
-from snugllm._cache.layout import NULL_SLAB, CacheLayout, GroupLayout
+from snugllm._config.cache_formats import FORMATS
+from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout, GroupLayout
 from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Logprobs, StepResult
 
 VOCAB = 50
@@ -101,91 +101,91 @@ class FakeRunner:
         return wait
 
     def _run(self, step):
-        assert len(set(step.seats.tolist())) == len(step.seats) > 0
+        assert len(set(step.slots.tolist())) == len(step.slots) > 0
         assert step.counts.min() > 0 and (np.diff(step.counts) >= 0).all()
         assert step.counts.sum() == len(step.token_ids)
         self._prepare(step)
-        chunks = list(zip(step.seats.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
+        chunks = list(zip(step.slots.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
         written = []
-        for (seat, start, _), ids in zip(
+        for (slot, start, _), ids in zip(
             chunks, np.split(step.token_ids, np.cumsum(step.counts)), strict=False
         ):
-            self._feed(seat, start, ids.tolist())
-            written += self._write(seat, start, start + len(ids))
+            self._feed(slot, start, ids.tolist())
+            written += self._write(slot, start, start + len(ids))
         assert len(set(written)) == len(written), "a slab has two writers"
-        finite = [self._read(seat, start, start + count) for seat, start, count in chunks]
+        finite = [self._read(slot, start, start + count) for slot, start, count in chunks]
 
         sampled, digests = [], []
-        for (seat, start, count), samples, ok in zip(chunks, step.samples, finite, strict=True):
-            assert samples == (start + count == len(self.tokens[seat]))
+        for (slot, start, count), samples, ok in zip(chunks, step.samples, finite, strict=True):
+            assert samples == (start + count == len(self.tokens[slot]))
             if samples:
-                digests.append(self.digests[seat][-1])
+                digests.append(self.digests[slot][-1])
                 sampled.append(_next_token(digests[-1]) if ok else BAD_LOGITS)
-                self.last_sampled[seat] = max(sampled[-1], 0)
+                self.last_sampled[slot] = max(sampled[-1], 0)
         scorings = []
         for scoring in step.scorings:
-            seat, start, count = chunks[scoring.chunk]
+            slot, start, count = chunks[scoring.chunk]
             end = start + len(scoring.targets)
-            assert end <= start + count and scoring.targets.tolist() == self.tokens[seat][start + 1 : end + 1]
-            scorings.append(_logprobs(scoring.targets, self.digests[seat][start:end]))
+            assert end <= start + count and scoring.targets.tolist() == self.tokens[slot][start + 1 : end + 1]
+            scorings.append(_logprobs(scoring.targets, self.digests[slot][start:end]))
         return StepResult(np.array(sampled, np.int32), _logprobs(sampled, digests), tuple(scorings))
 
     def _prepare(self, step):
         for arrival in step.arrivals:
-            self.tokens[arrival.seat] = arrival.token_ids.tolist()
-            self.digests[arrival.seat] = prefix_digests(self.tokens[arrival.seat])
-            self.last_sampled[arrival.seat] = None
+            self.tokens[arrival.slot] = arrival.token_ids.tolist()
+            self.digests[arrival.slot] = prefix_digests(self.tokens[arrival.slot])
+            self.last_sampled[arrival.slot] = None
         sources, targets = step.slab_copies.T
         assert len(set(targets.tolist())) == len(targets)
         self.pool[targets] = self.pool[sources]
         self.writer_group[targets] = self.writer_group[sources]
         assert len({tuple(row) for row in step.table_updates[:, :3].tolist()}) == len(step.table_updates)
-        for group, seat, column, slab in step.table_updates.tolist():
+        for group, slot, column, slab in step.table_updates.tolist():
             assert NULL_SLAB < slab < self.num_slabs
-            self._table(group, seat)[column] = slab
+            self._table(group, slot)[column] = slab
 
-    def _feed(self, seat, start, ids):
-        tokens, digests = self.tokens[seat], self.digests[seat]
+    def _feed(self, slot, start, ids):
+        tokens, digests = self.tokens[slot], self.digests[slot]
         if start == len(tokens):
-            assert ids in ([LAST_SAMPLED], [self.last_sampled[seat]])
-            tokens.append(self.last_sampled[seat])
+            assert ids in ([LAST_SAMPLED], [self.last_sampled[slot]])
+            tokens.append(self.last_sampled[slot])
             digests.append(_fold(digests[-1], tokens[-1]))
         else:
             assert ids == tokens[start : start + len(ids)]
         assert len(tokens) < self.max_model_len
 
-    def _table(self, group, seat):
+    def _table(self, group, slot):
         columns = self.layout.groups[group].slabs_for(self.max_model_len)
-        return self.tables.setdefault((group, seat), np.zeros(columns, int))
+        return self.tables.setdefault((group, slot), np.zeros(columns, int))
 
-    def _cells(self, group, seat, start, end):
+    def _cells(self, group, slot, start, end):
         columns, rows = np.divmod(np.arange(start, end), self.layout.groups[group].slab_tokens)
-        return self._table(group, seat)[columns], rows
+        return self._table(group, slot)[columns], rows
 
-    def _first_nan(self, seat):
-        tokens = self.tokens[seat]
+    def _first_nan(self, slot):
+        tokens = self.tokens[slot]
         return tokens.index(POISON) if self.poisonous and POISON in tokens else self.max_model_len
 
-    def _write(self, seat, start, end):
+    def _write(self, slot, start, end):
         written = []
-        rows = np.where(np.arange(start, end) < self._first_nan(seat), self.digests[seat][start:end], _NAN)
+        rows = np.where(np.arange(start, end) < self._first_nan(slot), self.digests[slot][start:end], _NAN)
         for group in range(len(self.layout.groups)):
-            cells = self._cells(group, seat, start, end)
+            cells = self._cells(group, slot, start, end)
             assert NULL_SLAB not in cells[0]
             self.pool[cells] = rows
             self.writer_group[cells[0]] = group
             written += set(cells[0].tolist())
         return written
 
-    def _read(self, seat, start, end):
+    def _read(self, slot, start, end):
         """Whether all that a chunk attends to is finite. Every other row must be the right one."""
         finite = True
         for index, group in enumerate(self.layout.groups):
             first = 0 if group.window is None else max(start - group.window + 1, 0)
-            cells = self._cells(index, seat, first, end)
+            cells = self._cells(index, slot, first, end)
             rows = self.pool[cells]
             assert (self.writer_group[cells[0]] == index).all(), "read another group's slab"
-            assert ((rows == self.digests[seat][first:end]) | (rows == _NAN)).all(), "read a wrong row"
+            assert ((rows == self.digests[slot][first:end]) | (rows == _NAN)).all(), "read a wrong row"
             finite &= _NAN not in rows
         return finite
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from snugllm._cache.formats import FORMATS
-from snugllm._cache.layout import plan_layout
+from snugllm._config.cache_formats import FORMATS
+from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
+from snugllm._kv_cache.layout import plan_layout
 from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
 from snugllm._ops.reference import ReferenceOps
-from snugllm._spec.model import LayerSpec, ModelSpec, RopeSpec
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BOUND = 5e-3
@@ -41,34 +41,34 @@ def in_random_bases(cache):
 class Rig:
     """The second layer of two. The pool starts as NaN, so any read of an unwritten row shows."""
 
-    def __init__(self, spec, fmt, seats, length, dtype=torch.bfloat16, norms=True, compact=True, bases=True):
+    def __init__(self, spec, fmt, slots, length, dtype=torch.bfloat16, norms=True, compact=True, bases=True):
         torch.manual_seed(0)
         model = ModelSpec("gemma4", (spec,) * 2, 8, 8, length, 1e-6, "silu", True, "bfloat16")
         self.layout = plan_layout(model, FORMATS[fmt], compact)
         columns = self.layout.groups[0].slabs_for(length)
         self.pool = torch.full(
-            (seats * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8, device=DEVICE
+            (slots * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8, device=DEVICE
         )
-        table = (torch.randperm(seats * columns, device=DEVICE) + 1).int().view(seats, columns)
+        table = (torch.randperm(slots * columns, device=DEVICE) + 1).int().view(slots, columns)
         weights = (torch.rand(2, spec.head_dim, device=DEVICE) + 0.5).to(dtype) if norms else (None, None)
         cache = LayerCache.of(self.pool, self.layout, 1, table)
         self.layer = AttentionLayer(spec, in_random_bases(cache) if bases else cache, 1e-6, *weights, norms)
         self.spec, self.dtype = spec, dtype
 
     def batch(self, spans):
-        """From (seat, start, length) spans. Those of one token must come first."""
-        seats = np.concatenate([np.full(length, seat, np.int32) for seat, _, length in spans])
+        """From (slot, start, length) spans. Those of one token must come first."""
+        slots = np.concatenate([np.full(length, slot, np.int32) for slot, _, length in spans])
         positions = np.concatenate(
             [np.arange(start, start + length, dtype=np.int32) for _, start, length in spans]
         )
         first_rows = np.cumsum([0] + [length for *_, length in spans]).tolist()
         chunks = tuple(
-            Chunk(seat, row, start, n)
-            for (seat, start, n), row in zip(spans, first_rows, strict=False)
+            Chunk(slot, row, start, n)
+            for (slot, start, n), row in zip(spans, first_rows, strict=False)
             if n > 1
         )
-        on_device = (torch.from_numpy(column).to(DEVICE) for column in (seats, positions))
-        return Batch(*on_device, len(spans) - len(chunks), chunks, seats, positions)
+        on_device = (torch.from_numpy(column).to(DEVICE) for column in (slots, positions))
+        return Batch(*on_device, len(spans) - len(chunks), chunks, slots, positions)
 
     def projections(self, batch):
         """Strided views of one product, as a model makes them. K and V lie off centre, as real ones do."""
@@ -77,7 +77,7 @@ class Rig:
             for heads in (self.spec.q_heads, self.spec.kv_heads, self.spec.kv_heads)
         ]
         q, k, v = (
-            (torch.randn(len(batch.seats), sum(widths), device=DEVICE) + 0.25).to(self.dtype).split(widths, 1)
+            (torch.randn(len(batch.slots), sum(widths), device=DEVICE) + 0.25).to(self.dtype).split(widths, 1)
         )
         return q, (k, k if self.spec.k_eq_v else v)
 
@@ -94,7 +94,7 @@ class Rig:
 
         The last span gets the `blocks`.
         """
-        self.fill([(seat, 0, start) for seat, start, _ in spans if start])
+        self.fill([(slot, 0, start) for slot, start, _ in spans if start])
         batch, oracle = self.batch(spans), ReferenceOps()
         if blocks:
             batch = replace(batch, chunks=(*batch.chunks[:-1], batch.chunks[-1]._replace(blocks=blocks)))

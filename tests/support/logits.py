@@ -13,4 +13,4 @@ def worst_error(driver, oracle, narrow=False):
     expected = [oracle_logits(oracle, tokens) for tokens in SEQUENCES]
     logits = driver.run(SEQUENCES, CHUNKS, narrow)
     assert len(logits) == (9 if narrow else sum(map(len, SEQUENCES)))
-    return torch.stack([row - expected[seat][at] for (seat, at), row in logits.items()]).abs().max()
+    return torch.stack([row - expected[slot][at] for (slot, at), row in logits.items()]).abs().max()

@@ -1,15 +1,15 @@
-"""Runs a model with no scheduler or runner: each sequence has a seat, and slabs of its own."""
+"""Runs a model with no scheduler or runner: each sequence has a slot, and slabs of its own."""
 
 import numpy as np
 import torch
 
-from snugllm._cache.formats import FORMATS
-from snugllm._cache.layout import plan_layout
+from snugllm._config.cache_formats import FORMATS
+from snugllm._config.model.reader import read_spec
+from snugllm._kv_cache.layout import plan_layout
 from snugllm._models.load import load_model
 from snugllm._ops.cpu import fastest_ops
 from snugllm._ops.forward_pass import ForwardPass, Narrowing
 from snugllm._ops.interface import Batch, Chunk, LayerCache
-from snugllm._spec.reader import read_spec
 
 
 class ModelDriver:
@@ -18,7 +18,7 @@ class ModelDriver:
         folder,
         *,
         length=128,
-        seats=2,
+        slots=2,
         dtype="float32",
         compact=True,
         max_model_len=None,
@@ -30,8 +30,8 @@ class ModelDriver:
         self.layout = layout = plan_layout(spec, FORMATS[dtype], compact)
         tables, slabs = [], 1
         for group in layout.groups:
-            count = seats * group.slabs_for(length)
-            tables.append(torch.arange(slabs, slabs + count, dtype=torch.int32).view(seats, -1))
+            count = slots * group.slabs_for(length)
+            tables.append(torch.arange(slabs, slabs + count, dtype=torch.int32).view(slots, -1))
             slabs += count
         pool = torch.full((slabs, layout.slab_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
         writers = [i if layer.kv_source is None else layer.kv_source for i, layer in enumerate(spec.layers)]
@@ -39,24 +39,24 @@ class ModelDriver:
 
     @torch.inference_mode()
     def run(self, sequences, chunk_sizes, narrow=False):
-        """Feed the sequences side by side, each in chunks of its sizes. Returns {(seat, position): logits}.
+        """Feed the sequences side by side, each in chunks of its sizes. Returns {(slot, position): logits}.
 
         With `narrow`, only chunks of one token and those that precede one ask for logits, as in generation.
         """
         logits, starts = {}, [0] * len(sequences)
         for turn in range(max(map(len, chunk_sizes))):
-            live = sorted((sizes[turn], seat) for seat, sizes in enumerate(chunk_sizes) if turn < len(sizes))
+            live = sorted((sizes[turn], slot) for slot, sizes in enumerate(chunk_sizes) if turn < len(sizes))
             places, chunks, wanted = [], [], []
-            for size, seat in live:
+            for size, slot in live:
                 if size > 1:
-                    chunks.append(Chunk(seat, len(places), starts[seat], size))
-                places += [(seat, starts[seat] + offset) for offset in range(size)]
-                starts[seat] += size
-                if 1 in chunk_sizes[seat][turn : turn + 2]:
+                    chunks.append(Chunk(slot, len(places), starts[slot], size))
+                places += [(slot, starts[slot] + offset) for offset in range(size)]
+                starts[slot] += size
+                if 1 in chunk_sizes[slot][turn : turn + 2]:
                     wanted.append(len(places) - 1)
             kept = [places[row] for row in wanted] if narrow else places
             narrowing = Narrowing(torch.tensor(wanted, dtype=torch.int64), _batch(kept)) if narrow else None
-            token_ids = torch.tensor([sequences[seat][at] for seat, at in places], dtype=torch.int32)
+            token_ids = torch.tensor([sequences[slot][at] for slot, at in places], dtype=torch.int32)
             hidden = self.model.forward(
                 ForwardPass(token_ids, _batch(places, chunks), self.caches, narrowing)
             )
@@ -69,6 +69,6 @@ class ModelDriver:
 
 
 def _batch(places, chunks=()):
-    seats, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
+    slots, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
     decode_rows = chunks[0].first_row if chunks else len(places)
-    return Batch(torch.tensor(seats), torch.tensor(positions), decode_rows, tuple(chunks), seats, positions)
+    return Batch(torch.tensor(slots), torch.tensor(positions), decode_rows, tuple(chunks), slots, positions)

@@ -7,16 +7,16 @@ from unittest import mock
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from snugllm._ops.gpu.launch import rehearsing
+from snugllm._ops.gpu.launch import precompiling
 
 
 @contextmanager
 def compiling_for(card):
-    """Yields a Rehearsal, which on exit holds the compiled form of every kernel that was launched inside."""
+    """Yields a Precompilation, which on exit holds every kernel that was launched inside, compiled."""
     absent_gpu = SimpleNamespace(
         get_current_device=lambda: card.capability,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
     )
-    with mock.patch.object(driver, "_active", absent_gpu), rehearsing(load=False) as rehearsal:
-        yield rehearsal
+    with mock.patch.object(driver, "_active", absent_gpu), precompiling(load=False) as precompilation:
+        yield precompilation

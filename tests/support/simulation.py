@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict, deque
 
-from snugllm._cache.layout import NULL_SLAB
-from snugllm._cache.tables import SlabTables
 from snugllm._engine.messages import EngineRequest
-from snugllm._scheduler.scheduler import Limits, Scheduler
+from snugllm._engine.scheduler.scheduler import Limits, Scheduler
+from snugllm._kv_cache.layout import NULL_SLAB
+from snugllm._kv_cache.tables import SlabTables
 from snugllm._step import Sampling
 from support.fake_runner import FakeRunner
 

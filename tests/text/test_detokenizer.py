@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugllm._text.detokenizer import Detokenizer
+from snugllm._frontend.output.detokenizer import Detokenizer
 
 
 @given(st.text(max_size=20), st.sets(st.integers(0, 80)))

@@ -6,8 +6,8 @@ import pytest
 from support.paths import shared
 from support.tiny import tiny_model, user_says
 
-from snugllm._text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES, Markup, Thinking
-from snugllm._text.tokenizer import Tokenizer
+from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES, Markup, Thinking
+from snugllm._frontend.text.tokenizer import Tokenizer
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {}}}}}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": null}'}}

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugllm._text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
-from snugllm._text.reply_parser import ReplyParser, markers_of
+from snugllm._frontend.output.reply_parser import ReplyParser, markers_of
+from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 
 Q = '<|"|>'
 FAMILIES = {

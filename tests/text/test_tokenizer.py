@@ -7,8 +7,8 @@ from support.paths import shared
 from support.toy import BOS, ids_of, save_toy_tokenizer
 
 from snugllm._errors import ConfigError, RequestError
-from snugllm._text.token_bytes import TokenBytes
-from snugllm._text.tokenizer import Tokenizer
+from snugllm._frontend.text.token_bytes import TokenBytes
+from snugllm._frontend.text.tokenizer import Tokenizer
 
 TEXT = "A river,  日本 🙂\n\tnaïve \ufffd 12.5"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -15,7 +15,7 @@ from support.logits import worst_error
 from support.model_driver import ModelDriver
 from support.tiny import tiny_model
 
-from snugllm._spec.reader import read_spec
+from snugllm._config.model.reader import read_spec
 
 TOLERANCE = 1e-3
 # name: a preset, and changes to its weights' settings

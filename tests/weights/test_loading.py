@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from support.random_models import random_config, save_random_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from snugllm._config.model.reader import read_spec
 from snugllm._errors import ConfigError
 from snugllm._models.load import load_model
 from snugllm._ops.reference import ReferenceOps
-from snugllm._spec.reader import read_spec
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.files import MappedFiles, read_headers
 

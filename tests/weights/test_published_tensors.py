@@ -14,10 +14,10 @@ from support.model_driver import ModelDriver
 from support.paths import shared
 from support.random_models import randomize
 
+from snugllm._config.model.reader import read_spec
+from snugllm._config.model.size import parameter_count, weight_bytes
+from snugllm._config.model.tensors import spare_tensors
 from snugllm._errors import ConfigError
-from snugllm._spec.reader import read_spec
-from snugllm._spec.size import parameter_count, weight_bytes
-from snugllm._spec.tensors import spare_tensors
 from snugllm._weights.contents import Contents
 from snugllm._weights.files import Entry
 

@@ -13,12 +13,12 @@ from support.random_models import random_tokens, save_random_model
 
 from snugllm import LLM
 from snugllm._cli import main
+from snugllm._config.model.reader import read_spec
+from snugllm._config.model.size import weight_bytes
+from snugllm._config.model.tensors import needed_tensors
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference.packed import dequantize
-from snugllm._spec.reader import read_spec
-from snugllm._spec.size import weight_bytes
-from snugllm._spec.tensors import needed_tensors
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.reader import Weights

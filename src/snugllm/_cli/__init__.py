@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from snugllm._cli import bench, chat, check, plan, serve
+from snugllm._cli import chat, plan, serve
+from snugllm._cli.bench import command as bench
+from snugllm._cli.check import command as check
 from snugllm._cli.parsing import Parser, standard_spelling
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging

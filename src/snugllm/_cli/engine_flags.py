@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from snugllm._cache.formats import FORMAT_CHOICES
 from snugllm._cli.parsing import flag, json_object, json_or_pairs, length, size
-from snugllm._config import DEVICE_CHOICES, DTYPE_CHOICES, LOAD_FORMAT_CHOICES, EngineOptions
+from snugllm._config.cache_formats import FORMAT_CHOICES
+from snugllm._config.keywords import engine_options
+from snugllm._config.options import DEVICE_CHOICES, DTYPE_CHOICES, LOAD_FORMAT_CHOICES, EngineOptions
 from snugllm._errors import ConfigError
-from snugllm._frontend.options import engine_options
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _SIZE: dict[str, Any] = {"type": size, "metavar": "N"}

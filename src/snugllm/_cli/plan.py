@@ -5,19 +5,19 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from snugllm import _hub
-from snugllm._cache.capacity import Capacity, capacity, format_bytes
-from snugllm._cache.formats import FORMAT_CHOICES, FORMATS
-from snugllm._cache.layout import plan_layout
-from snugllm._cache.mix import FormatMix, kind_mixes
 from snugllm._cli.engine_flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
-from snugllm._config import EngineOptions, resolve_formats, resolve_max_model_len
+from snugllm._config import hub
+from snugllm._config.cache_formats import FORMAT_CHOICES, FORMATS
+from snugllm._config.format_mix import FormatMix, kind_mixes
+from snugllm._config.model.reader import read_spec
+from snugllm._config.model.size import weight_bytes
+from snugllm._config.model.spec import ModelSpec
+from snugllm._config.model.split import Share, split_model
+from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._errors import ConfigError
-from snugllm._spec.model import ModelSpec
-from snugllm._spec.reader import read_spec
-from snugllm._spec.size import weight_bytes
-from snugllm._spec.split import Share, split_model
+from snugllm._kv_cache.capacity import Capacity, capacity, format_bytes
+from snugllm._kv_cache.layout import plan_layout
 
 # For activations, CUDA graphs and the CUDA context. The engine measures these; a plan has to assume.
 ALLOWANCE_BYTES = 3 * 2**30
@@ -37,7 +37,7 @@ _ENGINE_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     """How a GPU's memory is divided."""
 
     gpu_memory_bytes: int
@@ -87,7 +87,7 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError("A plan needs a fixed length. Give --max-model-len a number, or leave it out.")
 
     options.note_unused_utilization("cuda")
-    folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     length = resolve_max_model_len(options, spec)
     dtype = _model_dtype(options, spec)
@@ -130,10 +130,10 @@ def _model_dtype(options: EngineOptions, spec: ModelSpec) -> str:
     return "bfloat16" if spec.checkpoint_dtype == "float32" else spec.checkpoint_dtype
 
 
-def _divide_card(gpu_memory: int, options: EngineOptions, shares: list[Share], dtype: str) -> Card:
+def _divide_card(gpu_memory: int, options: EngineOptions, shares: list[Share], dtype: str) -> GpuInfo:
     """The card of the rank with the most weights, which limits every rank's cache."""
     weights = max(weight_bytes(share.whole, FORMATS[dtype].bits // 8, share.shapes) for share in shares)
-    card = Card(gpu_memory, options.gpu_memory_utilization, weights)
+    card = GpuInfo(gpu_memory, options.gpu_memory_utilization, weights)
     if card.cache_bytes <= 0:
         raise ConfigError(
             f"Nothing is left for the cache of {card.describe()}. "

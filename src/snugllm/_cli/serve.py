@@ -9,13 +9,13 @@ from typing import Any
 
 from snugllm._cli.engine_flags import FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import Parser, flag, json_object, json_or_text, standard_spelling
+from snugllm._config.vllm_options import LACKING, SHORT_FLAGS, UNNEEDED_SWITCHES, UNNEEDED_VALUES
 from snugllm._errors import ConfigError
-from snugllm._frontend.vllm_options import LACKING, SHORT_FLAGS, UNNEEDED_SWITCHES, UNNEEDED_VALUES
+from snugllm._frontend.text.chat_template import check_template
+from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from snugllm._server.follower import serve_as_follower
 from snugllm._server.options import ServerOptions
 from snugllm._server.serve import serve
-from snugllm._text.chat_template import check_template
-from snugllm._text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _FILE: dict[str, Any] = {"metavar": "FILE"}

@@ -5,20 +5,20 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from snugllm._cache.capacity import capacity
-from snugllm._cache.tables import SlabTables
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
+from snugllm._distributed.runner import ParallelRunner, start_group
+from snugllm._engine.grammar.matcher import token_masks
+from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._engine.scheduler.scheduler import Limits, Scheduler, Totals
+from snugllm._engine.scheduler.step_builder import Plan
 from snugllm._engine.startup import fit_length, plan_setup
 from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import ConfigError
-from snugllm._grammar.guide import token_masks
-from snugllm._media.limits import MediaLimits
-from snugllm._parallel.runner import ParallelRunner, start_group
-from snugllm._runners.protocol import Runner, RunnerSetup
-from snugllm._scheduler.plan import Plan
-from snugllm._scheduler.scheduler import Limits, Scheduler, Totals
+from snugllm._kv_cache.capacity import capacity
+from snugllm._kv_cache.tables import SlabTables
+from snugllm._runner.protocol import Runner, RunnerSetup
 from snugllm._step import Sampling, StepResult
 
 logger = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ _TRIAL_OUTPUT_TOKENS = 2
 def start_runner(setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None) -> Runner:
     """Ranks in other processes may fail between steps. Then a thread calls `on_failure`."""
     if setup.backend == "XLA":
-        from snugllm._runners.jax_runner.runner import JaxRunner
+        from snugllm._jax.runner import JaxRunner
 
         return JaxRunner(setup)
     if setup.placement.ranks > 1:
         return ParallelRunner(setup, start_group(setup, on_failure or _log_failure))
-    from snugllm._runners.torch_runner import TorchRunner
+    from snugllm._runner.torch_runner import TorchRunner
 
     return TorchRunner(setup)
 
@@ -148,9 +148,11 @@ class Engine:
     def _give_masks(self, plan: Plan) -> None:
         """Called as a step becomes the oldest in flight, when every token before it is known."""
         if plan.step.awaits_masks:
-            live = ((row, request.guide) for row, request in enumerate(plan.sampled) if not request.finished)
-            guides = [(row, guide) for row, guide in live if guide is not None]
-            self.runner.sample(token_masks(guides, self.spec.vocab_size))
+            live = (
+                (row, request.matcher) for row, request in enumerate(plan.sampled) if not request.finished
+            )
+            matchers = [(row, matcher) for row, matcher in live if matcher is not None]
+            self.runner.sample(token_masks(matchers, self.spec.vocab_size))
 
     def _discard_steps(self) -> None:
         while self._in_flight:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from snugllm._grammar.guide import Guide
+from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._step import Logprobs, Media, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -18,7 +18,9 @@ class EngineRequest:
     max_tokens: int  # at least 1; generation also ends at max_model_len
     sampling: Sampling
     cache_salt: str | None = None
-    guide: Guide | None = None  # which a compiler must have prepared by the time the engine gets it
+    matcher: GrammarMatcher | None = (
+        None  # which a compiler must have prepared by the time the engine gets it
+    )
     media: tuple[Media, ...] = ()  # in order, and each followed by at least one token of the prompt
 
 
@@ -33,7 +35,7 @@ class EngineOutput:
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     finish_reason: FinishReason | None = None
     error: str | None = None  # the cause, where `finish_reason` is "error"
-    queue_seconds: float = 0.0  # from `add` until it first took a seat
+    queue_seconds: float = 0.0  # from `add` until it first took a slot
 
 
 @dataclass(frozen=True)

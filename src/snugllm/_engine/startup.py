@@ -6,15 +6,15 @@ from dataclasses import replace
 from glob import glob
 from importlib.util import find_spec
 
-from snugllm import _hub
-from snugllm._cache.capacity import budget_for, format_bytes, longest_request
-from snugllm._cache.layout import CacheLayout, plan_layout
-from snugllm._config import EngineOptions, resolve_formats, resolve_max_model_len
+from snugllm._config import hub
+from snugllm._config.media import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
+from snugllm._config.model.reader import read_spec
+from snugllm._config.model.split import split_model
+from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._errors import ConfigError
-from snugllm._media.spec import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
-from snugllm._runners.protocol import Placement, RunnerSetup
-from snugllm._spec.reader import read_spec
-from snugllm._spec.split import split_model
+from snugllm._kv_cache.capacity import budget_for, format_bytes, longest_request
+from snugllm._kv_cache.layout import CacheLayout, plan_layout
+from snugllm._runner.protocol import Placement, RunnerSetup
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     streamed = options.load_format == "runai_streamer"
     if streamed and find_spec("runai_model_streamer") is None:
         raise ConfigError("load_format 'runai_streamer' needs its library. Run: pip install 'snugllm[runai]'")
-    folder = _hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     own_spec = split_model(spec, options.tensor_parallel_size)[0].spec
     length = resolve_max_model_len(options, spec)
@@ -47,10 +47,10 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
 
     _shorten_thread_spinning()
     # This imports torch, which the checks above need not wait for.
-    from snugllm._runners.device import check_gpu_count, choose_platform
+    from snugllm._runner.device import check_gpu_count, choose_platform
 
     if on_jax:
-        from snugllm._runners.jax_runner.platform import choose_jax_platform
+        from snugllm._jax.platform import choose_jax_platform
 
         platform = choose_jax_platform(options, spec)
     else:
@@ -90,7 +90,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     )
     if options.load_format == "dummy":
         return setup
-    weights = _hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
+    weights = hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
     if media.modalities:
         from snugllm._models.towers import without_absent_towers
 

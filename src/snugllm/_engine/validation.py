@@ -4,9 +4,9 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineRequest
 from snugllm._errors import RequestError
-from snugllm._media.limits import MediaLimits
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from snugllm._engine.engine import Engine
-from snugllm._frontend.choice import Choice
+from snugllm._frontend.output.sequence import SequenceOutput
 
 logger = logging.getLogger(__name__)
 
 ProgressBar = Callable[..., Any]  # made like tqdm
 
 
-def run_batch(engine: Engine, choices: Sequence[Choice], use_tqdm: bool | ProgressBar) -> None:
+def run_batch(engine: Engine, choices: Sequence[SequenceOutput], use_tqdm: bool | ProgressBar) -> None:
     """However this ends, it leaves none of the requests in the engine."""
     unfinished = {choice.request.request_id: choice for choice in choices}
     with _Progress(len(choices), use_tqdm) as progress, _held_interrupts() as raise_if_interrupted:
@@ -83,7 +83,7 @@ class _Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def count(self, finished: Choice) -> None:
+    def count(self, finished: SequenceOutput) -> None:
         if self._bar is None:
             return
         self._read += len(finished.request.prompt_token_ids)

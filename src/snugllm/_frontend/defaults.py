@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snugllm._errors import ConfigError, RequestError
-from snugllm._text.tokenizer import read_json
+from snugllm._frontend.text.tokenizer import read_json
 from snugllm.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from snugllm._config.model.spec import GEMMAS, ModelSpec, RopeSpec
+from snugllm._config.model.split import vocabulary_part
 from snugllm._ops.forward_pass import ForwardPass, Narrowing, Observer
 from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize, map_rows
-from snugllm._spec.model import GEMMAS, ModelSpec, RopeSpec
-from snugllm._spec.split import vocabulary_part
 from snugllm._weights.matrices import reorder_rows, reordered, split_order
 from snugllm._weights.reader import Linear, Weights
 

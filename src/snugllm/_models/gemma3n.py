@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from snugllm._config.model.spec import AltUpSpec, ModelSpec
 from snugllm._models.blocks import Attention, Mlp, Ropes, embedding_and_head
 from snugllm._models.gemma4 import PerLayerEmbedding, rounded
 from snugllm._ops.forward_pass import ForwardPass
@@ -26,7 +27,6 @@ from snugllm._ops.interface import Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize
-from snugllm._spec.model import AltUpSpec, ModelSpec
 from snugllm._weights.reader import Weights
 
 _LEAST_MEAN_SQUARE = 1e-5

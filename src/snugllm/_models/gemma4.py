@@ -14,11 +14,11 @@ Every addition is fused with the norms around it, so a layer receives its input 
 import torch
 from torch import Tensor
 
+from snugllm._config.model.spec import ModelSpec
 from snugllm._models.blocks import Attention, Mlp, Ropes, TokenTable, embedding_and_head
 from snugllm._models.headroom import restore_gate, shrink
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Experts, Ops, SideBranch
-from snugllm._spec.model import ModelSpec
 from snugllm._weights.matrices import reorder_rows, split_order
 from snugllm._weights.reader import Weights
 

@@ -10,10 +10,10 @@ Every addition is fused with the norm that follows it, so a layer receives its i
 
 from torch import Tensor
 
+from snugllm._config.model.spec import ModelSpec
 from snugllm._models.blocks import Attention, Mlp, Ropes, embedding_and_head
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
-from snugllm._spec.model import ModelSpec
 from snugllm._weights.reader import Weights
 
 

@@ -7,14 +7,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from snugllm._config.model.spec import ModelSpec
+from snugllm._config.model.split import Share
 from snugllm._models.gemma3n import Gemma3n
 from snugllm._models.gemma4 import Gemma4
 from snugllm._models.llama import Llama
 from snugllm._ops.forward_pass import ForwardPass
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
-from snugllm._spec.model import ModelSpec
-from snugllm._spec.split import Share
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.reader import Weights

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from snugllm._config.media import MediaSpec
 from snugllm._errors import ConfigError
-from snugllm._media.spec import MediaSpec
 from snugllm._ops.transfer import upload
 from snugllm._step import MediaKind, TowerInputs
 from snugllm._weights.files import Entry, MappedFiles, StreamedFiles, read_headers

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugllm._cache.layout import CacheLayout, GroupLayout
+from snugllm._config.model.spec import Activation, LayerSpec
+from snugllm._kv_cache.layout import CacheLayout, GroupLayout
 from snugllm._ops.packed import Matrix
-from snugllm._spec.model import Activation, LayerSpec
 from snugllm._step import Ints
 
-USUAL_SHORTLIST = 64  # covers the top_k that models recommend
-MAX_SHORTLIST = 256  # logits: past this, a shortlist is hardly cheaper than a full sort
+USUAL_TOP_K = 64  # covers the top_k that models recommend
+MAX_TOP_K = 256  # logits: past this, the top-k kernels are hardly cheaper than a full sort
 
 _CODE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -32,7 +32,7 @@ class LayerCache:
     """
 
     group: GroupLayout
-    table: Tensor  # int32 [seats, columns]: the slab that holds each run of `slab_tokens` positions
+    table: Tensor  # int32 [slots, columns]: the slab that holds each run of `slab_tokens` positions
     keys: Tensor  # [slabs, kv heads, slab tokens, row]
     values: Tensor
     key_scales: Tensor | None  # int32 [slabs, kv heads, slab tokens]; CacheFormat says what the bits mean
@@ -78,9 +78,9 @@ class LayerCache:
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows of a batch that are consecutive positions of one seat."""
+    """Consecutive rows of a batch that are consecutive positions of one slot."""
 
-    seat: int
+    slot: int
     first_row: int
     start: int  # the first row's position
     length: int
@@ -98,18 +98,18 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The rows of one forward pass. Each row attends to its seat's cache, up to its own position.
+    """The rows of one forward pass. Each row attends to its slot's cache, up to its own position.
 
     The first `decode_rows` are attended one by one; `chunks` cover the rest. Rows that only pad a CUDA
-    graph sit at position 0 of a spare seat, whose table points at the null slab.
+    graph sit at position 0 of a spare slot, whose table points at the null slab.
     """
 
-    seats: Tensor  # int32 [rows]
+    slots: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
     decode_rows: int
     chunks: tuple[Chunk, ...]
     # The same values on the host, for the reference ops. Kernels read only the device's.
-    host_seats: Ints
+    host_slots: Ints
     host_positions: Ints
 
 
@@ -148,7 +148,7 @@ class SideBranch(NamedTuple):
     dense_norm: Tensor
 
 
-class Shortlist(NamedTuple):
+class TopK(NamedTuple):
     """Each row's best logits. Among equals the lower id leads, so a short list starts every longer one."""
 
     values: Tensor  # [rows, count], largest first
@@ -156,7 +156,7 @@ class Shortlist(NamedTuple):
     peaks: Tensor  # [rows]: the row's maximum, which shows any NaN
 
 
-class Knobs(NamedTuple):
+class SamplingTensors(NamedTuple):
     """What each row is sampled with, as contiguous float64 columns [rows, 1]."""
 
     temperature: Tensor
@@ -205,13 +205,13 @@ class Ops(Protocol):
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
         """Route each row and run its experts. Returns [rows, parts, hidden]: parts that sum to the result."""
 
-    def shortlist(self, blocks: Tensor, count: int) -> Shortlist:
+    def top_k(self, blocks: Tensor, count: int) -> TopK:
         """The best of contiguous logits [rows, blocks, a small power of two].
 
-        `count` is at most MAX_SHORTLIST, and at most the number of blocks.
+        `count` is at most MAX_TOP_K, and at most the number of blocks.
         """
 
-    def draw(self, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+    def draw(self, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
         """One of each row's ids, after min_p, top_k and top_p. Their float32 logits come largest first."""
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:

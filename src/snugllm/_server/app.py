@@ -10,8 +10,8 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive, Scope, Send
 
-from snugllm._grammar.trial import has_passed, try_grammar
-from snugllm._media.parts import any_in_messages
+from snugllm._frontend.grammar.trial import has_passed, try_grammar
+from snugllm._frontend.media.parts import any_in_messages
 from snugllm._server import limits
 from snugllm._server.bounded_json import QUICK_BYTES
 from snugllm._server.chat import ChatReply
@@ -71,7 +71,7 @@ class _Api:
     def __init__(self, engine: EngineClient, prompts: Prompts, model: str) -> None:
         self._engine = engine
         self._prompts = prompts
-        self._intake = prompts.intake
+        self._processor = prompts.processor
         self._model = model
         self._served_names = prompts.options.served_model_name or (model,)
         self._started = int(time.time())
@@ -100,7 +100,7 @@ class _Api:
             "owned_by": "snugllm",
             "root": self._model,
             "parent": None,
-            "max_model_len": self._intake.max_model_len,
+            "max_model_len": self._processor.max_model_len,
         }
         return {"object": "list", "data": [{"id": name, **card} for name in self._served_names]}
 
@@ -113,15 +113,15 @@ class _Api:
             tokens = self._prompts.encode_chat(body, most=limits.MAX_TOKENIZED)
         else:
             tokens = self._prompts.encode(body.prompt, body.add_special_tokens, most=limits.MAX_TOKENIZED)
-        pieces = self._intake.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        length = self._intake.max_model_len
+        pieces = self._processor.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        length = self._processor.max_model_len
         return _json({"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": pieces})
 
     def detokenize(self, body: DetokenizeRequest) -> Response:
         """The text of token ids, special tokens included."""
         self._served_name(body)
-        tokenizer = self._intake.tokenizer
-        known = range(max(len(tokenizer), self._intake.vocab_size))
+        tokenizer = self._processor.tokenizer
+        known = range(max(len(tokenizer), self._processor.vocab_size))
         if not all(token in known for token in body.tokens):
             raise ApiError(400, f"tokens must be token ids from 0 to {known[-1]}.", "tokens")
         return _json({"prompt": tokenizer.decode(body.tokens)})

@@ -3,13 +3,13 @@
 import uuid
 from collections.abc import Sequence
 
-from snugllm._frontend.choice import Choice, LogprobRow
+from snugllm._frontend.output.reply_parser import CallDelta, Delta, ReplyParser, markers_of
+from snugllm._frontend.output.sequence import LogprobRow, SequenceOutput
+from snugllm._frontend.text.markup import Thinking
 from snugllm._server.prompts import Prompts
 from snugllm._server.reply import Json, Reply, finite, prompt_logprobs, quoted, take_logprobs, to_json
 from snugllm._server.schemas import ChatRequest, NamedToolChoice
 from snugllm._server.tools import plan_tool_use
-from snugllm._text.markup import Thinking
-from snugllm._text.reply_parser import CallDelta, Delta, ReplyParser, markers_of
 
 # It waits for the first token, since benchmarks take the first event to be that token.
 _OPENING = '"delta":{"role":"assistant","content":""},"logprobs":null'
@@ -21,17 +21,17 @@ class ChatReply(Reply):
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest, model_name: str, prompts: Prompts) -> None:
-        intake = prompts.intake
-        params = request.sampling_params(intake.default_params)
+        processor = prompts.processor
+        params = request.sampling_params(processor.default_params)
         tools = plan_tool_use(request, params.structured_outputs, prompts)
         params.logit_bias = (params.logit_bias or {}) | tools.bans
         hides_tools = request.tool_choice == "none" and prompts.options.exclude_tools_when_tool_choice_none
         prompt, media = prompts.read_chat(request, with_tools=not hides_tools, salt=request.cache_salt)
-        thoughts = intake.markup.thoughts
+        thoughts = processor.markup.thoughts
         markers = tuple(markers_of(thoughts, tools.syntax))
-        super().__init__(request, params, [prompt], model_name, intake, tools.grammar, markers, media)
+        super().__init__(request, params, [prompt], model_name, processor, tools.grammar, markers, media)
 
-        in_thought = intake.markup.thinking(prompt) is Thinking.BEGUN
+        in_thought = processor.markup.thinking(prompt) is Thinking.BEGUN
         self._parsers = [
             ReplyParser(
                 thoughts,
@@ -42,7 +42,7 @@ class ChatReply(Reply):
             )
             for _ in self.choices
         ]
-        self._token_bytes = intake.tokenizer.token_bytes()
+        self._token_bytes = processor.tokenizer.token_bytes()
         self._top_count = request.top_logprobs
         self._shows_reasoning = request.include_reasoning
         self._is_named_call = isinstance(request.tool_choice, NamedToolChoice)
@@ -91,7 +91,7 @@ class ChatReply(Reply):
             delta.reasoning = ""
         return delta
 
-    def _logprobs(self, choice: Choice) -> Json | None:
+    def _logprobs(self, choice: SequenceOutput) -> Json | None:
         if choice.logprobs is None:
             return None
         return {"content": [self._position(token, row) for token, row in take_logprobs(choice)]}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from snugllm._frontend.choice import Choice, LogprobRow
-from snugllm._frontend.grammars import grammar_of
+from snugllm._frontend.grammar.local import grammar_of
+from snugllm._frontend.output.sequence import LogprobRow, SequenceOutput
 from snugllm._server.prompts import Prompts
 from snugllm._server.reply import (
     Json,
@@ -24,14 +24,14 @@ class CompletionReply(Reply):
     OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(self, request: CompletionRequest, model_name: str, prompts: Prompts) -> None:
-        intake, given = prompts.intake, request.prompts()
-        params = request.sampling_params(intake.default_params)
+        processor, given = prompts.processor, request.prompts()
+        params = request.sampling_params(processor.default_params)
         check_sequences(len(given) * params.n)
         encoded = (prompts.encode(p, request.add_special_tokens) if isinstance(p, str) else p for p in given)
-        super().__init__(request, params, encoded, model_name, intake, grammar_of(params))
+        super().__init__(request, params, encoded, model_name, processor, grammar_of(params))
         self._echoes: list[str] | None = None
         if request.echo:
-            self._echoes = [p if isinstance(p, str) else intake.tokenizer.decode(p) for p in given]
+            self._echoes = [p if isinstance(p, str) else processor.tokenizer.decode(p) for p in given]
         self._prompt_only = request.max_tokens == 0
         self._shows_prompt_logprobs = request.prompt_logprobs is not None
         self._offsets = [0] * len(self.choices)
@@ -63,7 +63,7 @@ class CompletionReply(Reply):
             return text
         return self._echoes[index // self.n] + ("" if self._prompt_only else text)
 
-    def _scorer(self, index: int) -> Choice:
+    def _scorer(self, index: int) -> SequenceOutput:
         """The first of a prompt's choices scores it."""
         return self.choices[index - index % self.n]
 

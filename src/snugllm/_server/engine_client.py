@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
+from snugllm._engine.grammar.matcher import FAILURE
 from snugllm._engine.messages import EngineOutput
-from snugllm._frontend.choice import Choice
-from snugllm._grammar.guide import FAILURE
+from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._server import limits, wire
 from snugllm._server.errors import ApiError
 from snugllm._server.metrics import Metrics
@@ -16,7 +16,7 @@ from snugllm._server.metrics import Metrics
 class Job:
     """The choices of one HTTP request. Outputs pile up in the choices, so a slow reader holds up nobody."""
 
-    def __init__(self, choices: Sequence[Choice], streamed: bool, arrival: float) -> None:
+    def __init__(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float) -> None:
         self.choices = choices
         self.streamed = streamed
         self.arrival = arrival
@@ -64,7 +64,7 @@ class Job:
 class _Sequence:
     job: Job
     index: int
-    choice: Choice
+    choice: SequenceOutput
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     prefill_seconds: float = 0.0
@@ -97,7 +97,7 @@ class EngineClient:
         if len(self._open) + sequences > self._most_open:
             raise ApiError(429, f"The queue is full: this server takes {limit} at a time. Try again shortly.")
 
-    def submit(self, choices: Sequence[Choice], streamed: bool, arrival: float) -> Job:
+    def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float) -> Job:
         self.check_room(len(choices))
         job = Job(choices, streamed, arrival)
         for index, choice in enumerate(choices):

@@ -12,14 +12,14 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
+from snugllm._distributed.group import RankError
 from snugllm._engine.engine import Engine, start_runner
+from snugllm._engine.grammar.compiler import GrammarCompiler
+from snugllm._engine.grammar.matcher import Vocabulary, describe_failure
 from snugllm._engine.messages import EngineRequest
 from snugllm._errors import ConfigError
-from snugllm._grammar.compiler import GrammarCompiler
-from snugllm._grammar.guide import Vocabulary, describe_failure
 from snugllm._logging import set_up_logging
-from snugllm._parallel.group import RankError
 from snugllm._server import wire
 
 logger = logging.getLogger("snugllm._server.engine_main")  # __name__ is "__main__" here
@@ -81,7 +81,7 @@ def _listen(connection: socket.socket, commands: Commands) -> None:
         while True:
             commands.put(command := wire.receive(connection))
             if compiler and _has_grammar(command):
-                if compiler.knows(command.requests[0].guide):  # it must not queue behind slow ones
+                if compiler.knows(command.requests[0].matcher):  # it must not queue behind slow ones
                     _compile(compiler, command.requests, commands)
                 else:
                     compiling.submit(_compile, compiler, command.requests, commands)
@@ -94,16 +94,16 @@ def _listen(connection: socket.socket, commands: Commands) -> None:
 
 
 def _has_grammar(command: object) -> bool:
-    return isinstance(command, wire.Add) and command.requests[0].guide is not None
+    return isinstance(command, wire.Add) and command.requests[0].matcher is not None
 
 
 def _compile(compiler: GrammarCompiler, requests: list[EngineRequest], commands: Commands) -> None:
     """A request whose grammar is bad runs all the same, and fails at its first token."""
-    for guide in filter(None, (request.guide for request in requests)):
+    for matcher in filter(None, (request.matcher for request in requests)):
         try:
-            compiler.prepare(guide)
+            compiler.prepare(matcher)
         except BaseException as error:  # which is how a panic in the library arrives
-            guide.error = describe_failure(str(error))
+            matcher.error = describe_failure(str(error))
     commands.put(_Compiled(requests))
 
 
@@ -131,7 +131,7 @@ def _obey(
         compiling.update(request.request_id for request in command.requests)
     else:
         for request in command.requests:
-            if request.guide is None or request.request_id in compiling:
+            if request.matcher is None or request.request_id in compiling:
                 compiling.discard(request.request_id)
                 engine.add(request)  # the server has already made the checks that this makes
 

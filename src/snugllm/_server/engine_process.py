@@ -6,9 +6,9 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
+from snugllm._engine.grammar.matcher import Vocabulary
 from snugllm._errors import ConfigError
-from snugllm._grammar.guide import Vocabulary
 from snugllm._server import wire
 
 

@@ -3,10 +3,10 @@
 import logging
 import signal
 
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
+from snugllm._distributed.group import RankError
+from snugllm._distributed.runner import follow
 from snugllm._engine.startup import plan_setup
-from snugllm._parallel.group import RankError
-from snugllm._parallel.runner import follow
 
 logger = logging.getLogger(__name__)
 

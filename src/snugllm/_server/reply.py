@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
-from snugllm._frontend.choice import Choice, LogprobRow
-from snugllm._frontend.intake import Intake
-from snugllm._grammar.guide import Grammar
+from snugllm._engine.grammar.matcher import Grammar
+from snugllm._frontend.input_processor import InputProcessor
+from snugllm._frontend.output.sequence import LogprobRow, SequenceOutput
 from snugllm._server import limits
 from snugllm._server.errors import ApiError
 from snugllm._server.schemas import GenerationRequest
@@ -44,28 +44,31 @@ class Reply(ABC):
         params: SamplingParams,
         prompts: Iterable[list[int]],
         model_name: str,
-        intake: Intake,
+        processor: InputProcessor,
         grammar: Grammar | None,
         markers: tuple[str, ...] = (),
         media: tuple[Media, ...] = (),
     ) -> None:
-        if (asked := request.max_tokens or 0) > intake.max_model_len:
+        if (asked := request.max_tokens or 0) > processor.max_model_len:
             raise ApiError(
                 400,
-                f"max_tokens is {asked}, but this model's maximum context length is {intake.max_model_len}. "
+                f"max_tokens is {asked}, but this model's maximum context length is "
+                f"{processor.max_model_len}. "
                 "Lower it, or leave it out.",
                 "max_tokens",
             )
         reply_id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
         self.grammar = grammar
         self.n = params.n
-        self.choices: list[Choice] = []
+        self.choices: list[SequenceOutput] = []
         self._prompt_tokens = 0  # a prompt counts once, however many choices answer it
         for number, prompt in enumerate(prompts):
             self._prompt_tokens += len(prompt)
             check_sequences((number + 1) * params.n)
             name = f"{reply_id}-{number}"
-            self.choices += intake.choices(name, prompt, params, request.cache_salt, grammar, markers, media)
+            self.choices += processor.choices(
+                name, prompt, params, request.cache_salt, grammar, markers, media
+            )
             _check_volume(self._prompt_tokens, params)
 
         # Streams are written in the event loop, where this many would hold up all the others.
@@ -181,7 +184,7 @@ def _prompt_logprob_count(prompt_tokens: int, params: SamplingParams) -> int:
     return 0 if params.prompt_logprobs is None else prompt_tokens * params.n * (params.prompt_logprobs + 1)
 
 
-def take_logprobs(choice: Choice) -> list[tuple[int, LogprobRow]]:
+def take_logprobs(choice: SequenceOutput) -> list[tuple[int, LogprobRow]]:
     """The tokens not reported yet, each with its row. The choice forgets the rows."""
     rows, choice.logprobs = choice.logprobs or [], []
     return list(zip(choice.token_ids[len(choice.token_ids) - len(rows) :], rows, strict=True))
@@ -191,7 +194,7 @@ def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-def prompt_logprobs(choice: Choice) -> list[dict[int, Json] | None] | None:
+def prompt_logprobs(choice: SequenceOutput) -> list[dict[int, Json] | None] | None:
     if (rows := choice.prompt_logprobs) is None:
         return None
     return [

@@ -8,12 +8,12 @@ import socket
 import ssl
 from contextlib import suppress
 
-from snugllm._config import EngineOptions
+from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
-from snugllm._frontend.intake import Intake, TextFiles
+from snugllm._frontend.input_processor import InputProcessor, TextFiles
+from snugllm._frontend.text.markup import Markup
 from snugllm._server.engine_process import EngineProcess
 from snugllm._server.options import ServerOptions
-from snugllm._text.markup import Markup
 
 _OPEN_FILES = 65536
 
@@ -34,9 +34,9 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
             ready = process.wait_until_ready(files.vocabulary())
             parsers = server.reasoning_parser, server.tool_call_parser
             markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
-            intake = Intake(options, files, ready.spec, ready.max_model_len, markup, ready.media)
+            processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
             _listen(listener)
-            return asyncio.run(run_http(listener, process, ready, Prompts(intake, server), options.model))
+            return asyncio.run(run_http(listener, process, ready, Prompts(processor, server), options.model))
     except KeyboardInterrupt:
         return 0
 

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from snugllm._grammar.guide import Grammar
-from snugllm._grammar.sources import Calls, Function, write_grammar
+from snugllm._engine.grammar.matcher import Grammar
+from snugllm._frontend.grammar.sources import Calls, Function, write_grammar
+from snugllm._frontend.text.markup import CALL_SYNTAXES, CallSyntax
 from snugllm._server.errors import ApiError
 from snugllm._server.prompts import Prompts
 from snugllm._server.schemas import ChatRequest, NamedToolChoice
-from snugllm._text.markup import CALL_SYNTAXES, CallSyntax
 from snugllm.sampling_params import StructuredOutputsParams
 
 
@@ -22,7 +22,7 @@ class ToolUse:
 def plan_tool_use(request: ChatRequest, answer: StructuredOutputsParams | None, prompts: Prompts) -> ToolUse:
     """`answer` is the form of a reply that calls no tool."""
     choice, tools = request.tool_choice, [tool.function for tool in request.tools]
-    syntax, token_id = prompts.intake.markup.calls, prompts.intake.tokenizer.token_id
+    syntax, token_id = prompts.processor.markup.calls, prompts.processor.tokenizer.token_id
     opener = token_id(syntax.opener) if syntax else None
     if choice == "none" or (choice == "auto" and not tools):
         bans = {opener: -math.inf} if tools and opener is not None else {}

@@ -14,9 +14,9 @@ from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
+from snugllm._config.model.spec import ModelSpec
+from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
-from snugllm._media.limits import MediaLimits
-from snugllm._spec.model import ModelSpec
 
 _LENGTH = struct.Struct("!Q")
 _AS_TUPLE = attrgetter(*(column.name for column in fields(EngineOutput)))

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from snugllm._config.model.split import Share
 from snugllm._errors import ConfigError
-from snugllm._spec.split import Share
 from snugllm._weights.contents import Contents
 from snugllm._weights.files import MappedFiles, read_headers
 

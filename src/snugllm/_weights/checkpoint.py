@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from snugllm._config.model.size import declared_scheme
+from snugllm._config.model.spec import ModelSpec
+from snugllm._config.model.split import Cut
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import Matrix
-from snugllm._spec.model import ModelSpec
-from snugllm._spec.size import declared_scheme
-from snugllm._spec.split import Cut
 from snugllm._weights.contents import Contents, Piece
 from snugllm._weights.cutting import cut_plain, cut_quantized
 from snugllm._weights.files import Files, MappedFiles, StreamedFiles, read_headers

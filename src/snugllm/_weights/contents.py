@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from snugllm._config.model.schemes import Scheme
+from snugllm._config.model.spec import ModelSpec
+from snugllm._config.model.tensors import needed_tensors, spare_tensors
 from snugllm._errors import ConfigError
-from snugllm._spec.model import ModelSpec
-from snugllm._spec.schemes import Scheme
-from snugllm._spec.tensors import needed_tensors, spare_tensors
 from snugllm._weights.files import Entry
 from snugllm._weights.storage import FLOATS, Part, Shape, stored_parts, unused
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from snugllm._config.model.schemes import Scheme
+from snugllm._config.model.split import Cut
 from snugllm._errors import ConfigError
-from snugllm._spec.schemes import Scheme
-from snugllm._spec.split import Cut
 from snugllm._weights.storage import Shape
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from snugllm._config.model.schemes import Scheme
+from snugllm._config.model.size import declared_scheme
+from snugllm._config.model.spec import ModelSpec
 from snugllm._ops.packed import Matrix, PackedMatrix, WeightCode
 from snugllm._ops.reference.packed import dequantize, pack_codes
-from snugllm._spec.model import ModelSpec
-from snugllm._spec.schemes import Scheme
-from snugllm._spec.size import declared_scheme
 from snugllm._weights.storage import Shape
 
 _STD = 0.02

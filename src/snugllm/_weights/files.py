@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from snugllm._config.model.shards import refuse_gguf, refuse_lfs_pointer, shards_of
 from snugllm._errors import ConfigError
-from snugllm._spec.shards import refuse_gguf, refuse_lfs_pointer, shards_of
 
 _LENGTH_BYTES = 8  # a file has its header's length, the header in JSON, and then the data
 _DTYPES = {

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from snugllm._config.model.tensors import Shapes
 from snugllm._ops.packed import Matrix
 from snugllm._ops.ranks import ALONE, Ranks
-from snugllm._spec.tensors import Shapes
 from snugllm._weights.matrices import can_join, join
 from snugllm._weights.storage import Shape
 

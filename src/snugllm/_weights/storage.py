@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from snugllm._config.model.schemes import PER_TENSOR, Scheme
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference.packed import pack_codes, unpack_codes
-from snugllm._spec.schemes import PER_TENSOR, Scheme
 
 Shape = tuple[int, ...]
 

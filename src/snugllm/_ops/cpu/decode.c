@@ -89,12 +89,12 @@ static Lanes products(const Lanes *query, const Lanes *rows[TILE], int64_t dims)
 }
 
 static void attend_head(
-    const Cache *cache, int64_t seat, int end, int64_t head, const float *queries, int group, float scale, float *out
+    const Cache *cache, int64_t slot, int end, int64_t head, const float *queries, int group, float scale, float *out
 ) {
     const int64_t key_dims = cache->keys.dims, dims = cache->values.dims;
     const int64_t query_dims = key_dims + (cache->compact ? dims : 0);
     const int first = cache->window && end > cache->window ? end - cache->window : 0, tokens = cache->slab_tokens;
-    const int32_t *slabs = cache->table + seat * cache->columns;
+    const int32_t *slabs = cache->table + slot * cache->columns;
     float key_room[TILE][key_dims], value_room[TILE][dims], peaks[group];
     Lanes totals[group];
     for (int q = 0; q < group; q++) peaks[q] = -INFINITY, totals[q] = (Lanes){0};
@@ -141,7 +141,7 @@ static void attend_head(
 
 // queries: [rows, kv heads, group, key dims, and then value dims if compact]. out: [rows, kv heads, group, value dims].
 void decode(
-    const Cache *cache, const int32_t *seats, const int32_t *positions, int rows, const float *queries, int group,
+    const Cache *cache, const int32_t *slots, const int32_t *positions, int rows, const float *queries, int group,
     float scale, float *out, int threads
 ) {
     const int64_t dims = cache->values.dims, query_dims = cache->keys.dims + (cache->compact ? dims : 0);
@@ -149,7 +149,7 @@ void decode(
     for (int64_t item = 0; item < rows * cache->kv_heads; item++) {
         const int64_t row = item / cache->kv_heads;
         attend_head(
-            cache, seats[row], positions[row] + 1, item % cache->kv_heads, queries + item * group * query_dims, group,
+            cache, slots[row], positions[row] + 1, item % cache->kv_heads, queries + item * group * query_dims, group,
             scale, out + item * group * dims
         );
     }

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from snugllm._cache.formats import CacheFormat, Code
+from snugllm._config.cache_formats import CacheFormat, Code
 from snugllm._ops.interface import Batch, LayerCache
 from snugllm._ops.reference.codec import FLOAT_CODES
 
@@ -39,14 +39,14 @@ class NativeBundle:
     def __init__(self, library: ctypes.CDLL, batch: Batch) -> None:
         self.rows = slice(batch.decode_rows)
         self._kernel = library.decode
-        self._seats, self._positions = batch.seats.contiguous(), batch.positions.contiguous()
+        self._slots, self._positions = batch.slots.contiguous(), batch.positions.contiguous()
 
     def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
         wide = queries.float().contiguous()
         rows, heads, group, _ = wide.shape
         out = wide.new_empty(rows, heads, group, cache.group.value_dim)
         self._kernel(
-            ctypes.addressof(_described(cache)), self._seats.data_ptr(), self._positions.data_ptr(), rows,
+            ctypes.addressof(_described(cache)), self._slots.data_ptr(), self._positions.data_ptr(), rows,
             wide.data_ptr(), group, scale, out.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
         return out

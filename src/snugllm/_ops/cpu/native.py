@@ -10,13 +10,13 @@ from ctypes import CDLL
 import torch
 from torch import Tensor
 
+from snugllm._config.model.spec import Activation
 from snugllm._ops.cpu.build import LANES
 from snugllm._ops.cpu.decode import NativeBundle
 from snugllm._ops.cpu.products import CpuOps
 from snugllm._ops.interface import AttentionLayer, Batch, LayerCache
 from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.attention import Bundle
-from snugllm._spec.model import Activation
 
 _GELU = math.sqrt(8 / math.pi)
 _SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, cdiv, rounded
+from snugllm._config.model.spec import Activation
+from snugllm._ops.gpu.info import GpuInfo, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._spec.model import Activation
 
 _TILE_ELEMENTS = 2048
 
@@ -21,18 +21,18 @@ def activate(x, ACTIVATION: tl.constexpr):
 @triton.jit(do_not_specialize=["count"])
 def _gated_product(
     gate, gate_stride, up, up_stride, out, count, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     cells = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rows, columns = cells // WIDTH, cells % WIDTH
     live = cells < count.to(tl.int64) * WIDTH
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     x = tl.load(gate + rows * gate_stride + columns, mask=live, other=0.0).to(tl.float32)
     factor = tl.load(up + rows * up_stride + columns, mask=live, other=0.0).to(tl.float32)
     tl.store(out + cells, rounded(activate(x, ACTIVATION) * factor, out.dtype.element_ty), mask=live)
 
 
-def gated_product(card: Card, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def gated_product(card: GpuInfo, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """`activation(gate) * up`, for inputs whose rows may be strided."""
     out = gate.new_empty(gate.shape)
     launch(

@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, cdiv
+from snugllm._ops.gpu.decode.kv_splits import Spans, empty_partials, merge_spans, plan_spans
 from snugllm._ops.gpu.decode.portable import PortableDecode
-from snugllm._ops.gpu.decode.spans import Spans, empty_partials, merge_spans, plan_spans
 from snugllm._ops.gpu.decode.warp import WarpDecode
 from snugllm._ops.gpu.heads import prepare_heads
+from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.gpu.prefill.native import NativePrefill
 from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
 from snugllm._ops.gpu.prefill.portable import PortablePrefill
@@ -24,7 +24,7 @@ SCRATCH_BYTES = 2**28  # or what one head of the longest context needs, if that 
 class Attention:
     """With `cuda`, the CUDA C++ kernels serve wherever they support the card and the geometry."""
 
-    def __init__(self, card: Card, layer: AttentionLayer, dtype: torch.dtype, cuda: bool) -> None:
+    def __init__(self, card: GpuInfo, layer: AttentionLayer, dtype: torch.dtype, cuda: bool) -> None:
         spec, group = layer.spec, layer.cache.group
         self._card = card
         self._query_group = spec.q_heads // spec.kv_heads

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from snugllm._ops.gpu.card import padded
+from snugllm._ops.gpu.info import padded
 from snugllm._ops.gpu.rotation import rotate, unrotate
 
 

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import activate
-from snugllm._ops.gpu.card import Card, cdiv, dot, padded, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.matvec import matvec
 from snugllm._ops.gpu.packed import fused
@@ -15,7 +16,6 @@ from snugllm._ops.gpu.packed.unpack import load_packed, matrix_arguments
 from snugllm._ops.gpu.routing import Rosters, Routes, list_pairs
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import Matrix, PackedMatrix
-from snugllm._spec.model import Activation
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ _TILES = (
 )
 
 
-def choose_tiles(card: Card, pairs_per_expert: float) -> tuple[Tile, Tile]:
+def choose_tiles(card: GpuInfo, pairs_per_expert: float) -> tuple[Tile, Tile]:
     def fitted(tile: Tile) -> Tile:
         stages = min(tile.stages, card.shared_memory // (2 * tile.depth * (tile.pairs + tile.width)))
         return Tile(tile.pairs, tile.width, tile.depth, tile.warps, stages)
@@ -51,7 +51,7 @@ def _grouped_product(
     x, shares, out, rosters, counts, rows, column_order, words, scales, zeros, row_scales, CODE: tl.constexpr,
     GROUP: tl.constexpr, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+    DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With an activation, x has a row per token and the weights stack gate over up. Else, a row per pair."""
     STACK: tl.constexpr = 1 if ACTIVATION is None else 2
@@ -59,7 +59,7 @@ def _grouped_product(
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
     experts = tl.arange(0, padded(EXPERTS))
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     sizes = tl.load(counts + experts, mask=experts < EXPERTS, other=0)
     tiles = (sizes + PAIRS - 1) // PAIRS
     passed = tl.cumsum(tiles) <= tile
@@ -103,7 +103,7 @@ def _grouped_product(
 
 
 def grouped_product(
-    card: Card,
+    card: GpuInfo,
     x: Tensor,
     weights: Matrix,
     activation: Activation | None,
@@ -126,7 +126,7 @@ def grouped_product(
 
 
 def run_experts(
-    card: Card, cuda: bool, x: Tensor, routes: Routes, experts: Experts, activation: Activation
+    card: GpuInfo, cuda: bool, x: Tensor, routes: Routes, experts: Experts, activation: Activation
 ) -> Tensor:
     """[rows, experts per row, hidden], each part already times its share."""
     gate_up, down = experts.gate_up, experts.down

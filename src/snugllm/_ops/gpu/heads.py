@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import load_basis, to_stored
-from snugllm._ops.gpu.card import Card, cdiv, next_power_of_2, padded, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.interface import AttentionLayer, Batch
@@ -72,19 +72,19 @@ def _store_heads(x, heads, live, WIDTH: tl.constexpr):
     tl.store(heads[:, None] + dims[None, :], rounded(x, heads.dtype.element_ty), mask=mask)
 
 
-@triton.jit(do_not_specialize=["decode_rows"], do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize=["decode_rows"], do_not_specialize_on_alignment=["slots", "positions"])
 def _prepare_heads(
-    q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, seats, positions, decode_rows, stored_basis,
+    q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, slots, positions, decode_rows, stored_basis,
     plain, eps, key_bases, value_bases, keys, values, key_scales, value_scales, table, table_stride,
     ROWS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     Q_TILE: tl.constexpr, KV_TILE: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
-    DISTANCE: tl.constexpr, CHAINED: tl.constexpr,
+    DISTANCE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes some query heads of one row, or some KV heads."""
     DIM: tl.constexpr = ROWS.value_dim
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    await_inputs_alone(CHAINED)
+    await_inputs_alone(PDL)
     rope += row * 2 * PAIRS
     if tile < Q_TILES:
         if q is not None:
@@ -102,7 +102,7 @@ def _prepare_heads(
     elif k is not None:
         _write_heads(
             k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps, key_bases, value_bases,
-            (tile - Q_TILES) * KV_TILE + tl.arange(0, KV_TILE), table + tl.load(seats + row) * table_stride,
+            (tile - Q_TILES) * KV_TILE + tl.arange(0, KV_TILE), table + tl.load(slots + row) * table_stride,
             tl.load(positions + row), keys, values, key_scales, value_scales, ROWS, KV_HEADS, VALUE_NORM,
             PAIRS, DISTANCE,
         )  # fmt: skip
@@ -131,12 +131,12 @@ def _stored_dims(
 
 @triton.jit
 def _move_queries(
-    source, live, query_norm, key_norm, rope, eps, key_bases, value_bases, kv_head, stored_basis, slot,
+    source, live, query_norm, key_norm, rope, eps, key_bases, value_bases, kv_head, stored_basis, head_row,
     ROWS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     COMPACT: tl.constexpr = ROWS.key_dim < DIM
-    target = stored_basis + slot * (ROWS.key_dim + DIM * COMPACT)
+    target = stored_basis + head_row * (ROWS.key_dim + DIM * COMPACT)
     key_basis = None if key_bases is None else load_basis(key_bases, kv_head, live, ROWS.key_dim)
     query = _stored_dims(source, live, query_norm, rope, eps, ROWS, PAIRS, DISTANCE)
     if COMPACT:
@@ -151,7 +151,7 @@ def _move_queries(
 
 @triton.jit
 def _write_heads(
-    k, v, key_norm, rope, eps, key_bases, value_bases, head, seat_table, position, keys, values, key_scales,
+    k, v, key_norm, rope, eps, key_bases, value_bases, head, slot_table, position, keys, values, key_scales,
     value_scales, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
     DISTANCE: tl.constexpr,
 ):  # fmt: skip
@@ -159,7 +159,7 @@ def _write_heads(
     live = head < KV_HEADS
     key_basis = None if key_bases is None else load_basis(key_bases, head, live, ROWS.key_dim)
     value_basis = None if value_bases is None else load_basis(value_bases, head, live, DIM)
-    slab, place = locate(seat_table, position, position >= 0, ROWS)
+    slab, place = locate(slot_table, position, position >= 0, ROWS)
     value, _ = _load_heads(v + head * DIM, live, None, eps, VALUE_NORM, DIM)
     key = _stored_dims(k + head * DIM, live, key_norm, rope, eps, ROWS, PAIRS, DISTANCE)
     key = to_stored(key, key_basis, ROWS.key_dim, ROWS.rotated)
@@ -169,7 +169,7 @@ def _write_heads(
 
 
 def prepare_heads(
-    card: Card,
+    card: GpuInfo,
     layer: AttentionLayer,
     batch: Batch,
     rope: Tensor,
@@ -193,7 +193,7 @@ def prepare_heads(
     launch(
         card, _prepare_heads, (rows, cdiv(q_heads, q_tile) + cdiv(kv_heads, kv_tile)), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
-        rope, batch.seats, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
+        rope, batch.slots, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
         layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,
         GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile, VALUE_NORM=layer.value_norm,
         PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
@@ -202,9 +202,9 @@ def prepare_heads(
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions"])
-def _rope_table(positions, frequencies, table, amplitude, PAIRS: tl.constexpr, CHAINED: tl.constexpr):
+def _rope_table(positions, frequencies, table, amplitude, PAIRS: tl.constexpr, PDL: tl.constexpr):
     row, pairs = tl.program_id(0), tl.arange(0, padded(PAIRS))
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(
         frequencies + pairs, mask=pairs < PAIRS, other=0.0
     )
@@ -212,7 +212,7 @@ def _rope_table(positions, frequencies, table, amplitude, PAIRS: tl.constexpr, C
     tl.store(table + (row * 2 + 1) * PAIRS + pairs, tl.sin(angles) * amplitude, mask=pairs < PAIRS)
 
 
-def rope_table(card: Card, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+def rope_table(card: GpuInfo, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
     table = torch.empty((len(positions), 2, len(frequencies)), dtype=torch.float32, device=positions.device)
     launch(card, _rope_table, (len(positions),), positions, frequencies, table, amplitude, len(frequencies))
     return table

@@ -11,32 +11,32 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.info import GpuInfo
 
 _MAX_COMPILERS = 16
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr):
+def await_inputs(PDL: tl.constexpr):
     """Let the next kernel start up, and wait for the previous one to finish.
 
     A decode step is hundreds of kernels of a few microseconds, so the gaps between them count. Before
     this call, a chained kernel must write nothing, and read nothing but weights.
     """
-    if CHAINED:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 
 
 @triton.jit
-def await_inputs_alone(CHAINED: tl.constexpr):
+def await_inputs_alone(PDL: tl.constexpr):
     """The same, but the next kernel starts up only after the wait. It may read all that came before."""
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
-class Rehearsal:
+class Precompilation:
     """The kernels that would have been launched."""
 
     def __init__(self, compilers: ThreadPoolExecutor) -> None:
@@ -64,35 +64,35 @@ def _traits(argument: Any) -> tuple[object, object]:
     return type(argument), argument
 
 
-current_rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
+current_precompilation: ContextVar[Precompilation | None] = ContextVar("precompilation", default=None)
 
 
-def launch(card: Card, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """The kernel must take a constant CHAINED, and pass it to `await_inputs`."""
-    options["CHAINED"] = options["launch_pdl"] = card.chains_kernels
-    if (rehearsal := current_rehearsal.get()) is not None:
-        rehearsal.compile(kernel, arguments, options)
+def launch(card: GpuInfo, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """The kernel must take a constant PDL, and pass it to `await_inputs`."""
+    options["PDL"] = options["launch_pdl"] = card.chains_kernels
+    if (precompilation := current_precompilation.get()) is not None:
+        precompilation.compile(kernel, arguments, options)
     else:
         kernel[grid](*arguments, **options)
 
 
 @contextmanager
-def rehearsing(load: bool = True) -> Iterator[Rehearsal]:
+def precompiling(load: bool = True) -> Iterator[Precompilation]:
     """Inside, kernels do not run, and so leave garbage. They compile side by side, and are ready on exit."""
     with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as compilers:
-        rehearsal = Rehearsal(compilers)
-        token = current_rehearsal.set(rehearsal)
+        precompilation = Precompilation(compilers)
+        token = current_precompilation.set(precompilation)
         try:
             with triton.AsyncCompileMode(compilers):
-                yield rehearsal
+                yield precompilation
         finally:
-            current_rehearsal.reset(token)
-        rehearsal.triton_kernels = {
-            k.result() if hasattr(k, "result") else k for k in rehearsal.triton_kernels
+            current_precompilation.reset(token)
+        precompilation.triton_kernels = {
+            k.result() if hasattr(k, "result") else k for k in precompilation.triton_kernels
         }
         if load:
-            _load(rehearsal.triton_kernels, compilers)
-        for build in rehearsal.other_builds.values():
+            _load(precompilation.triton_kernels, compilers)
+        for build in precompilation.other_builds.values():
             build.result()
 
 

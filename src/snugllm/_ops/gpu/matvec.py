@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import activate
-from snugllm._ops.gpu.card import Card, cdiv, next_power_of_2, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._spec.model import Activation
 
 MAX_INPUTS = 32768  # a longer row of weights does not fit in a program's registers
 _WARP_COLUMNS = 256  # 16 bytes for each lane
@@ -60,18 +60,18 @@ def _products(weights, x):
 def _matvec(
     x, weight, factors, chosen, shares, out, x_stride, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr, STACKED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     rows, part = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     live = rows < OUTPUTS
     if chosen is not None:
-        await_inputs(CHAINED)
+        await_inputs(PDL)
         weight += tl.load(chosen + part).to(tl.int64) * (OUTPUTS * INPUTS * (1 + STACKED))
     weights = _load_rows(weight + rows * INPUTS, live, INPUTS, COLUMNS, "evict_first")
     if STACKED:
         up_weights = _load_rows(weight + (OUTPUTS + rows) * INPUTS, live, INPUTS, COLUMNS, "evict_first")
     if chosen is None:
-        await_inputs(CHAINED)
+        await_inputs(PDL)
 
     inputs = _load_rows(x + part * x_stride + rows * 0, live, INPUTS, COLUMNS, "")
     y = _products(weights, inputs)
@@ -87,7 +87,7 @@ def _matvec(
 
 
 def matvec(
-    card: Card,
+    card: GpuInfo,
     x: Tensor,
     weight: Tensor,
     activation: Activation | None = None,

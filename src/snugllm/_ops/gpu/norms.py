@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, cdiv, next_power_of_2, padded, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import SideBranch
 
@@ -29,18 +29,18 @@ def _unit(x, eps, WIDTH: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _norm(x, weight, out, count, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, CHAINED: tl.constexpr):
+def _norm(x, weight, out, count, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     features = tl.arange(0, padded(WIDTH))[None, :]
     offsets, mask = rows * WIDTH + features, (rows < count) & (features < WIDTH)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     normed = _unit(tl.load(x + offsets, mask=mask, other=0.0), eps, WIDTH) * _row(weight, WIDTH).to(
         tl.float32
     )
     tl.store(out + offsets, rounded(normed, out.dtype.element_ty), mask=mask)
 
 
-def norm(card: Card, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm(card: GpuInfo, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
     count, rows = x.numel() // width, max(1, _TILE_ELEMENTS // next_power_of_2(width))
     out = torch.empty_like(x)
@@ -63,7 +63,7 @@ def norm(card: Card, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @triton.jit
 def _add_norm(
     stream, branch, parts, dense_norm, parts_norm, branch_norm, scale, next_norm, new_stream, normed, eps,
-    first_eps, WIDTH: tl.constexpr, PARTS: tl.constexpr, READERS: tl.constexpr, CHAINED: tl.constexpr,
+    first_eps, WIDTH: tl.constexpr, PARTS: tl.constexpr, READERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, features = tl.program_id(0).to(tl.int64), tl.arange(0, padded(WIDTH))[None, :]
     # The weights come from far memory, so ask for all of them while the previous kernel still runs.
@@ -73,7 +73,7 @@ def _add_norm(
     next_weights = ()
     for reader in tl.static_range(READERS):
         next_weights += (_row(next_norm + reader * WIDTH, WIDTH),)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
 
     old, x = _row(stream + row * WIDTH, WIDTH), _row(branch + row * WIDTH, WIDTH).to(tl.float32)
     if parts is not None:
@@ -95,7 +95,7 @@ def _add_norm(
 
 
 def add_norm(
-    card: Card,
+    card: GpuInfo,
     stream: Tensor,
     branch: Tensor,
     eps: float,

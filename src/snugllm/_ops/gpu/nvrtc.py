@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
-from snugllm._ops.gpu.card import Card
-from snugllm._ops.gpu.launch import current_rehearsal
+from snugllm._ops.gpu.info import GpuInfo
+from snugllm._ops.gpu.launch import current_precompilation
 
 logger = logging.getLogger(__name__)
 
 Argument = Tensor | int | float | None
 
 
-def usable(card: Card) -> bool:
+def usable(card: GpuInfo) -> bool:
     """Whether an empty kernel compiles and loads. NVRTC may be missing, mismatched or older than the card."""
     try:
         torch.cuda.synchronize()  # the driver's calls need a context
@@ -113,7 +113,7 @@ def _load(source: str, name: str, capability: int, shared_bytes: int, device: in
 class CudaKernel:
     """One kernel, compiled when first needed. Like ours in Triton, it must call `await_inputs`."""
 
-    def __init__(self, card: Card, source: str, name: str, threads: int, shared_bytes: int) -> None:
+    def __init__(self, card: GpuInfo, source: str, name: str, threads: int, shared_bytes: int) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
@@ -130,8 +130,8 @@ class CudaKernel:
             config.attrs, config.numAttrs = [chained], 1
 
     def __call__(self, blocks: int, *arguments: Argument) -> None:
-        if (rehearsal := current_rehearsal.get()) is not None:
-            rehearsal.build(self.compile)
+        if (precompilation := current_precompilation.get()) is not None:
+            precompilation.build(self.compile)
             return
         values = c_arguments(arguments)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))

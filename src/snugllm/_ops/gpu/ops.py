@@ -6,30 +6,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu import heads, norms, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
-from snugllm._ops.gpu.card import INTERPRETED, Card
 from snugllm._ops.gpu.experts import run_experts
+from snugllm._ops.gpu.info import INTERPRETED, GpuInfo
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.routing import route
-from snugllm._ops.gpu.shortlist import shortlist
+from snugllm._ops.gpu.top_k import top_k
 from snugllm._ops.interface import AttentionLayer, Batch, Experts
 from snugllm._ops.packed import Matrix, PackedMatrix
-from snugllm._spec.model import Activation
 
 
 class TritonOps:
     """Takes 16-bit activations. `cuda` allows the CUDA C++ kernels: by default, if NVRTC works."""
 
-    def __init__(self, card: Card, cuda: bool | None = None) -> None:
+    def __init__(self, card: GpuInfo, cuda: bool | None = None) -> None:
         self._card = card
         self._cuda = not INTERPRETED and nvrtc.usable(card) if cuda is None else cuda
         self._attention: dict[object, Attention] = {}
         self.norm = partial(norms.norm, card)
         self.add_norm = partial(norms.add_norm, card)
-        self.shortlist = partial(shortlist, card)
+        self.top_k = partial(top_k, card)
         self.draw = partial(sampling.draw, card)
         self.rope_table = partial(heads.rope_table, card)
 

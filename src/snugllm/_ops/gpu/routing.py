@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, padded
+from snugllm._ops.gpu.info import GpuInfo, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import Experts
 
@@ -30,12 +30,10 @@ class Rosters(NamedTuple):
 
 
 @triton.jit
-def _route(
-    logits, scales, chosen, shares, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, CHAINED: tl.constexpr
-):
+def _route(logits, scales, chosen, shares, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, PDL: tl.constexpr):
     row, experts = tl.program_id(0), tl.arange(0, padded(EXPERTS))
     scale = tl.load(scales + experts, mask=experts < EXPERTS, other=0.0).to(tl.float32)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     scores = tl.load(logits + row * EXPERTS + experts, mask=experts < EXPERTS, other=0.0).to(tl.float32)
     # The logits had 16 bits, which leaves room for the expert's index. So no two keys tie, even for NaN.
     bits = scores.to(tl.int32, bitcast=True)
@@ -51,7 +49,7 @@ def _route(
     tl.store(shares + row * PER_ROW + ranks, weights / tl.sum(weights) * scale, mask=taken)
 
 
-def route(card: Card, logits: Tensor, experts: Experts) -> Routes:
+def route(card: GpuInfo, logits: Tensor, experts: Experts) -> Routes:
     shape = (len(logits), experts.per_token)
     routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
     launch(
@@ -69,11 +67,9 @@ def route(card: Card, logits: Tensor, experts: Experts) -> Routes:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _list_pairs(
-    chosen, pairs, counts, rows, PER_ROW: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):
+def _list_pairs(chosen, pairs, counts, rows, PER_ROW: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     expert, ranks = tl.program_id(0), tl.arange(0, padded(PER_ROW))[None, :]
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     count = 0
     for first in range(0, rows, BLOCK):
         block = first + tl.arange(0, BLOCK)[:, None]
@@ -86,7 +82,7 @@ def _list_pairs(
     tl.store(counts + expert, count)
 
 
-def list_pairs(card: Card, routes: Routes, experts: int) -> Rosters:
+def list_pairs(card: GpuInfo, routes: Routes, experts: int) -> Rosters:
     rows, per_row = routes.chosen.shape
     rosters = Rosters(routes.chosen.new_empty((experts, rows)), routes.chosen.new_empty(experts))
     launch(card, _list_pairs, (experts,), routes.chosen, *rosters, rows, per_row, _SCAN_ROWS, num_warps=8)

@@ -14,9 +14,9 @@ import torch
 import triton
 import triton.language as tl
 
-from snugllm._cache import formats
-from snugllm._cache.layout import GroupLayout
-from snugllm._ops.gpu.card import padded, rounded
+from snugllm._config import cache_formats as formats
+from snugllm._kv_cache.layout import GroupLayout
+from snugllm._ops.gpu.info import padded, rounded
 from snugllm._ops.interface import LayerCache
 
 MIN_SCALE = tl.constexpr(formats.MIN_SCALE)
@@ -105,9 +105,9 @@ def plane_of(words, ROWS: tl.constexpr, PLANE: tl.constexpr):
 
 
 @triton.jit
-def locate(seat_table, positions, live, ROWS: tl.constexpr):
+def locate(slot_table, positions, live, ROWS: tl.constexpr):
     """Each position's slab, as a 64-bit offset in words, and its place in that slab."""
-    slabs = tl.load(seat_table + positions // ROWS.slab_tokens, mask=live, other=0)
+    slabs = tl.load(slot_table + positions // ROWS.slab_tokens, mask=live, other=0)
     return slabs.to(tl.int64) * ROWS.slab_words, positions % ROWS.slab_tokens
 
 

@@ -1,24 +1,25 @@
-"""The draw from a shortlist in one kernel, where torch takes a dozen."""
+"""The draw among the top k in one kernel, where torch takes a dozen."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card
+from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.interface import MAX_SHORTLIST, Knobs
+from snugllm._ops.interface import MAX_TOP_K, SamplingTensors
 from snugllm._ops.reference import sampling as reference
 
 
 @triton.jit(
-    do_not_specialize=["width", "values_stride", "ids_stride"], do_not_specialize_on_alignment=Knobs._fields
+    do_not_specialize=["width", "values_stride", "ids_stride"],
+    do_not_specialize_on_alignment=SamplingTensors._fields,
 )
 def _draw(
     values, ids, out, width, values_stride, ids_stride, temperature, top_k, top_p, min_p, uniform,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     values += row * values_stride
     gaps = tl.load(values + ranks, mask=ranks < width, other=-float("inf")) - tl.load(values)
     weights = tl.exp(gaps.to(tl.float64) / tl.load(temperature + row))
@@ -30,12 +31,10 @@ def _draw(
     tl.store(out + row, tl.load(ids + row * ids_stride + rank))
 
 
-def draw(card: Card, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+def draw(card: GpuInfo, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
     rows, width = values.shape
-    if width > MAX_SHORTLIST:
+    if width > MAX_TOP_K:
         return reference.draw(values, ids, knobs)
     out = ids.new_empty(rows)
-    launch(
-        card, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *knobs, MAX_SHORTLIST
-    )
+    launch(card, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *knobs, MAX_TOP_K)
     return out

@@ -9,7 +9,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
 from snugllm._ops.reference.basis import from_stored, to_stored
-from snugllm._ops.reference.rows import Addresses, Slots, gather_rows, gather_stored, stored_dims, turned_dims
+from snugllm._ops.reference.rows import (
+    Addresses,
+    Locations,
+    gather_rows,
+    gather_stored,
+    stored_dims,
+    turned_dims,
+)
 
 _GATHERED_VALUES = 2**20  # decode rows go in bundles whose keys and values stay in the CPU's cache
 _SCORES = 2**24  # the most scores that one tile of a chunk's queries may have
@@ -44,7 +51,7 @@ class GroupPlan:
     """Where a batch writes and reads in the slabs of one group."""
 
     def __init__(self, cache: LayerCache, batch: Batch, bundles: Iterable[Bundle]) -> None:
-        self.slots = Slots.of(cache, batch.seats, batch.positions)
+        self.locations = Locations.of(cache, batch.slots, batch.positions)
         self._bundles = list(bundles)
         self._chunks = [(chunk, _chunk_context(cache, chunk)) for chunk in batch.chunks]
 
@@ -76,12 +83,12 @@ def gathered_bundles(cache: LayerCache, batch: Batch) -> Iterator[Bundle]:
         members, waiting = sorted(waiting[:count]), waiting[count:]
         rows: Tensor | slice = slice(members[0], members[-1] + 1)
         if members[-1] - members[0] >= len(members):
-            rows = torch.tensor(members, device=batch.seats.device)
+            rows = torch.tensor(members, device=batch.slots.device)
 
         # Padding repeats position 0, as a row that was never written could leak NaN through the mask.
         # A context is only shorter than another while it still starts there.
-        positions = batch.positions[rows, None] + torch.arange(1 - longest, 1, device=batch.seats.device)
-        context = Addresses.of(cache, Slots.of(cache, batch.seats[rows, None], positions.clamp(min=0)))
+        positions = batch.positions[rows, None] + torch.arange(1 - longest, 1, device=batch.slots.device)
+        context = Addresses.of(cache, Locations.of(cache, batch.slots[rows, None], positions.clamp(min=0)))
         padded = any(lengths[row] < longest for row in members)
         yield _GatheredBundle(rows, context, (positions >= 0)[:, None, None] if padded else None)
 
@@ -89,7 +96,7 @@ def gathered_bundles(cache: LayerCache, batch: Batch) -> Iterator[Bundle]:
 def _chunk_context(cache: LayerCache, chunk: Chunk) -> Addresses:
     first = _first_visible(chunk.start, cache.group.window)
     positions = torch.arange(first, chunk.start + chunk.length, device=cache.table.device)
-    return Addresses.of(cache, Slots.of(cache, chunk.seat, positions[None]))
+    return Addresses.of(cache, Locations.of(cache, chunk.slot, positions[None]))
 
 
 def _attend_bundle(layer: AttentionLayer, bundle: Bundle, queries: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from snugllm._cache.formats import CacheFormat, rotation_block, rotation_sign
+from snugllm._config.cache_formats import CacheFormat, rotation_block, rotation_sign
 from snugllm._ops.reference.numerics import cast
 
 

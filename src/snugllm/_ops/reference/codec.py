@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snugllm._cache.formats import INT4_COVER, MIN_SCALE, CacheFormat
+from snugllm._config.cache_formats import INT4_COVER, MIN_SCALE, CacheFormat
 from snugllm._ops.reference.numerics import cast
 
 FLOAT_CODES = {

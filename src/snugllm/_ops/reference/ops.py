@@ -7,15 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm._ops.interface import AttentionLayer, Batch, Experts, Knobs, LayerCache, Shortlist, SideBranch
+from snugllm._config.model.spec import Activation
+from snugllm._ops.interface import (
+    AttentionLayer,
+    Batch,
+    Experts,
+    LayerCache,
+    SamplingTensors,
+    SideBranch,
+    TopK,
+)
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.rows import write_rows
-from snugllm._ops.reference.sampling import draw, shortlist
-from snugllm._spec.model import Activation
+from snugllm._ops.reference.sampling import draw, top_k
 
 
 class ReferenceOps:
@@ -80,10 +88,10 @@ class ReferenceOps:
             output.index_add_(0, rows, result * shares[rows, places, None])
         return cast(output, x.dtype)[:, None]
 
-    def shortlist(self, blocks: Tensor, count: int) -> Shortlist:
-        return shortlist(blocks, count)
+    def top_k(self, blocks: Tensor, count: int) -> TopK:
+        return top_k(blocks, count)
 
-    def draw(self, values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+    def draw(self, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
         return draw(values, ids, knobs)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
@@ -94,7 +102,7 @@ class ReferenceOps:
         values = _heads(v, layer, None)
         if layer.value_norm:
             values = rms_norm(values, None, layer.eps)
-        write_rows(layer, self._plan(layer.cache, batch).slots, keys, values)
+        write_rows(layer, self._plan(layer.cache, batch).locations, keys, values)
 
     def attend(
         self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None

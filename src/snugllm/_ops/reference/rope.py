@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from snugllm._spec.model import LayerSpec
+from snugllm._config.model.spec import LayerSpec
 
 
 def rope_table(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:

@@ -11,20 +11,20 @@ from snugllm._ops.reference.codec import decode, encode
 from snugllm._ops.reference.numerics import cast
 
 
-class Slots(NamedTuple):
-    """Where some tokens lie. The same slots serve every layer of a group."""
+class Locations(NamedTuple):
+    """Where some tokens lie. The same locations serve every layer of a group."""
 
     slabs: Tensor
     offsets: Tensor
 
     @staticmethod
-    def of(cache: LayerCache, seats: Tensor | int, positions: Tensor) -> "Slots":
+    def of(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> "Locations":
         positions, tokens = positions.long(), cache.group.slab_tokens
-        return Slots(cache.table[seats, positions // tokens].long(), positions % tokens)
+        return Locations(cache.table[slots, positions // tokens].long(), positions % tokens)
 
 
 class Addresses(NamedTuple):
-    """For slots [sequences, tokens], where each head's row starts within a layer's views, in elements."""
+    """For locations [sequences, tokens], where each head's row starts within a layer's views, in elements."""
 
     shape: tuple[int, int, int]  # sequences, kv heads, tokens
     keys: Tensor
@@ -32,19 +32,19 @@ class Addresses(NamedTuple):
     scales: Tensor | None
 
     @staticmethod
-    def of(cache: LayerCache, slots: Slots) -> "Addresses":
-        heads = torch.arange(cache.group.kv_heads, device=slots.slabs.device)[:, None]
+    def of(cache: LayerCache, locations: Locations) -> "Addresses":
+        heads = torch.arange(cache.group.kv_heads, device=locations.slabs.device)[:, None]
 
         def within(plane: Tensor) -> Tensor:
             slab, head, token = plane.stride()[:3]
-            return ((slots.slabs * slab + slots.offsets * token)[:, None] + heads * head).flatten()
+            return ((locations.slabs * slab + locations.offsets * token)[:, None] + heads * head).flatten()
 
-        sequences, tokens = slots.slabs.shape
+        sequences, tokens = locations.slabs.shape
         scales = None if cache.key_scales is None else within(cache.key_scales)
         return Addresses((sequences, len(heads), tokens), within(cache.keys), within(cache.values), scales)
 
 
-def write_rows(layer: AttentionLayer, slots: Slots, keys: Tensor, values: Tensor) -> None:
+def write_rows(layer: AttentionLayer, locations: Locations, keys: Tensor, values: Tensor) -> None:
     """Store finished keys and values, [tokens, kv heads, head dim]."""
     cache, fmt = layer.cache, layer.cache.group.format
     for rows, basis, code_plane, scale_plane in (
@@ -54,9 +54,9 @@ def write_rows(layer: AttentionLayer, slots: Slots, keys: Tensor, values: Tensor
         if basis is not None or fmt.rotated:
             rows = to_stored(rows[:, :, None], fmt, basis)[:, :, 0]
         codes, scales = encode(rows, fmt)
-        code_plane[slots.slabs, :, slots.offsets] = codes
+        code_plane[locations.slabs, :, locations.offsets] = codes
         if scale_plane is not None and scales is not None:
-            scale_plane[slots.slabs, :, slots.offsets] = scales
+            scale_plane[locations.slabs, :, locations.offsets] = scales
 
 
 def stored_dims(layer: AttentionLayer, keys: Tensor) -> Tensor:
@@ -93,12 +93,12 @@ def gather_rows(layer: AttentionLayer, at: Addresses, dtype: torch.dtype) -> tup
 
 
 def read_rows(
-    layer: AttentionLayer, seat: int, start: int, end: int, dtype: torch.dtype
+    layer: AttentionLayer, slot: int, start: int, end: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The keys and values at a seat's positions [start, end), as [tokens, kv heads, head dim]."""
+    """The keys and values at a slot's positions [start, end), as [tokens, kv heads, head dim]."""
     positions = torch.arange(start, end, device=layer.cache.table.device)[None]
     keys, values = gather_rows(
-        layer, Addresses.of(layer.cache, Slots.of(layer.cache, seat, positions)), dtype
+        layer, Addresses.of(layer.cache, Locations.of(layer.cache, slot, positions)), dtype
     )
     return keys[0].transpose(0, 1), values[0].transpose(0, 1)
 

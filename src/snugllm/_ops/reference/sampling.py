@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from snugllm._ops.interface import Knobs, Shortlist
+from snugllm._ops.interface import SamplingTensors, TopK
 
 
-def shortlist(blocks: Tensor, count: int) -> Shortlist:
+def top_k(blocks: Tensor, count: int) -> TopK:
     """The largest logits lie in the blocks with the largest maxima, so only those blocks are sorted."""
     width, maxima = blocks.shape[2], blocks.amax(-1)
     chosen = maxima.argsort(descending=True, stable=True)[:, :count].sort().values
@@ -14,10 +14,10 @@ def shortlist(blocks: Tensor, count: int) -> Shortlist:
     values, places = candidates.sort(descending=True, stable=True)
     places = places[:, :count]
     ids = chosen.gather(1, places // width) * width + places % width
-    return Shortlist(values[:, :count], ids, maxima.amax(-1))
+    return TopK(values[:, :count], ids, maxima.amax(-1))
 
 
-def draw(values: Tensor, ids: Tensor, knobs: Knobs) -> Tensor:
+def draw(values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
     """By inverse CDF. Sums are float64, so that the order of additions cannot tip a draw."""
     width = values.shape[1]
     weights = ((values - values[:, :1]) / knobs.temperature).exp_()

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._cache.layout import GroupLayout
-from snugllm._ops.gpu.card import LOG2_E, Card, dot, padded
-from snugllm._ops.gpu.decode.spans import Partials, Spans
+from snugllm._kv_cache.layout import GroupLayout
+from snugllm._ops.gpu.decode.kv_splits import Partials, Spans
+from snugllm._ops.gpu.info import LOG2_E, GpuInfo, dot, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.rows import (
     MIN_SCALE,
@@ -52,7 +52,7 @@ def _scores(words, step, low, query, query_sum, ROWS: tl.constexpr):
 def _attend_spans(
     queries, spans, means, log_sums, score_scale, keys, values, key_scales, value_scales, table, table_stride,
     ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One span, for the query heads of one KV head. Tokens lie on the long side of both dots."""
     COMPACT: tl.constexpr = ROWS.key_dim < ROWS.value_dim
@@ -60,12 +60,12 @@ def _attend_spans(
     HEADS: tl.constexpr = padded(GROUP, 8)
     WORDS: tl.constexpr = ROWS.value_dim // ROWS.planes
     span, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    await_inputs(CHAINED)
-    row, seat = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
+    await_inputs(PDL)
+    row, slot = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
     start, end = tl.load(spans + 4 * span + 2), tl.load(spans + 4 * span + 3)
     if start >= end:
         return
-    table += seat * table_stride
+    table += slot * table_stride
     live_heads = tl.arange(0, HEADS) < GROUP
     q_heads = head * GROUP + tl.arange(0, HEADS)
     query = queries + (row * KV_HEADS * GROUP + q_heads) * QUERY_DIM
@@ -108,19 +108,19 @@ def _attend_spans(
         sums = updated
 
     total, low = tl.sum(weights, 0), tl.sum(lows, 0)
-    slots = span * KV_HEADS * GROUP + q_heads
-    tl.store(log_sums + slots, peak + tl.log2(total), mask=live_heads)
+    entries = span * KV_HEADS * GROUP + q_heads
+    tl.store(log_sums + entries, peak + tl.log2(total), mask=live_heads)
     words = tl.arange(0, padded(WORDS, _DEPTH))[:, None]
     for plane in tl.static_range(ROWS.planes):
         mean = (sums[plane] * plane_unit(ROWS.code, plane) + low[None, :]) / total[None, :]
-        target = means + slots[None, :] * ROWS.value_dim + words * ROWS.planes + plane
+        target = means + entries[None, :] * ROWS.value_dim + words * ROWS.planes + plane
         tl.store(target, mean, mask=(words < WORDS) & live_heads[None, :])
 
 
 class PortableDecode:
     """The Triton kernel, shaped for one group and card."""
 
-    def __init__(self, card: Card, group: GroupLayout) -> None:
+    def __init__(self, card: GpuInfo, group: GroupLayout) -> None:
         self._card = card
         self._tile = 32 if group.value_dim > 256 or group.format.bits > 8 else 64
         if card.shared_memory < 128 * 1024:

@@ -246,7 +246,7 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
              const char* scales, const int* table, int table_stride, int slab_bytes, float score_scale) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const int team = warp / TEAM, member = warp % TEAM;
-  const int slot = blockIdx.x / (KV_HEADS * HEAD_TILES), kv_head = blockIdx.x / HEAD_TILES % KV_HEADS;
+  const int entry = blockIdx.x / (KV_HEADS * HEAD_TILES), kv_head = blockIdx.x / HEAD_TILES % KV_HEADS;
   const int heads = min(8, GROUP - int(blockIdx.x % HEAD_TILES) * 8);
   const int first_head = kv_head * GROUP + blockIdx.x % HEAD_TILES * 8;
   WarpMemory* memory = (WarpMemory*)shared_memory;
@@ -254,10 +254,10 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   const Keys key_side(lane);
   const Values value_side(lane);
   // The spans and the table are settled before the kernel in heads.py lets this one start.
-  const int4 span = __ldcg(spans + slot);
-  const int row = span.x, seat = span.y, start = span.z, end = span.w;
+  const int4 span = __ldcg(spans + entry);
+  const int row = span.x, slot = span.y, start = span.z, end = span.w;
   if (start >= end) return;
-  table += (long long)seat * table_stride;
+  table += (long long)slot * table_stride;
   codes += kv_head * SLAB_TOKENS * (Keys::ROW_BYTES + Values::ROW_BYTES);
   scales += (kv_head * 2 + lane / 4 % 2) * SLAB_TOKENS * 4 + lane % 4 * 16;
 
@@ -324,6 +324,6 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
     softmax.add(scores, value_side, stage.values, value_scales, lane);
     __syncwarp();
   }
-  const int first_output = slot * KV_HEADS * GROUP + first_head;
+  const int first_output = entry * KV_HEADS * GROUP + first_head;
   softmax.finish(memory, means + (long long)first_output * VALUE_DIM, log_sums + first_output, heads, warp, lane);
 }

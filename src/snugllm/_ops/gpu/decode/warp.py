@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from snugllm._cache.layout import TOKEN_GRAIN, GroupLayout
+from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import LOG2_E, Card, cdiv
-from snugllm._ops.gpu.decode.spans import Partials, Spans
+from snugllm._ops.gpu.decode.kv_splits import Partials, Spans
+from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.interface import AttentionLayer
 
 _CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4")  # in the order of the kernel's enum
@@ -38,14 +38,14 @@ def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int
     return shape.teams * team * cdiv(max(ring, means) + team * 512 + 64, 128) * 128
 
 
-def _blocks_per_sm(card: Card, group: GroupLayout, query_group: int, shape: WarpShape) -> int:
+def _blocks_per_sm(card: GpuInfo, group: GroupLayout, query_group: int, shape: WarpShape) -> int:
     per_block = _shared_bytes(group, query_group, shape) + _RESERVED_PER_BLOCK
     return min(
         (card.shared_memory + _RESERVED_PER_BLOCK) // per_block, _WARPS_PER_SM // (shape.teams * _team(group))
     )
 
 
-def choose_shape(card: Card, group: GroupLayout, query_group: int) -> WarpShape:
+def choose_shape(card: GpuInfo, group: GroupLayout, query_group: int) -> WarpShape:
     """The widest block that fits and still pays: fewer spans mean less to merge."""
     widest = 6 if group.value_dim == _WARP_DIMS or (_team(group) > 1 and group.format.bits == 4) else 4
     stages = 2 if card.capability >= 80 else 1  # Turing cannot copy in the background
@@ -57,14 +57,14 @@ class WarpDecode:
     """The CUDA kernel, compiled for one group and card."""
 
     @staticmethod
-    def supports(card: Card, group: GroupLayout) -> bool:
+    def supports(card: GpuInfo, group: GroupLayout) -> bool:
         team = _team(group)
         whole_copies = all(
             group.format.code_bytes(dim) % (16 * team) == 0 for dim in (group.key_dim, group.value_dim)
         )
         return card.capability >= 75 and group.format.code in _CODES and team <= 2 and whole_copies
 
-    def __init__(self, card: Card, group: GroupLayout, query_group: int) -> None:
+    def __init__(self, card: GpuInfo, group: GroupLayout, query_group: int) -> None:
         shape = choose_shape(card, group, query_group)
         shared_bytes = _shared_bytes(group, query_group, shape)
         blocks_per_sm = _blocks_per_sm(card, group, query_group, shape)

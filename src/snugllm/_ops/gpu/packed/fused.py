@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import Card, cdiv, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.routing import Rosters, Routes
 from snugllm._ops.packed import PackedMatrix
-from snugllm._spec.model import Activation
 
 _CODES = ("uint4", "e2m1", "uint8", "e4m3")  # these two are in the order of the kernel's enums
 _ACTIVATIONS = (None, "gelu_tanh", "silu")
@@ -89,7 +89,7 @@ class Problem:
         return max(shape.stages * stage, shape.warps_across * shape.tokens * (shape.rows + 4) * 4) + 384
 
 
-def supports(card: Card, problem: Problem) -> bool:
+def supports(card: GpuInfo, problem: Problem) -> bool:
     whole_copies = problem.inputs % 32 == 0 and problem.outputs % 16 == 0
     return card.capability >= 75 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
 
@@ -109,7 +109,7 @@ _TALL_BYTE_VECTOR, _WIDE_BYTE_VECTOR = FusedShape(1, 2, 1, 4, 1, 6), FusedShape(
 
 
 @functools.cache
-def choose_shape(card: Card, problem: Problem, tokens: int) -> FusedShape:
+def choose_shape(card: GpuInfo, problem: Problem, tokens: int) -> FusedShape:
     """More tokens need more rows in a block to pay for their inputs, and then splits to fill the card."""
     shape = next((shape for shape in _SHAPES if tokens <= shape.tokens), _SHAPES[-1])
     if tokens == 1 and problem.lane_codes == 16:
@@ -128,7 +128,7 @@ def choose_shape(card: Card, problem: Problem, tokens: int) -> FusedShape:
 
 
 @functools.cache
-def _kernel(card: Card, problem: Problem, shape: FusedShape) -> nvrtc.CudaKernel:
+def _kernel(card: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKernel:
     threads, shared_bytes = shape.warps_down * shape.warps_across * 32, problem.shared_bytes(shape)
     registers = 64 + shape.row_tiles * (16 + shape.tokens // 2) + shape.tokens // 2
     constants = {
@@ -148,16 +148,16 @@ def _kernel(card: Card, problem: Problem, shape: FusedShape) -> nvrtc.CudaKernel
 
 
 @triton.jit(do_not_specialize=["runs"])
-def _sum_splits(splits, out, runs, SPLITS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _sum_splits(splits, out, runs, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     cells, count = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), runs * 16
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     total = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(splits + split * count + cells, mask=cells < count, other=0.0)
     tl.store(out + cells, rounded(total, out.dtype.element_ty), mask=cells < count)
 
 
-def dense_product(card: Card, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
+def dense_product(card: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
     shape = choose_shape(card, problem, len(x))
     out = x.new_empty((len(x), problem.outputs))
     splits = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
@@ -170,7 +170,7 @@ def dense_product(card: Card, x: Tensor, matrix: PackedMatrix, problem: Problem)
 
 
 def expert_product(
-    card: Card, x: Tensor, matrix: PackedMatrix, problem: Problem, routes: Routes, rosters: Rosters
+    card: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem, routes: Routes, rosters: Rosters
 ) -> Tensor:
     """[pairs, outputs], as `grouped_product` makes it."""
     rows, pairs = len(routes.chosen), routes.chosen.numel()

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
+from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import gated_product
-from snugllm._ops.gpu.card import Card, cdiv
+from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.gpu.packed import fused
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
-from snugllm._spec.model import Activation
 
 MAX_FUSED_ROWS = 128
 UNPACKED_BYTES = 2**28  # the most of a matrix that is held in 16 bits at once
 
 
 def packed_linear(
-    card: Card, cuda: bool, x: Tensor, matrix: PackedMatrix, activation: Activation | None
+    card: GpuInfo, cuda: bool, x: Tensor, matrix: PackedMatrix, activation: Activation | None
 ) -> Tensor:
     """`x @ matrix.T`. With an activation, the matrix stacks gate over up."""
     if matrix.column_order is not None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import Card, cdiv, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.packed import Matrix, PackedMatrix
 
@@ -75,21 +75,21 @@ def load_packed(
 def _unpack_rows(
     out, first_row, count, words, scales, zeros, row_scales, CODE: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     rows = tl.minimum(tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT), count - 1).to(tl.int64)
     first = tl.program_id(0) * DEPTH
     x = load_packed(
         words, scales, zeros, row_scales, 0, first_row + rows, first, ROWS, COLUMNS, CODE, GROUP, DEPTH
     )
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     columns = first + tl.arange(0, DEPTH)[None, :]
     tl.store(
         out + rows[:, None] * COLUMNS + columns, rounded(x, out.dtype.element_ty), mask=columns < COLUMNS
     )
 
 
-def unpack_rows(card: Card, matrix: PackedMatrix, rows: range, dtype: torch.dtype) -> Tensor:
+def unpack_rows(card: GpuInfo, matrix: PackedMatrix, rows: range, dtype: torch.dtype) -> Tensor:
     """Some rows as plain numbers, with their columns in the stored order."""
     height, width = matrix.shape
     out = matrix.words.new_empty((len(rows), width), dtype=dtype)

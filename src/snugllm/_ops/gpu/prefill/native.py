@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from snugllm._config.model.spec import LayerSpec
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.card import LOG2_E, Card, cdiv
+from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.gpu.prefill.scratch import DevicePass
-from snugllm._spec.model import LayerSpec
 
 _PANEL_BYTES = 8192
 _VALUE_PANELS = 4  # what the registers hold. A wider head is split, and each part scores all of K
@@ -20,7 +20,7 @@ def _panels_and_parts(spec: LayerSpec) -> tuple[int, int]:
     return panels, cdiv(panels, _VALUE_PANELS)
 
 
-def _hopper_ring(card: Card, panels: int, parts: int) -> dict[str, int]:
+def _hopper_ring(card: GpuInfo, panels: int, parts: int) -> dict[str, int]:
     """The ring takes all the shared memory that the queries leave."""
     slot_panels = 1 if panels // parts % 2 else 2
     slots = ((card.shared_memory - _BARRIER_BYTES) // _PANEL_BYTES - 2 * panels) // slot_panels
@@ -32,11 +32,11 @@ class NativePrefill:
     """The card's CUDA kernel, compiled for one geometry."""
 
     @staticmethod
-    def supports(card: Card, spec: LayerSpec) -> bool:
+    def supports(card: GpuInfo, spec: LayerSpec) -> bool:
         panels, parts = _panels_and_parts(spec)
         return card.capability in (75, 90) and parts <= 2 and panels % parts == 0
 
-    def __init__(self, card: Card, spec: LayerSpec, operands: torch.dtype, results: torch.dtype) -> None:
+    def __init__(self, card: GpuInfo, spec: LayerSpec, operands: torch.dtype, results: torch.dtype) -> None:
         self._card, self._spec = card, spec
         panels, self._parts = _panels_and_parts(spec)
         if card.hopper:

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.card import LOG2_E, Card, cdiv, dot, next_power_of_2, padded, rounded
+from snugllm._config.model.spec import LayerSpec
+from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv, dot, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill.scratch import PANEL_DIMS, TILE, DevicePass, offsets_in_tile, tile_elements
-from snugllm._spec.model import LayerSpec
 
 _MOST_VALUE_DIMS = 256  # what the registers hold. A wider head is split, and each part scores all of K
 
@@ -16,13 +16,13 @@ _MOST_VALUE_DIMS = 256  # what the registers hold. A wider head is split, and ea
 def _attend_items(
     queries, scratch, items, lookahead, out, first_head, heads, tile_count, score_scale,
     Q_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    QUERIES: tl.constexpr, TOKENS: tl.constexpr, VALUE_DIMS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERIES: tl.constexpr, TOKENS: tl.constexpr, VALUE_DIMS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = (DIM + VALUE_DIMS - 1) // VALUE_DIMS
     job = tl.program_id(0)
     item, head = items + job // PARTS // heads * 8, job // PARTS % heads
     scratch += (head * tile_count).to(tl.int64) * tile_elements(DIM)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     packed, length = tl.load(item + 1) + tl.arange(0, QUERIES), tl.load(item + 2)
     tokens = tl.minimum(packed // GROUP, length - 1)
     rows = (tl.load(item) + tokens).to(tl.int64)
@@ -60,7 +60,7 @@ def _attend_items(
 class PortablePrefill:
     """The Triton kernel, with the largest tiles that the card's shared memory holds."""
 
-    def __init__(self, card: Card, spec: LayerSpec) -> None:
+    def __init__(self, card: GpuInfo, spec: LayerSpec) -> None:
         self._card, self._spec = card, spec
         dims = next_power_of_2(spec.head_dim)
         self._value_dims = min(dims, _MOST_VALUE_DIMS)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
-from snugllm._ops.gpu.card import Card, next_power_of_2, padded, rounded
+from snugllm._ops.gpu.info import GpuInfo, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill import passes
 from snugllm._ops.gpu.rows import cache_arguments, locate, read_side
@@ -50,7 +50,7 @@ def offsets_in_tile(tokens, dims):
 def _unpack(
     tiles, scratch, key_norm, key_bases, value_bases, first_head, keys, values, key_scales, value_scales,
     table, table_stride, ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
-    DISTANCE: tl.constexpr, CHAINED: tl.constexpr,
+    DISTANCE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     PER_TILE: tl.constexpr = TILE // TOKENS
@@ -59,7 +59,7 @@ def _unpack(
     scratch += (tl.program_id(1) * (tl.num_programs(0) // PER_TILE) + tile).to(tl.int64) * tile_elements(DIM)
     key_basis = None if key_bases is None else load_head_basis(key_bases, head, ROWS.key_dim)
     value_basis = None if value_bases is None else load_head_basis(value_bases, head, DIM)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     positions = tl.load(tiles + 4 * tile + 1) + tokens
     live = positions < tl.load(tiles + 4 * tile + 2)
     slabs, places = locate(table + tl.load(tiles + 4 * tile) * table_stride, positions, live, ROWS)
@@ -87,7 +87,7 @@ def _unpack(
         tl.store(target, rounded(key, dtype), mask=dims < DIM)
 
 
-def unpack(card: Card, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
+def unpack(card: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
     """Tokens past a context's end become zeros."""
     spec = layer.spec
     tokens = min(_PROGRAM_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)

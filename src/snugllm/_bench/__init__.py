@@ -1,1 +1,0 @@
-"""What `snugllm bench` measures."""

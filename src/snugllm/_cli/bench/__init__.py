@@ -1,0 +1,1 @@
+"""`snugllm bench`, and what it measures."""

@@ -1,0 +1,148 @@
+"""Measure the engine's latency or throughput, or its attention kernels."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from snugllm._cli.engine_flags import FLAGS, add_engine_flags, read_engine_flags
+from snugllm._cli.parsing import size
+from snugllm._config import hub
+from snugllm._config.cache_formats import FORMAT_CHOICES
+from snugllm._config.model.reader import read_spec
+from snugllm._errors import ConfigError
+
+_KERNEL_FORMATS = ["bfloat16", "int8_per_token_head", "fp8_per_token_head", "int4_per_token_head"]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", title="benchmarks", required=True)
+    latency = benchmarks.add_parser("latency", help="the time that one batch takes, over several runs")
+    _add_count(latency, ["--batch-size"], 8, "requests in the batch", dest="requests")
+    _add_count(latency, ["--num-iters"], 30, "timed runs")
+    latency.add_argument(
+        "--num-iters-warmup", type=size, default=10, metavar="N", help="runs before (default: 10)"
+    )
+    throughput = benchmarks.add_parser("throughput", help="tokens per second, with all requests sent at once")
+    _add_count(throughput, ["--num-prompts"], 1000, "requests", dest="requests")
+    throughput.add_argument("--dataset-name", choices=["random"], help="prompts are always random tokens")
+    for engine, input_len in (latency, 32), (throughput, 1024):
+        _add_count(engine, ["--input-len", "--random-input-len"], input_len, "tokens in each prompt")
+        _add_count(engine, ["--output-len", "--random-output-len"], 128, "tokens in each answer")
+        _add_count(engine, ["--n"], 1, "answers to each prompt")
+        engine.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: 1)")
+        engine.add_argument(
+            "--disable-detokenize",
+            dest="skip_tokenizer_init",
+            action="store_true",
+            help="make no text of the answers",
+        )
+        add_engine_flags(engine, FLAGS)
+
+    kernels = benchmarks.add_parser("kernels", help="attention on Gemma 4's and Phi-3's shapes; needs a GPU")
+    kernels.add_argument(
+        "--kv-cache-dtype", nargs="+", choices=FORMAT_CHOICES, default=_KERNEL_FORMATS, metavar="FORMAT",
+        help=f"(default: {' '.join(_KERNEL_FORMATS)})",
+    )  # fmt: skip
+    text, reading = FLAGS["compact_kv_rows"]
+    kernels.add_argument("--compact-kv-rows", default=True, help=text, **reading)
+    for benchmark in latency, throughput, kernels:
+        benchmark.add_argument("--json", action="store_true", help="print JSON in place of the table")
+        benchmark.add_argument(
+            "--output-json", type=Path, metavar="FILE", help="also write the JSON to a file"
+        )
+
+
+def run(flags: dict[str, Any]) -> int:
+    benchmark, as_json, file = (
+        flags.pop("benchmark"),
+        flags.pop("json", False),
+        flags.pop("output_json", None),
+    )
+    if file is not None and (file.is_dir() or not file.parent.is_dir()):
+        raise ConfigError(f"--output-json cannot write {str(file)!r}. Name a file in a folder that exists.")
+    if benchmark == "kernels":
+        report = _kernels(flags["kv_cache_dtype"], flags["compact_kv_rows"])
+    else:
+        report = _engine(benchmark, flags)
+    if file is not None:
+        file.write_text(json.dumps(report, indent=2) + "\n")
+    print(json.dumps(report, indent=2) if as_json else "\n".join(_table(report)))
+    return 0
+
+
+def _add_count(
+    parser: argparse.ArgumentParser, names: list[str], default: int, text: str, **settings: Any
+) -> None:
+    def positive(given: str) -> int:
+        if (count := size(given)) < 1:
+            raise argparse.ArgumentTypeError("must be at least 1")
+        return count
+
+    parser.add_argument(
+        *names, type=positive, default=default, metavar="N", help=f"{text} (default: {default})", **settings
+    )
+
+
+def _engine(benchmark: str, flags: dict[str, Any]) -> dict[str, Any]:
+    from snugllm._cli.bench import engine
+    from snugllm.llm import LLM
+
+    work = engine.Workload(*map(flags.pop, ("requests", "input_len", "output_len", "n", "temperature")))
+    if not 0 <= work.temperature < float("inf"):
+        raise ConfigError("--temperature must be 0 or more.")
+    runs = [flags.pop(name) for name in ("num_iters_warmup", "num_iters") if name in flags]
+    flags.pop("dataset_name", None)
+    length = work.input_len + work.output_len
+    dummy = flags.get("load_format") == "dummy"
+    defaults = {"max_model_len": length, "disable_log_stats": True, "skip_tokenizer_init": dummy}
+    options = read_engine_flags(defaults | flags)
+    if (options.fixed_model_len or length) < length:
+        raise ConfigError(
+            f"A prompt and its answer take {length} tokens. Raise --max-model-len, or shorten them."
+        )
+    folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    settings = {
+        name: value for name, value in (defaults | flags).items() if name not in ("model", "model_flag")
+    }
+    watch = engine.Stopwatch(LLM(options.model, **settings), read_spec(folder, None).vocab_size)
+    figures = engine.latency(watch, work, *runs) if benchmark == "latency" else engine.throughput(watch, work)
+    return {"model": options.model, "kv_cache_dtype": options.kv_cache_dtype, **asdict(work), **figures}
+
+
+def _kernels(formats: list[str], compact: bool) -> dict[str, Any]:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            "`bench kernels` needs a CUDA GPU. On a CPU, use `bench latency` or `bench throughput`."
+        )
+    from snugllm._cli.bench import kernels
+
+    bandwidth = kernels.copy_bandwidth()
+    return {
+        "card": torch.cuda.get_device_name(),
+        "copy_terabytes_per_s": bandwidth / 1e12,
+        "cases": list(kernels.measure(formats, compact, bandwidth)),
+    }
+
+
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    for name, value in report.items():
+        if name == "percentiles":
+            yield from (f"{f'latency_p{rank}':<26}{seconds:.4f}" for rank, seconds in value.items())
+        elif name == "cases":
+            yield from ("", f"{'case':<31}{'format':<21}{'microseconds':>12}  rate")
+            yield from map(_kernel_line, value)
+        elif name != "latencies":
+            yield f"{name:<26}{value:.6g}" if isinstance(value, float) else f"{name:<26}{value}"
+
+
+def _kernel_line(record: dict[str, Any]) -> str:
+    if "teraflops" in record:
+        rate = f"{record['teraflops']:.0f} TFLOP/s"
+    else:
+        rate = f"{record['terabytes_per_s']:.2f} TB/s, {record['share_of_copy']:.0%} of a copy"
+    return f"{record['case']:<31}{record['format']:<21}{record['microseconds']:>12.1f}  {rate}"

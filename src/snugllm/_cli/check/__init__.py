@@ -1,0 +1,1 @@
+"""`snugllm check`: what each cache format costs a model."""

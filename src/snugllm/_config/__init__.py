@@ -1,0 +1,1 @@
+"""What is settled before weights load: the options, the model's shape, the cache's formats and the hub."""

@@ -1,0 +1,103 @@
+"""One host's ranks, and its links to other hosts. When any of them fails, all are stopped."""
+
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from snugllm._distributed.processes import RankProcess
+from snugllm._distributed.wire import Failed, Link, Message, pack
+from snugllm._errors import ConfigError
+
+
+class RankError(RuntimeError):
+    """A rank or a host failed, and so the engine has stopped for good."""
+
+
+class HostLeftError(RankError):
+    """Another host closed its connection without a word."""
+
+
+class Group:
+    """Threads do the sending and receiving. So `send` never waits, and Ctrl-C cannot split a message.
+
+    Messages go to the ranks and to the hosts that follow this one. `on_failure` is called from a thread.
+    """
+
+    def __init__(
+        self,
+        ranks: Sequence[RankProcess],
+        followers: Sequence[Link] = (),
+        leader: Link | None = None,
+        on_failure: Callable[[Exception], None] | None = None,
+    ) -> None:
+        self.ranks = ranks
+        self._hosts = [leader] if leader else followers
+        self._on_failure = on_failure
+        self._failure: Exception | None = None
+        self._stopping = threading.Lock()
+        self._inbox: SimpleQueue[Message | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        threading.Thread(target=self._deliver, args=([*followers, *ranks],), daemon=True).start()
+        for link in (*ranks, *self._hosts):
+            threading.Thread(target=self._watch, args=(link,), daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        self._raise_failure()
+        self._outbox.put(pack(message))
+
+    def receive(self) -> Message:
+        while True:
+            self._raise_failure()
+            if (message := self._inbox.get()) is not None:
+                return message
+
+    def close(self) -> None:
+        self._stop(RankError("The ranks have been stopped."), farewell=None)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            with self._stopping:  # nothing is left running by the time that the caller hears of it
+                raise type(self._failure)(*self._failure.args)
+
+    def _deliver(self, links: list[Link]) -> None:
+        while packed := self._outbox.get():
+            for link in links:
+                link.send(packed)
+
+    def _watch(self, link: Link) -> None:
+        failure: Exception
+        try:
+            while not isinstance(message := link.receive(), Failed):
+                self._inbox.put(message)
+            failure = (ConfigError if message.is_config_error else RankError)(message.cause)
+        except (EOFError, OSError, ValueError) as error:
+            if self._failure:
+                return
+            if isinstance(link, RankProcess):
+                failure = RankError(link.cause_of_death())
+            elif isinstance(error, EOFError):
+                failure = HostLeftError(f"{link.name} has stopped.")
+            else:
+                failure = RankError(f"{link.name} cannot be reached: {error}")
+        farewell = Failed(str(failure), isinstance(failure, ConfigError))
+        if self._stop(failure, farewell) and self._on_failure:
+            self._on_failure(failure)
+
+    def _stop(self, failure: Exception, farewell: Failed | None) -> bool:
+        """Whether this is the first call. Later failures only follow from the first."""
+        with self._stopping:
+            if self._failure:
+                return False
+            self._failure = failure
+            for host in self._hosts:
+                if farewell:
+                    host.send(pack(farewell))
+                host.close()
+            for rank in self.ranks:
+                rank.process.kill()  # it holds nothing that needs saving, and may be stuck in a collective
+            for rank in self.ranks:
+                rank.process.wait()
+                rank.close()
+            self._outbox.put(None)
+            self._inbox.put(None)
+            return True

@@ -1,0 +1,1 @@
+"""Compiles grammars, and turns them into masks over the next token."""

@@ -1,0 +1,175 @@
+"""Follows one sequence through its grammar. Importing this does not import the grammar library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from time import monotonic, thread_time
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugllm._step import TokenMasks
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from snugllm._engine.grammar.compiler import Compiled
+
+FAILURE = "The grammar cannot be used"
+
+# Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
+_SLOW_MASK_SECONDS = 0.02
+_MOST_SLOW_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a compiler needs to know of a tokenizer."""
+
+    tokenizer_json: str
+    end_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str  # in llguidance's JSON form
+    trigger: int | None = None  # if set, the output is free until this token, which begins the grammar
+    is_data: bool = False  # whether it is made of strings, lists and objects
+    quote: int | None = None  # the token that encloses its strings, if they have one of their own
+
+
+@dataclass(frozen=True)
+class Thought:
+    """A thought that may come before the grammar begins."""
+
+    opener: int
+    closer: int
+    banned: tuple[int, ...]  # tokens that would end it in any other way
+    has_begun: bool
+
+
+class _Phase(Enum):
+    MAY_THINK = auto()
+    THINKING = auto()
+    UNTRIGGERED = auto()
+    BOUND = auto()
+    RELEASED = auto()  # past its end token, as ignore_eos allows
+
+
+class GrammarMatcher:
+    """Plain data until a compiler sets `compiled` or `error`, so it can cross to the engine's process."""
+
+    def __init__(self, grammar: Grammar, thought: Thought | None = None) -> None:
+        self.grammar = grammar
+        self.compiled: Compiled | None = None
+        self.error: str | None = None
+        self._thought = thought
+        self._parser: LLMatcher | None = None
+        self._is_timed = False
+        self._slow_seconds = 0.0
+        if grammar.trigger is not None:
+            self._phase = _Phase.UNTRIGGERED
+        elif thought is None:
+            self._phase = _Phase.BOUND
+        else:
+            self._phase = _Phase.THINKING if thought.has_begun else _Phase.MAY_THINK
+
+    def advance(self, token: int) -> str | None:
+        """Take the token that was sampled. Returns the error, if the grammar cannot go on."""
+        phase, thought = self._phase, self._thought
+        if self.error or phase is _Phase.RELEASED:
+            return self.error
+        if thought and phase is _Phase.THINKING:
+            self._phase = _Phase.BOUND if token == thought.closer else phase
+        elif thought and phase is _Phase.MAY_THINK and token == thought.opener:
+            self._phase = _Phase.THINKING
+        elif phase is not _Phase.UNTRIGGERED or token == self.grammar.trigger:
+            parser = self._own_parser()
+            assert self.compiled is not None
+            if parser.is_accepting() and token in self.compiled.end_ids:
+                self._phase = _Phase.RELEASED
+            elif parser.consume_token(token):
+                self._phase = _Phase.BOUND
+            else:
+                self.error = describe_failure(parser.get_error())
+        return self.error
+
+    def _own_parser(self) -> "LLMatcher":
+        """Copied only now, so that a request holds no parser while it waits in the queue."""
+        assert self.compiled is not None
+        if self._parser is None:
+            self._parser = self.compiled.parser.deep_copy()
+        return self._parser
+
+    def _timed_mask(self) -> NDArray[np.uint8]:
+        start = thread_time()
+        mask = np.frombuffer(self._own_parser().compute_bitmask(), np.uint8)
+        seconds = thread_time() - start
+        self._is_timed = seconds > _SLOW_MASK_SECONDS
+        self._slow_seconds += seconds * self._is_timed
+        if self._slow_seconds > _MOST_SLOW_SECONDS:
+            self.error = describe_failure("it is too slow to follow. Make it less ambiguous")
+        return mask
+
+    def _amend(self, mask: NDArray[np.uint8]) -> None:
+        """Add what the grammar itself knows nothing of."""
+        thought = self._thought
+        if thought and self._phase is _Phase.THINKING:
+            mask[:] = 0xFF
+            for token in thought.banned:
+                mask[token // 8] &= 0xFF ^ 1 << token % 8
+        elif (parser := self._own_parser()).is_error():
+            self.error = describe_failure(parser.get_error())
+            mask[:] = 0xFF  # the row still needs a token, though it is dropped
+        elif thought and self._phase is _Phase.MAY_THINK:
+            mask[thought.opener // 8] |= 1 << thought.opener % 8
+
+    def _eos_redirects(self, mask: NDArray[np.uint8]) -> list[tuple[int, int]]:
+        """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
+        assert self.compiled is not None
+        if not self.grammar.is_data or self._phase is not _Phase.BOUND:
+            return []
+        ends, bits = self.compiled.end_ids, mask.data
+        for token in (ends[0], self.grammar.quote, *self.compiled.closer_ids):
+            if token is not None and bits[token // 8] >> token % 8 & 1:
+                return [] if token in ends else [(end, token) for end in ends]
+        return []
+
+
+def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int) -> TokenMasks:
+    """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask."""
+    free = _Phase.UNTRIGGERED, _Phase.RELEASED
+    masked = [(row, matcher) for row, matcher in matchers if matcher._phase not in free and not matcher.error]
+    bits = np.zeros((len(masked), -(-vocab_size // 8)), np.uint8)
+    bound = {
+        place: matcher for place, (_, matcher) in enumerate(masked) if matcher._phase is not _Phase.THINKING
+    }
+    for place, mask in _grammar_masks(bound):
+        bits[place, : len(mask)] = mask[: bits.shape[1]]
+    eos_redirects = []
+    for place, (_, matcher) in enumerate(masked):
+        matcher._amend(bits[place])
+        eos_redirects += [(place, *pair) for pair in matcher._eos_redirects(bits[place])]
+    rows = np.array([row for row, _ in masked], np.int32)
+    return TokenMasks(rows, bits, np.array(eos_redirects, np.int32).reshape(-1, 3))
+
+
+def _grammar_masks(matchers: dict[int, GrammarMatcher]) -> list[tuple[int, NDArray[np.uint8]]]:
+    """Worked out in parallel. If that is slow, they are timed one by one in the next step."""
+    untimed = {place: matcher for place, matcher in matchers.items() if not matcher._is_timed}
+    masks = [(place, matcher._timed_mask()) for place, matcher in matchers.items() if place not in untimed]
+    if untimed:
+        compiled, start = next(iter(untimed.values())).compiled, monotonic()
+        assert compiled is not None
+        masks += zip(untimed, compiled.masks([g._own_parser() for g in untimed.values()]), strict=True)
+        if monotonic() - start > _SLOW_MASK_SECONDS:
+            for matcher in untimed.values():
+                matcher._is_timed = True
+    return masks
+
+
+def describe_failure(cause: str) -> str:
+    """The library's message goes on to quote the grammar, line by line."""
+    lines = [line.strip() for line in cause[:4000].splitlines() if "|" not in line[:8] and line.strip(" ^")]
+    return f"{FAILURE}: {' '.join(lines)[:400].rstrip('.')}."

@@ -1,0 +1,87 @@
+"""One sequence's progress. Only the scheduler changes it."""
+
+from array import array
+from time import monotonic
+
+import numpy as np
+
+from snugllm._engine.messages import EngineOutput, EngineRequest
+from snugllm._kv_cache.prefix import HashChain
+from snugllm._step import Logprobs
+
+
+class Request:
+    """Progress counts what has been scheduled, which runs up to a step ahead of what has come back."""
+
+    def __init__(self, message: EngineRequest, max_model_len: int, link: int) -> None:
+        self.id = message.request_id
+        self.sampling = message.sampling
+        self.matcher = message.matcher
+        self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back
+        self.media = message.media
+        self.chain = HashChain(self.tokens, link, message.cache_salt, self.media)
+        self.prompt_length = len(self.tokens)
+        self.max_length = min(self.prompt_length + message.max_tokens, max_model_len)
+        self.computed = 0  # positions whose rows are in the cache once the scheduled steps have run
+        self.awaited = 0  # samples that are scheduled and have not come back
+        self.slabs_wanted = 0  # what admission last found it to need
+        self.cached_tokens = 0
+        self.started = False  # stays true through preemption
+        self.finished = False
+        self.queue_seconds = 0.0
+        self._arrival = monotonic()
+        self._scored = 0
+        self._scores: list[Logprobs] = []
+
+    def start(self, cached_tokens: int) -> None:
+        self.started, self.cached_tokens = True, cached_tokens
+        self.queue_seconds = monotonic() - self._arrival
+
+    def add_scores(self, start: int, scores: Logprobs) -> None:
+        """Keep a chunk's prompt logprobs, bar those from before a preemption made it run again."""
+        fresh = _rows(scores, slice(self._scored - start, None), self.sampling.prompt_logprobs or 0)
+        self._scores.append(fresh)
+        self._scored += len(fresh.ranks)
+
+    def needs_scores(self, start: int, end: int) -> bool:
+        return self.sampling.prompt_logprobs is not None and (
+            max(start, self._scored) < min(end, self.prompt_length - 1)
+        )
+
+    def add_token(self, token: int, logprobs: Logprobs | None, row: int) -> EngineOutput:
+        self.tokens.append(token)
+        if self.matcher is not None and (error := self.matcher.advance(token)):
+            return EngineOutput(self.id, [], finish_reason="error", error=error)
+        sampling = self.sampling
+        output = EngineOutput(
+            self.id, [token], None, None, self.cached_tokens, None, None, self.queue_seconds
+        )
+        if logprobs is not None and sampling.logprobs is not None:
+            output.logprobs = _rows(logprobs, slice(row, row + 1), sampling.logprobs)
+        if sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length + 1:
+            output.prompt_logprobs = _joined(self._scores, sampling.prompt_logprobs)
+            self._scores = []
+        if token in sampling.stop_token_ids:
+            output.finish_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            output.finish_reason = "length"
+        return output
+
+
+def _rows(logprobs: Logprobs, rows: slice, top: int) -> Logprobs:
+    """Copied, so that one request's output does not keep a whole step's arrays alive."""
+    cells = rows, slice(top + 1)
+    return Logprobs(
+        logprobs.token_ids[cells].copy(), logprobs.values[cells].copy(), logprobs.ranks[rows].copy()
+    )
+
+
+def _joined(parts: list[Logprobs], top: int) -> Logprobs:
+    if not parts:
+        shape = 0, top + 1
+        return Logprobs(np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(0, np.int32))
+    return Logprobs(
+        np.concatenate([part.token_ids for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        np.concatenate([part.ranks for part in parts]),
+    )

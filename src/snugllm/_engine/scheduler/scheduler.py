@@ -1,0 +1,280 @@
+"""Fills each step from one token budget: running requests oldest first, then as many new ones as fit.
+
+`schedule` may run one step ahead of `update`. It assumes that no request stops in the step in flight,
+and `update` drops whatever was computed for one that did.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._engine.scheduler.request import Request
+from snugllm._engine.scheduler.step_builder import Plan, Prefill, StepBuilder
+from snugllm._errors import RequestError
+from snugllm._kv_cache.prefix import Hit
+from snugllm._kv_cache.tables import SlabTable, SlabTables
+from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Arrival, Media, MediaKind, StepResult
+
+# A request is admitted only if it and all running ones can then decode this many more tokens.
+# Otherwise it would be the next to be preempted, and its prefill would be wasted.
+HEADROOM_TOKENS = 64
+
+_NOT_FINITE = (
+    "The logits were NaN or infinite. Check that logit_bias and min_tokens leave some token, check the "
+    'weights, or use dtype="bfloat16" if it is float16.'
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    whole_media: frozenset[MediaKind] = frozenset()  # no chunk may end inside one of these
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+
+
+class Scheduler:
+    """The pool must hold one request of full length. Then the oldest request always advances."""
+
+    def __init__(self, tables: SlabTables, limits: Limits, totals: Totals | None = None) -> None:
+        self.tables = tables
+        self.totals = totals or Totals()
+        self.requests: dict[str, Request] = {}  # all that are unfinished
+        self.running: dict[Request, SlabTable] = {}  # oldest first; only the newest can be part prefilled
+        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        self._limits = limits
+        self._slots = list(reversed(range(limits.max_num_seqs)))
+        self._stalled = False  # the head of the queue did not fit, and no slabs have come free since
+
+    def add(self, message: EngineRequest) -> None:
+        if message.request_id in self.requests:
+            raise RequestError(f"Request id {message.request_id!r} is in use. Give each request its own id.")
+        request = Request(message, self._limits.max_model_len, self.tables.index.link)
+        self.requests[request.id] = request
+        self._waiting[request] = None
+
+    def abort(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            self._finish(request)
+
+    def schedule(self) -> Plan | None:
+        """The next step, or None if nothing can run until the step in flight comes back."""
+        builder = StepBuilder()
+        preemptions = self.totals.preemptions
+        prefilling = self._decode(builder)
+        if self.totals.preemptions == preemptions and (prefilling or self._waiting):
+            budget = self.tables.gentle_chunk(self._limits.max_num_batched_tokens - len(builder.decoding))
+            if prefilling is None or self._prefill(builder, prefilling, budget):
+                self._admit(builder, budget - sum(chunk.end - chunk.start for chunk in builder.prefills))
+        if not builder.decoding and not builder.prefills:
+            return None
+        plan = builder.finish(*self.tables.take_changes())
+        # The step is complete, so what it writes can be shared by later ones, and what it frees reused.
+        for chunk in builder.prefills:
+            self.tables.settle(self.running[chunk.request], chunk.end)
+            self._stalled = False
+        for request in builder.leaving:
+            self._vacate(request)
+        return plan
+
+    def update(self, plan: Plan, result: StepResult) -> list[EngineOutput]:
+        """Take in a step's result. Results must come in the order of their steps."""
+        for (request, start), scores in zip(plan.scored, result.scorings, strict=True):
+            request.add_scores(start, scores)
+        outputs = []
+        generated = 0
+        for row, (request, token) in enumerate(zip(plan.sampled, result.token_ids.tolist(), strict=True)):
+            request.awaited -= 1
+            if token == BAD_LOGITS:
+                outputs += self._fail(request)
+            elif not request.finished:
+                output = request.add_token(token, result.logprobs, row)
+                outputs.append(output)
+                generated += 1
+                if output.finish_reason:
+                    self._finish(request)
+        self.totals.generated_tokens += generated
+        return outputs
+
+    def stats(self) -> EngineStats:
+        pool = self.tables.pool
+        return EngineStats(
+            running=len(self.requests) - len(self._waiting),
+            waiting=len(self._waiting),
+            slabs_held=pool.size - pool.free,
+            slabs_total=pool.size,
+            **vars(self.totals),
+        )
+
+    def _decode(self, builder: StepBuilder) -> Request | None:
+        """Give each running request its next token. Returns the one that is still prefilling, if any."""
+        running = self.running
+        for request, table in list(running.items()):
+            position, tokens = request.computed, request.tokens
+            if request not in running:  # preempted just now, as were all after it
+                break
+            if position + 1 < len(tokens):
+                return request
+            if position >= table.ready and not self._make_room(request, table):
+                break
+            builder.decoding.append(request)
+            builder.slots.append(table.slot)
+            builder.starts.append(position)
+            builder.token_ids.append(LAST_SAMPLED if request.awaited else tokens[position])
+            request.computed = position + 1
+            request.awaited += 1
+            if position + 2 == request.max_length:
+                builder.leaving.append(request)
+        return None
+
+    def _make_room(self, request: Request, table: SlabTable) -> bool:
+        """Find slabs for one more token, preempting the newest requests, which may include this one."""
+        self.tables.settle(table, request.computed)
+        while not self.tables.grow(table, request.computed + 1):
+            newest = next(reversed(self.running))
+            self._vacate(newest)
+            self._put_first(newest)
+            self.totals.preemptions += 1
+            if newest is request:
+                return False
+        return True
+
+    def _prefill(self, builder: StepBuilder, request: Request, budget: int) -> bool:
+        """Run as much of a request as the budget and the free slabs allow. Returns whether that is all."""
+        table, start, length = self.running[request], request.computed, len(request.tokens)
+        end = self.tables.furthest_end(table, start, min(start + budget, length))
+        for item in self._whole_media(request, start):
+            if item.start < end < item.end:
+                end = item.start if start < item.start else self._end_for(builder, table, start, item)
+        if end == start:
+            return False
+        self.tables.grow(table, end)
+        builder.prefills.append(Prefill(request, table.slot, start, end))
+        request.computed = end
+        if end < length:
+            return False
+        request.awaited += 1
+        if length + 1 == request.max_length:
+            builder.leaving.append(request)
+        return True
+
+    def _whole_media(self, request: Request, start: int) -> list[Media]:
+        return [item for item in request.media if item.end > start and item.kind in self._limits.whole_media]
+
+    def _end_for(self, builder: StepBuilder, table: SlabTable, start: int, item: Media) -> int:
+        """A chunk that begins with an input takes all of it or nothing. Only the hard limits stop it."""
+        tokens = len(builder.decoding) + sum(chunk.end - chunk.start for chunk in builder.prefills)
+        reach = min(start + self._limits.max_num_batched_tokens - tokens, item.end)
+        return item.end if self.tables.furthest_end(table, start, reach) == item.end else start
+
+    def _admit(self, builder: StepBuilder, budget: int) -> None:
+        """Start waiting requests in order, until one does not fit or does not finish its prefill."""
+        if self._stalled or not (self._waiting and self._slots and budget):
+            return
+        headroom = sum(
+            self.tables.slabs_to_reach(table, _horizon(request)) for request, table in self.running.items()
+        )
+        underway = {self._next_link(chunk.request, chunk.start) for chunk in builder.prefills}
+        followers: list[Request] = []
+        while self._waiting and len(self._slots) > len(followers) and budget:
+            request = next(iter(self._waiting))
+            if request.awaited:  # preempted, and its last token has yet to come back
+                break
+            hit = self._find_room(request, headroom)
+            if hit is None:
+                self._stalled = True
+                break
+            del self._waiting[request]
+            link = self._next_link(request, hit.length)
+            if link and link in underway and self._reads_cache(request):
+                followers.append(request)  # in one step it can share these rows, instead of repeating them
+                continue
+            underway.add(link)
+            table = self._slot(builder, request, hit)
+            if not self._prefill(builder, request, budget):
+                break
+            budget -= len(request.tokens) - hit.length
+            headroom += self.tables.slabs_to_reach(table, _horizon(request))
+        for request in reversed(followers):
+            self._put_first(request)
+
+    def _find_room(self, request: Request, headroom: int) -> Hit | None:
+        """The request's cached start, if the rest of it fits."""
+        room = self.tables.pool.free - headroom
+        if request.slabs_wanted > room:  # spares a long prompt the look-up
+            return None
+        hit = Hit()
+        if self._reads_cache(request):
+            hit = self.tables.index.find(request.chain, len(request.tokens) - 1)
+        request.slabs_wanted = self.tables.slabs_to_start(hit, _horizon(request))
+        for item in self._whole_media(request, hit.length):
+            at_once = self.tables.layout.slabs_for_chunk(item.start, item.end)
+            request.slabs_wanted = max(request.slabs_wanted, at_once)
+        return hit if request.slabs_wanted <= room else None
+
+    def _slot(self, builder: StepBuilder, request: Request, hit: Hit) -> SlabTable:
+        table = self.tables.open(self._slots.pop(), request.chain, hit, request.prompt_length)
+        self.running[request] = table
+        request.computed, request.slabs_wanted = hit.length, 0
+        tokens = np.array(request.tokens, np.int32)
+        builder.arrivals.append(Arrival(table.slot, request.sampling, tokens, request.prompt_length))
+        if not request.started:
+            request.start(hit.length)
+            self.totals.prompt_tokens += request.prompt_length
+            if self._reads_cache(request):
+                self.totals.prefix_queried_tokens += request.prompt_length
+                self.totals.prefix_hit_tokens += hit.length
+        return table
+
+    def _reads_cache(self, request: Request) -> bool:
+        return self.tables.prefix_caching and request.sampling.prompt_logprobs is None
+
+    def _next_link(self, request: Request, position: int) -> bytes | None:
+        """The hash of the link that holds `position`, if a hit could include it."""
+        index = position // self.tables.index.link
+        whole = (index + 1) * self.tables.index.link < len(request.tokens)
+        return request.chain[index] if whole and self.tables.prefix_caching else None
+
+    def _put_first(self, request: Request) -> None:
+        self._waiting[request] = None
+        self._waiting.move_to_end(request, last=False)
+
+    def _vacate(self, request: Request) -> None:
+        table = self.running.pop(request)
+        self.tables.close(table, request.computed)
+        self._slots.append(table.slot)
+        self._stalled = False
+
+    def _finish(self, request: Request) -> None:
+        if request in self.running:
+            self._vacate(request)
+        elif request in self._waiting:
+            del self._waiting[request]
+            self._stalled = False
+        del self.requests[request.id]
+        request.finished = True
+
+    def _fail(self, request: Request) -> list[EngineOutput]:
+        """End a request whose logits were not finite. Any of its rows may be the cause, so none is reused."""
+        outputs = []
+        if not request.finished:
+            self._finish(request)
+            outputs.append(EngineOutput(request.id, [], finish_reason="error", error=_NOT_FINITE))
+        self.tables.index.forget_chain(request.chain)
+        return outputs
+
+
+def _horizon(request: Request) -> int:
+    """The length that admission keeps room for. A request's last token is never run, so it takes none."""
+    return min(len(request.tokens) + HEADROOM_TOKENS, request.max_length - 1)

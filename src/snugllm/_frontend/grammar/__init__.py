@@ -1,0 +1,1 @@
+"""Writes the grammars that JSON schemas and forced tool calls amount to."""

@@ -1,0 +1,189 @@
+"""Checks a prompt and its sampling options, and turns them into engine requests."""
+
+import logging
+import math
+import operator
+import random
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snugllm._config import hub
+from snugllm._config.model.spec import ModelSpec
+from snugllm._config.options import EngineOptions
+from snugllm._engine.grammar.matcher import Grammar, GrammarMatcher, Thought, Vocabulary
+from snugllm._engine.media_limits import MediaLimits
+from snugllm._engine.messages import EngineRequest
+from snugllm._engine.validation import RequestLimits, validate_request
+from snugllm._errors import RequestError
+from snugllm._frontend.defaults import GenerationDefaults, read_defaults
+from snugllm._frontend.media.parts import Attachment
+from snugllm._frontend.media.reader import MediaReader, Prompt
+from snugllm._frontend.output.sequence import SequenceOutput
+from snugllm._frontend.text.markup import Markup, Thinking
+from snugllm._frontend.text.tokenizer import Tokenizer
+from snugllm._step import Media, Sampling
+from snugllm.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """The model's files that the engine itself never reads. They load in a moment, so they go first."""
+
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    media: MediaReader
+
+    @classmethod
+    def load(cls, options: EngineOptions, overrides: Mapping[str, Any] | None = None) -> "TextFiles":
+        folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+        defaults = read_defaults(folder, options.generation_config, overrides)
+        media = MediaReader(folder, options)
+        if defaults.params:
+            logger.info("Sampling defaults from generation_config.json: %s", defaults.params)
+        if options.skip_tokenizer_init:
+            return cls(None, defaults, media)
+        source = options.tokenizer or options.model
+        revision = options.revision if source == options.model else None
+        folder = hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir)
+        return cls(Tokenizer(folder), defaults, media)
+
+    def vocabulary(self) -> Vocabulary | None:
+        """What grammars are compiled for."""
+        if self.tokenizer is None:
+            return None
+        listed = dict.fromkeys((self.tokenizer.eos_token_id, *self.defaults.eos_token_ids))
+        end_ids = tuple(token for token in listed if token is not None and token < len(self.tokenizer))
+        return Vocabulary(self.tokenizer.to_json(), end_ids)
+
+
+class InputProcessor:
+    """Nothing that passes here can harm the engine."""
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        files: TextFiles,
+        spec: ModelSpec,
+        max_model_len: int,
+        markup: Markup | None = None,
+        media: MediaLimits | None = None,
+    ) -> None:
+        self.max_model_len = max_model_len
+        self.vocab_size = spec.vocab_size
+        self.default_params = files.defaults.params
+        self._tokenizer = files.tokenizer
+        self._markup = markup or (None if files.tokenizer is None else Markup(files.tokenizer))
+        self._vocabulary = range(spec.vocab_size)
+        self._seeds = random.Random(options.seed)
+        self._limits = RequestLimits(
+            spec.vocab_size, max_model_len, options.max_logprobs, media or MediaLimits()
+        )
+        self._media = files.media
+
+        tokenizer_eos = self._tokenizer.eos_token_id if self._tokenizer is not None else None
+        listed = (tokenizer_eos, *(files.defaults.eos_token_ids or spec.eos_token_ids))
+        self._eos_ids = [token for token in listed if token is not None and token in self._vocabulary]
+        self._banned = {t: -math.inf for t in files.defaults.suppressed_token_ids if t in self._vocabulary}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("Text needs a tokenizer. Send token ids, or leave skip_tokenizer_init off.")
+        return self._tokenizer
+
+    @property
+    def markup(self) -> Markup:
+        return self._markup or Markup(self.tokenizer)
+
+    def attach(
+        self, prompt: Iterable[Any], attachments: Sequence[Attachment], settings: object, salt: object = None
+    ) -> Prompt:
+        """Read a prompt's media, which may take seconds. `settings` are its `mm_processor_kwargs`."""
+        limits = self._limits.media
+        return self._media.attach(
+            _as_token_ids(prompt), attachments, settings, salt, limits, self.max_model_len
+        )
+
+    def choices(
+        self,
+        request_id: str,
+        prompt: Iterable[Any],
+        params: SamplingParams,
+        cache_salt: object = None,
+        grammar: Grammar | None = None,
+        markers: tuple[str, ...] = (),
+        media: tuple[Media, ...] = (),
+    ) -> list[SequenceOutput]:
+        """The `params.n` sequences that answer a prompt of token ids.
+
+        `grammar` is written by the caller, from `params.structured_outputs` or from tools. `markers` are
+        special tokens that must stay in the text, for a parser.
+        """
+        token_ids = _as_token_ids(prompt)
+        if not isinstance(cache_salt, str | None):
+            raise RequestError(f"cache_salt must be a string, not {reprlib.repr(cache_salt)}.")
+        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
+        room = self.max_model_len - len(token_ids)
+        max_tokens = min(params.max_tokens or room, room)
+        # Sample 1 of seed 7 must not repeat sample 0 of seed 8, so seeds are drawn and not counted up.
+        seeds = self._seeds if params.seed is None else random.Random(str(params.seed))
+        plain_eos = self._eos_ids[0] if self._eos_ids and not params.ignore_eos else None
+
+        sampling = self._sampling(params, max_tokens)
+        validate_request(
+            EngineRequest(request_id, token_ids, max_tokens, sampling, media=media), self._limits
+        )
+        thought = None if grammar is None else self._thought(token_ids)
+
+        choices = []
+        for index in range(params.n):
+            scores = None if index else params.prompt_logprobs
+            own = replace(sampling, seed=seeds.getrandbits(63), prompt_logprobs=scores)
+            matcher = None if grammar is None else GrammarMatcher(grammar, thought)
+            request = EngineRequest(
+                f"{request_id}-{index}", token_ids, max_tokens, own, cache_salt, matcher, media
+            )
+            choices.append(SequenceOutput(request, params, tokenizer, plain_eos, markers))
+        return choices
+
+    def _thought(self, prompt: Sequence[int]) -> Thought | None:
+        """The thought that a grammar must wait for."""
+        markup, token_id = self.markup, self.tokenizer.token_id
+        if markup.thoughts is None or (thinking := markup.thinking(prompt)) is Thinking.NO:
+            return None
+        opener, closer = token_id(markup.thoughts.opener), token_id(markup.thoughts.closer)
+        if opener is None or closer is None:
+            return None
+        call = token_id(markup.calls.opener) if markup.calls else None
+        banned = (*self._eos_ids, *([] if call is None else [call]))
+        return Thought(opener, closer, banned, has_begun=thinking is Thinking.BEGUN)
+
+    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
+        return Sampling(
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k in self._vocabulary else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=(params.logit_bias or {}) | self._banned,
+            stop_token_ids=frozenset(params.stop_token_ids or ()).union(
+                () if params.ignore_eos else self._eos_ids
+            ),
+            min_tokens=min(params.min_tokens, max_tokens),
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+        )
+
+
+def _as_token_ids(prompt: Iterable[Any]) -> list[int]:
+    """A copy made of plain integers, also from a NumPy array or a tensor."""
+    try:
+        return list(map(operator.index, prompt))
+    except TypeError:
+        raise RequestError(f"Token ids must be a list of integers, not {reprlib.repr(prompt)}.") from None

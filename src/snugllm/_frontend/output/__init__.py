@@ -1,0 +1,1 @@
+"""From token ids to a reply: detokenising, stop strings, thoughts and tool calls."""

@@ -1,0 +1,206 @@
+"""A model's tokenizer and chat template, read from its folder."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from snugllm._errors import ConfigError, RequestError
+from snugllm._frontend.text.chat_template import Message, render_chat
+from snugllm._frontend.text.messages import plain_messages
+from snugllm._frontend.text.token_bytes import TokenBytes
+
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    """Offers the commonly used part of a transformers tokenizer, under the same names."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._backend = _load_backend(folder, config)
+        self._named_tokens = _named_tokens(config)
+        self._templates = _load_templates(folder, config)
+
+        self.bos_token = self._named_tokens.get("bos_token")
+        self.eos_token = self._named_tokens.get("eos_token")
+        self.pad_token = self._named_tokens.get("pad_token")
+        self.bos_token_id = self.token_id(self.bos_token)
+        self.eos_token_id = self.token_id(self.eos_token)
+        self.pad_token_id = self.token_id(self.pad_token)
+        self.chat_template = self._templates.get("default")
+
+        added = self._backend.get_added_tokens_decoder()
+        self.all_special_ids: list[int] = sorted(i for i, token in added.items() if token.special)
+        self._token_bytes: dict[tuple[bool, tuple[str, ...]], TokenBytes] = {}
+        # Gemma 4's tokenizer leaves <bos> to its template, but the model needs one before any text.
+        self._needs_bos = "bos_token" in (self.chat_template or "")
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, a model that has a start token gets exactly one."""
+        try:
+            # The batch form lets other threads run meanwhile.
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeError):
+            raise RequestError("The prompt must be valid Unicode text, with no lone surrogates.") from None
+        ids: list[int] = encoding.ids
+        if not add_special_tokens:
+            return ids
+        if ids[:2] == [self.bos_token_id] * 2:
+            return ids[1:]
+        return self._with_bos(ids)
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
+        (text,) = self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)  # as in `encode`
+        return str(text)
+
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int | None] | None:
+        return (
+            self.token_id(tokens) if isinstance(tokens, str) else [self.token_id(token) for token in tokens]
+        )
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
+        piece = self._backend.id_to_token
+        return piece(ids) if isinstance(ids, int) else [piece(i) for i in ids]
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> str | list[int]:
+        """The conversation as token ids, or as text if `tokenize` is false."""
+        text = self.render_chat(
+            conversation,
+            tools=tools,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=variables,
+        )
+        return self.encode_chat(text) if tokenize else text
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text of a conversation. `variables` reach the template only, so a client may supply them."""
+        source = chat_template or (self._templates.get("tool_use") if tools else None) or self.chat_template
+        if source is None:
+            raise RequestError(
+                "This model has no chat template. Give it one, use an instruction-tuned model, "
+                "or send a plain prompt."
+            )
+        return render_chat(
+            source,
+            plain_messages(messages, knows_developer="developer" in source),
+            {**self._named_tokens, **(variables or {}), "tools": tools or None},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        """The ids of a rendered conversation, whose template has written the special tokens."""
+        return self._with_bos(self.encode(rendered, add_special_tokens=False))
+
+    def token_bytes(
+        self, skip_special_tokens: bool = False, markers: tuple[str, ...] = ()
+    ) -> Mapping[int, bytes]:
+        """What each token id adds to a text. `markers` are special tokens that are never skipped."""
+        key = skip_special_tokens, markers
+        if key not in self._token_bytes:
+            hidden = frozenset(self.all_special_ids if skip_special_tokens else ())
+            self._token_bytes[key] = TokenBytes(self._backend, hidden - set(map(self.token_id, markers)))
+        return self._token_bytes[key]
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def token_id(self, token: str | None) -> int | None:
+        token_id: int | None = None if token is None else self._backend.token_to_id(token)
+        return token_id
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        if self._needs_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
+            return [self.bos_token_id, *ids]
+        return ids
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An optional JSON file's settings."""
+    if not path.is_file():
+        return {}
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} does not hold a JSON object. Download it again.")
+    return settings
+
+
+def _load_backend(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise ConfigError(
+            f"{folder} has no tokenizer.json. Point `tokenizer` at a model that has one, "
+            "or set skip_tokenizer_init and send token ids."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None
+    # Some files keep the settings they were trained with, which would cut or pad prompts.
+    backend.no_truncation()
+    backend.no_padding()
+    # Fine-tunes sometimes list their new tokens only in the config.
+    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if backend.token_to_id(token["content"]) is None:
+            flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return backend
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and the like, which templates use by name."""
+    extra = config.get("extra_special_tokens")
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in {**config, **(extra if isinstance(extra, dict) else {})}.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _load_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    """The chat templates by name. Most models have only the default one."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return {"default": path.read_text(encoding="utf-8")}
+    listed = (
+        config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template") or []
+    )
+    if isinstance(listed, str):
+        return {"default": listed}
+    return {entry["name"]: entry["template"] for entry in listed}

@@ -1,0 +1,158 @@
+"""Finds the slabs that already hold the start of a prompt.
+
+Tokens are hashed in *links*, each hash taking in the one before, so a link's hash names the whole prefix
+that ends with it. A link divides every group's slab, and a slab is listed under each link that it holds.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from math import gcd
+
+from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
+from snugllm._kv_cache.slabs import SlabPool, Worth
+from snugllm._step import Media
+
+
+def link_tokens(layout: CacheLayout) -> int:
+    return gcd(*(group.slab_tokens for group in layout.groups))
+
+
+class HashChain:
+    """A request's tokens and the hashes of their whole links. Different salts share no hash.
+
+    All images have the same placeholder tokens, so the link in which one starts also takes in its digest.
+    """
+
+    def __init__(
+        self, tokens: "array[int]", link: int, salt: str | None = None, media: Sequence[Media] = ()
+    ) -> None:
+        self.tokens = tokens
+        self._link = link
+        self._digests: dict[int, bytes] = {}  # by the link's first position
+        for item in media:
+            start = item.start - item.start % link
+            self._digests[start] = self._digests.get(start, b"") + b"%d:" % item.start + item.digest
+        self._hashes: list[bytes] = []
+        self._last = sha256(b"" if salt is None else b"salt" + salt.encode(errors="surrogatepass")).digest()
+
+    def __getitem__(self, index: int) -> bytes:
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * self._link
+            tokens = self.tokens[start : start + self._link].tobytes()
+            self._last = sha256(self._last + tokens + self._digests.get(start, b"")).digest()
+            self._hashes.append(self._last)
+        return self._hashes[index]
+
+
+@dataclass(frozen=True)
+class Hit:
+    """The cached start of a request. Its slabs are not held yet, so it lasts only until the pool changes."""
+
+    length: int = 0
+    slabs: Sequence[Sequence[int]] = ()  # by group, from its window's first column; the last may be part full
+    global_length: int = 0  # how far the global groups matched, which may be further
+
+
+@dataclass(slots=True)
+class _Listing:
+    group: int
+    links: set[bytes] = field(default_factory=set)
+    kept: bool = False
+
+
+class PrefixIndex:
+    """Maps a group and a link to the slab that most recently got those rows."""
+
+    def __init__(self, layout: CacheLayout, pool: SlabPool) -> None:
+        self.link = link_tokens(layout)
+        self._groups = layout.groups
+        self._pool = pool
+        self._slabs: list[dict[bytes, int]] = [{} for _ in layout.groups]
+        self._listings: dict[int, _Listing] = {}
+
+    def find(self, chain: HashChain, limit: int) -> Hit:
+        """The longest prefix, up to `limit`, for which every group has the rows that the next token reads."""
+        length = limit - limit % self.link
+        unwindowed = [g for g, group in enumerate(self._groups) if group.window is None]
+        windowed = [g for g, group in enumerate(self._groups) if group.window is not None]
+        for g in unwindowed:
+            length = self._longest(g, chain, length)
+        global_length = length if unwindowed else 0
+        # Stepping back for one window moves the others, so repeat until all agree.
+        while (agreed := min((self._longest(g, chain, length) for g in windowed), default=length)) < length:
+            length = agreed
+        slabs = [
+            [
+                self._lookup(g, chain, column)[0]
+                for column in range(group.first_column(length), group.slabs_for(length))
+            ]
+            for g, group in enumerate(self._groups)
+        ]
+        return Hit(length, slabs, global_length)
+
+    def publish(self, group: int, link: bytes, slab: int) -> None:
+        """List a slab under a link. It replaces any older slab there, which is usually nearer to reuse."""
+        listing = self._listings.get(slab) or self._listings.setdefault(slab, _Listing(group))
+        older = self._slabs[group].get(link)
+        if older is not None:
+            listing.kept |= self._listings[older].kept
+            self._unlist(older, link)
+        self._slabs[group][link] = slab
+        listing.links.add(link)
+
+    def release(self, slab: int, keep: bool) -> None:
+        """Let go of a slab. Once any holder has asked to keep it, it stays among the last to be reused."""
+        listing = self._listings.get(slab)
+        if listing is None:
+            self._pool.release(slab, Worth.BLANK)
+        else:
+            listing.kept |= keep
+            self._pool.release(slab, Worth.KEPT if listing.kept else Worth.SHED)
+
+    def forget_slab(self, slab: int) -> None:
+        """A held slab is about to be overwritten."""
+        if listing := self._listings.pop(slab, None):
+            for link in listing.links:
+                del self._slabs[listing.group][link]
+
+    def forget_chain(self, chain: HashChain) -> None:
+        """Drop every prefix of these tokens, whichever request wrote its rows."""
+        for index in range(len(chain.tokens) // self.link):
+            for slabs in self._slabs:
+                if (slab := slabs.get(chain[index])) is not None:
+                    self._unlist(slab, chain[index])
+
+    def clear(self) -> None:
+        for slab in list(self._listings):
+            self.forget_slab(slab)
+            self._pool.write_off(slab)
+
+    def _unlist(self, slab: int, link: bytes) -> None:
+        listing = self._listings[slab]
+        del self._slabs[listing.group][link]
+        listing.links.remove(link)
+        if not listing.links:
+            del self._listings[slab]
+            self._pool.write_off(slab)
+
+    def _longest(self, g: int, chain: HashChain, length: int) -> int:
+        """Walk back through the columns that `length` needs, and cut it short at each gap."""
+        group = self._groups[g]
+        column = group.slabs_for(length) - 1
+        while column >= group.first_column(length):
+            _, reach = self._lookup(g, chain, column)
+            if reach < (column + 1) * group.slab_tokens:
+                length = min(length, reach)
+            column -= 1
+        return length
+
+    def _lookup(self, g: int, chain: HashChain, column: int) -> tuple[int, int]:
+        """The slab that matches furthest into a column, and the position that it matches up to."""
+        start = column * self._groups[g].slab_tokens
+        end = min(start + self._groups[g].slab_tokens, len(chain.tokens))
+        for index in reversed(range(start // self.link, end // self.link)):
+            if (slab := self._slabs[g].get(chain[index])) is not None:
+                return slab, (index + 1) * self.link
+        return NULL_SLAB, start

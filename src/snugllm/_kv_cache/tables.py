@@ -1,0 +1,166 @@
+"""Which slabs each running request holds, as it starts from a hit, grows, slides its windows and leaves."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
+from snugllm._kv_cache.prefix import HashChain, Hit, PrefixIndex
+from snugllm._kv_cache.slabs import SlabPool
+from snugllm._step import Ints
+
+# A chat template rewrites the last few tokens of a prompt when it appends the next turn.
+RESUME_SLACK = 32
+# To make room for a long chunk's sliding rows, at most this share of the pool is taken from kept slabs.
+_CHUNK_SHARE = 1 / 8
+
+
+@dataclass(slots=True, eq=False)
+class SlabTable:
+    """One request's slabs. Group g holds `columns[g][first[g]:]`."""
+
+    slot: int
+    chain: HashChain
+    columns: list[list[int]]
+    first: list[int]
+    resume_spans: list[tuple[int, int]]  # lengths, least and most, at which a later prompt may pick up
+    published: list[int]  # by group, the links that are in the prefix index
+    ready: int = 0  # positions below this can be decoded with no bookkeeping
+
+
+class SlabTables:
+    """Changes the tables, and records each change for the runner's copy of them.
+
+    Steps run in order, so a slab released before one step is planned may be overwritten by that step.
+    """
+
+    def __init__(self, layout: CacheLayout, slabs: int, prefix_caching: bool) -> None:
+        self.pool = SlabPool(slabs)
+        self.index = PrefixIndex(layout, self.pool)
+        self.prefix_caching = prefix_caching
+        self.layout = layout
+        self._groups = layout.groups
+        self._sheds = any(group.window is not None for group in layout.groups)
+        self._slabs_per_token = sum(1 / group.slab_tokens for group in layout.groups)
+        self._updates: list[int] = []
+        self._copies: list[int] = []
+
+    def slabs_to_start(self, hit: Hit, length: int) -> int:
+        """Free slabs that a new request uses on its way to `length`: its global slabs and its windows."""
+        needed = 0
+        for g, group in enumerate(self._groups):
+            needed += group.peak_slabs(length)
+            if hit.length:
+                # A window may slide off slabs that another request holds, which frees nothing.
+                first = group.first_column(hit.length)
+                lasting = max(group.first_column(length - 1) - first, 0)
+                shared = hit.slabs[g][lasting : hit.length // group.slab_tokens - first]
+                needed -= sum(self.pool.holders[slab] > 0 for slab in shared)
+        return needed
+
+    def slabs_to_reach(self, table: SlabTable, length: int) -> int:
+        """Further slabs that a request holds by the time it has decoded to `length`."""
+        return sum(
+            max(group.peak_slabs(length) - len(columns) + first, 0)
+            for group, columns, first in zip(self._groups, table.columns, table.first, strict=True)
+        )
+
+    def gentle_chunk(self, limit: int) -> int:
+        """The most tokens to prefill in a step, so that rows about to be shed flush little of the cache."""
+        if not self._sheds:
+            return limit
+        # The tokens may end one prompt and begin another, and each rounds up to whole slabs.
+        slabs = max(self.pool.spare - 2 * len(self._groups), self.pool.size * _CHUNK_SHARE, 1)
+        return min(limit, int(slabs / self._slabs_per_token))
+
+    def open(self, slot: int, chain: HashChain, hit: Hit, prompt_length: int) -> SlabTable:
+        """Start a table from a hit: share its full slabs, and copy any that it only partly matches."""
+        spans = [(prompt_length - RESUME_SLACK, prompt_length)]
+        spans += [(length, length) for length in (hit.length, hit.global_length) if length]
+        first = [group.first_column(hit.length) for group in self._groups]
+        whole = [hit.length // group.slab_tokens for group in self._groups]
+        published = [n * g.slab_tokens // self.index.link for n, g in zip(whole, self._groups, strict=True)]
+        table = SlabTable(slot, chain, [[NULL_SLAB] * n for n in first], first, spans, published)
+        for g, slabs in enumerate(hit.slabs):
+            for slab in slabs[: whole[g] - first[g]]:
+                self.pool.share(slab)
+                self._append(table, g, slab)
+        # Copies come last, so that no slab of the hit is taken as a target. Sources need no holding,
+        # since the runner reads them before it writes anything.
+        for g, slabs in enumerate(hit.slabs):
+            for source in slabs[whole[g] - first[g] :]:
+                self._copies += source, self._append(table, g, self._take())
+        return table
+
+    def furthest_end(self, table: SlabTable, start: int, end: int) -> int:
+        """Shrink the chunk [start, end) to the slabs at hand."""
+        ends = range(start + 1, end + 1)
+        return start + bisect_right(ends, self.pool.free, key=lambda end: self._missing(table, end))
+
+    def grow(self, table: SlabTable, end: int) -> bool:
+        """Give every group slabs for the positions below `end`, or else change nothing."""
+        if self._missing(table, end) > self.pool.free:
+            return False
+        for g, group in enumerate(self._groups):
+            for _ in range(group.slabs_for(end) - len(table.columns[g])):
+                self._append(table, g, self._take())
+        table.ready = end + -end % self.index.link
+        return True
+
+    def settle(self, table: SlabTable, computed: int) -> None:
+        """Publish the rows below `computed`, and shed the slabs that no later position reads.
+
+        Earlier steps than the one being planned must have written those rows.
+        """
+        self._publish(table, computed)
+        for g, group in enumerate(self._groups):
+            edge = group.first_column(computed)
+            for column in range(table.first[g], edge):
+                self.index.release(table.columns[g][column], keep=self._resumes_from(table, g, column))
+            table.first[g] = edge
+
+    def close(self, table: SlabTable, computed: int) -> None:
+        """Release everything. The end of a request is a resume point, so all of it is kept."""
+        self._publish(table, computed)
+        # What is released first is reused first: the end, which the fewest other prompts share.
+        for g in sorted(range(len(self._groups)), key=lambda g: self._groups[g].window is None):
+            for slab in reversed(table.columns[g][table.first[g] :]):
+                self.index.release(slab, keep=True)
+
+    def take_changes(self) -> tuple[Ints, Ints]:
+        """The table updates and slab copies since the last call, as a Step carries them."""
+        updates, copies = self._updates, self._copies
+        self._updates, self._copies = [], []
+        return np.array(updates, np.int32).reshape(-1, 4), np.array(copies, np.int32).reshape(-1, 2)
+
+    def _missing(self, table: SlabTable, end: int) -> int:
+        return sum(group.slabs_for(end) - len(table.columns[g]) for g, group in enumerate(self._groups))
+
+    def _take(self) -> int:
+        slab = self.pool.take()
+        self.index.forget_slab(slab)
+        return slab
+
+    def _append(self, table: SlabTable, g: int, slab: int) -> int:
+        self._updates += g, table.slot, len(table.columns[g]), slab
+        table.columns[g].append(slab)
+        return slab
+
+    def _publish(self, table: SlabTable, computed: int) -> None:
+        if not self.prefix_caching:
+            return
+        link = self.index.link
+        links = min(computed, len(table.chain.tokens)) // link  # the last token may still be on the device
+        for g, group in enumerate(self._groups):
+            for index in range(table.published[g], links):
+                self.index.publish(g, table.chain[index], table.columns[g][index * link // group.slab_tokens])
+            table.published[g] = max(table.published[g], links)
+
+    def _resumes_from(self, table: SlabTable, g: int, column: int) -> bool:
+        """Whether a column lies in the window behind one of the request's resume points."""
+        group = self._groups[g]
+        return any(
+            group.first_column(least - least % self.index.link) <= column < group.slabs_for(most)
+            for least, most in table.resume_spans
+        )

@@ -1,1 +1,0 @@
-"""Measures what each cache format costs a model, for `snugllm check`."""

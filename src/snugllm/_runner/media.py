@@ -1,0 +1,63 @@
+"""Puts the features of a step's images and sounds in the place of their rows' embeddings."""
+
+from collections import OrderedDict
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm._config.media import MAX_TOKENS
+from snugllm._models.towers import Towers
+from snugllm._ops.interface import Chunk
+from snugllm._runner.protocol import RunnerSetup
+from snugllm._runner.rows import MAX_DECODE_CHUNK, Rows
+from snugllm._step import Media, Step
+
+
+class MediaRows:
+    """Keeps recent features, so that an input is encoded once however many chunks or samples it runs in."""
+
+    def __init__(self, setup: RunnerSetup, device: torch.device, dtype: torch.dtype) -> None:
+        self._spec = setup.media
+        self.towers = Towers(
+            setup.media, setup.spec.hidden_size, setup.weights, device, dtype, setup.seed, setup.streamed
+        )
+        # Enough for all that one step touches: it may begin inside one input, and end inside another.
+        self._most_tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())
+        self.most_bytes = self._most_tokens * setup.spec.hidden_size * dtype.itemsize
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
+        for kind in self._spec.modalities:  # a fault shows now, and not in a user's first request
+            self.towers(kind, self.towers.blank(kind, 2))
+
+    def encode_largest(self) -> None:
+        for kind in self._spec.modalities:
+            self.towers(kind, self.towers.blank(kind, MAX_TOKENS[kind]))
+
+    def rows_of(self, step: Step) -> Rows:
+        first_rows = step.counts.cumsum() - step.counts
+        # Decode rows come first, so from the first chunk with media on, even short ones stay chunks.
+        first_chunk = min(step.media[0][0], int(np.sum(step.counts <= MAX_DECODE_CHUNK)))
+        fields = np.column_stack([step.slots, first_rows, step.starts, step.counts]).tolist()
+        chunks = {index: Chunk(*fields[index]) for index in range(first_chunk, len(fields))}
+        token_ids, features = step.token_ids.copy(), []
+        for index, item in step.media:
+            chunk = chunks[index]
+            start, end = max(item.start, chunk.start), min(item.end, chunk.start + chunk.length)
+            row = chunk.first_row + start - chunk.start
+            token_ids[row : row + end - start] = self._spec.pad_token_id  # for the per-layer embeddings
+            features.append((row, self._features(item)[start - item.start : end - item.start]))
+            if self._spec.modalities[item.kind].bidirectional:
+                chunks[index] = chunk._replace(blocks=(*chunk.blocks, (start, end)))
+        return replace(
+            Rows.of(step), token_ids=token_ids, chunks=tuple(chunks.values()), features=tuple(features)
+        )
+
+    def _features(self, item: Media) -> Tensor:
+        recent = self._recent
+        if item.digest not in recent:
+            while sum(map(len, recent.values())) + item.length > self._most_tokens:
+                recent.popitem(last=False)
+            recent[item.digest] = self.towers(item.kind, item.inputs)
+        recent.move_to_end(item.digest)
+        return recent[item.digest]

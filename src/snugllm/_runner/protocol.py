@@ -1,0 +1,74 @@
+"""What the engine asks of a runner, in terms of no tensor framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Protocol
+
+from snugllm._config.media import MediaSpec
+from snugllm._config.model.spec import ModelSpec
+from snugllm._config.model.split import Share
+from snugllm._kv_cache.layout import CacheLayout
+from snugllm._step import Step, StepResult, TokenMasks
+
+Backend = Literal["TRITON_ATTN", "TORCH_SDPA", "XLA"]  # XLA is the JAX runner's
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How many ranks share the model, and on which hosts."""
+
+    ranks: int = 1
+    hosts: int = 1
+    host: int = 0  # this one
+    address: str = "127.0.0.1"  # of host 0
+    port: int = 0
+    share_gpu: bool = False  # for testing: a host's ranks all use its first GPU
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks // self.hosts
+
+
+@dataclass(frozen=True)
+class RunnerSetup:
+    """Everything that is decided before weights load."""
+
+    spec: ModelSpec  # one rank's heads and widths
+    layout: CacheLayout
+    weights: Path | None  # a local folder of safetensors; None makes dummy weights
+    device: str  # "cpu", "cuda" or "tpu"
+    dtype: str  # "bfloat16", "float16" or "float32"
+    backend: Backend
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_memory_bytes: int | None  # None (GPU only) takes what `gpu_memory_utilization` leaves
+    gpu_memory_utilization: float = 0.92
+    enforce_eager: bool = False
+    seed: int = 0
+    streamed: bool = False  # the Run:ai Model Streamer reads the weights
+    placement: Placement = Placement()
+    whole_spec: ModelSpec | None = None  # where there are several ranks
+    media: MediaSpec = field(default_factory=MediaSpec)
+
+    def of_rank(self, rank: int) -> "RunnerSetup":
+        """Ranks have the same heads, and so the same layout. Their inner widths may differ."""
+        return replace(self, spec=Share(self.whole_spec or self.spec, self.placement.ranks, rank).spec)
+
+
+class Runner(Protocol):
+    """Runs steps in the order they are submitted."""
+
+    @property
+    def num_slabs(self) -> int:
+        """The size of the pool, the null slab included."""
+
+    def submit(self, step: Step) -> Callable[[], StepResult]:
+        """Start a step, and return a function that waits for its result. At most two are outstanding."""
+
+    def sample(self, masks: TokenMasks) -> None:
+        """Complete the last step, which `awaits_masks`. This comes before its wait and the next `submit`."""
+
+    def close(self) -> None:
+        """Free the device's memory."""

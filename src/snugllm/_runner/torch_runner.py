@@ -1,0 +1,227 @@
+"""The runner for PyTorch. On a GPU, `submit` only queues work: the host never waits inside it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm._config.model.split import Share
+from snugllm._kv_cache.layout import CacheLayout
+from snugllm._models.load import load_model
+from snugllm._ops.cpu import fastest_ops
+from snugllm._ops.interface import Ops
+from snugllm._ops.ranks import ALONE, Ranks
+from snugllm._ops.reference import ReferenceOps
+from snugllm._ops.transfer import download, fence, upload
+from snugllm._runner.calibration import calibrate
+from snugllm._runner.device import spare_host_bytes
+from snugllm._runner.forward import Forward
+from snugllm._runner.graphs import Graphs
+from snugllm._runner.media import MediaRows
+from snugllm._runner.memory import Reading, measure_cache_bytes
+from snugllm._runner.picker import Picker
+from snugllm._runner.pool import Pool
+from snugllm._runner.protocol import RunnerSetup
+from snugllm._runner.rows import Rows
+from snugllm._runner.sampling.logprobs import LogprobsReport
+from snugllm._runner.sampling.sampler import Sampler, row_slices
+from snugllm._step import Ints, PromptScoring, Step, StepResult, TokenMasks
+from snugllm._weights.cache_scales import CacheScales, read_cache_scales
+
+_TRIAL_SLABS = 2  # while memory is measured, every table points at the null slab
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _on_its_device(
+    method: Callable[Concatenate["TorchRunner", _P], _R],
+) -> Callable[Concatenate["TorchRunner", _P], _R]:
+    """The current GPU and inference mode are settings of a thread, and any thread may call."""
+
+    def call(runner: "TorchRunner", /, *arguments: _P.args, **options: _P.kwargs) -> _R:
+        with torch.inference_mode(), torch.cuda.device(runner.gpu):
+            return method(runner, *arguments, **options)
+
+    return call
+
+
+class TorchRunner:
+    """Owns the weights, the cache and the sampling state of one device."""
+
+    @torch.inference_mode()
+    def __init__(self, setup: RunnerSetup, ranks: Ranks = ALONE) -> None:
+        self._setup = setup
+        self._ranks = ranks
+        self._device = torch.device(setup.device)
+        self.gpu = torch.cuda.current_device() if self._device.type == "cuda" else -1  # -1 selects nothing
+        dtype = getattr(torch, setup.dtype)
+        budget = setup.kv_cache_memory_bytes
+        start = Reading.now() if budget is None else None
+        self._ops = self._choose_ops()
+        whole_spec = setup.whole_spec or setup.spec
+        self._cache_scales = self._read_cache_scales()
+        self.media = MediaRows(setup, self._device, dtype) if setup.media.modalities else None
+        self.model = load_model(
+            whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
+        )
+        self.forward = Forward(self.model, setup)
+        self.sampler = Sampler(
+            setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device, self._ops
+        )
+        self.picker = Picker(self.model, self.sampler, ranks, self.forward.last_sampled, setup)
+        self.graphs: Graphs | None = None
+        self._compiled_for: CacheLayout | None = None
+        self._unsampled: Callable[[TokenMasks], None] | None = None
+        if budget is None:
+            assert start is not None
+            budget = ranks.least(self._measure_cache_bytes(start))
+        self._open_pool(setup.layout.slabs_in(budget))
+        calibrate(self.model, self.pool.caches, setup, ranks)
+
+    @_on_its_device
+    def change_cache(self, layout: CacheLayout, slabs: int) -> None:
+        """Start again with an empty pool of another layout. The weights stay."""
+        self.graphs = None
+        del self.pool
+        self._setup = replace(self._setup, layout=layout)
+        self._cache_scales = self._read_cache_scales()
+        self._open_pool(slabs)
+        calibrate(self.model, self.pool.caches, self._setup, self._ranks)
+
+    @property
+    def num_slabs(self) -> int:
+        return len(self.pool.slabs)
+
+    @_on_its_device
+    def submit(self, step: Step) -> Callable[[], StepResult]:
+        for arrival in step.arrivals:
+            self.sampler.admit(arrival)
+        self.pool.prepare(step)
+
+        rows = self.media.rows_of(step) if step.media and self.media else Rows.of(step)
+        ends = step.counts.cumsum(dtype=np.int32)
+        sampling_rows = ends[step.samples] - 1
+        narrowed = bool(rows.chunks) and not step.scorings
+        hidden = self._hidden_states(rows, sampling_rows if narrowed else None)
+
+        scorings = [self._score(hidden[ends[s.chunk] - step.counts[s.chunk] :], s) for s in step.scorings]
+        if len(hidden) > len(sampling_rows):
+            hidden = hidden.index_select(0, upload(sampling_rows, self._device))
+        slots, positions = rows.slots[sampling_rows], rows.positions[sampling_rows] + 1
+        sampled: list[tuple[Tensor, LogprobsReport | None, Callable[[], None]]] = []
+
+        def sample(masks: TokenMasks | None) -> None:
+            sampled.append((*self._sample(hidden, slots, positions, masks), fence(self._device)))
+
+        def result() -> StepResult:
+            ((token_ids, logprobs, wait),) = sampled
+            wait()
+            return StepResult(
+                token_ids.numpy().copy(),
+                None if logprobs is None else logprobs.collect(),
+                tuple(scoring.collect() for scoring in scorings),
+            )
+
+        if step.awaits_masks:
+            self._unsampled = sample
+        else:
+            sample(None)
+        return result
+
+    @_on_its_device
+    def sample(self, masks: TokenMasks) -> None:
+        sample, self._unsampled = self._unsampled, None
+        assert sample is not None
+        sample(masks)
+
+    def close(self) -> None:
+        if hasattr(self, "pool"):
+            self.graphs = self.media = self._unsampled = None
+            del self._ops, self.model, self.forward, self.sampler, self.picker, self.pool
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _choose_ops(self) -> Ops:
+        if self._setup.backend == "TRITON_ATTN":
+            from snugllm._ops.gpu.info import GpuInfo
+            from snugllm._ops.gpu.ops import TritonOps
+
+            return TritonOps(GpuInfo.of(self._device))
+        return fastest_ops(spare_host_bytes(self._setup)) if self._device.type == "cpu" else ReferenceOps()
+
+    def _read_cache_scales(self) -> CacheScales:
+        setup, ranks = self._setup, self._ranks
+        if not setup.weights or all(group.format.name != "fp8_e4m3" for group in setup.layout.groups):
+            return {}
+        return read_cache_scales(
+            setup.weights, Share(setup.whole_spec or setup.spec, ranks.count, ranks.index)
+        )
+
+    def _open_pool(self, slabs: int) -> None:
+        """Kernels are tied to a pool's layout and graphs to its addresses, so both are made with it."""
+        setup = self._setup
+        self.pool = Pool(setup, slabs, self._cache_scales)
+        if setup.backend == "TRITON_ATTN":
+            from snugllm._runner.precompile import compile_kernels
+
+            again = self._compiled_for is setup.layout
+            if not again:
+                compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
+                self._compiled_for = setup.layout
+            if not setup.enforce_eager:
+                self.graphs = Graphs(self.forward, self.picker, self.pool.caches, setup, again)
+
+    def _measure_cache_bytes(self, start: Reading) -> int:
+        self._open_pool(_TRIAL_SLABS)
+        graphs, self.graphs = self.graphs, None  # their memory counts, but an eager step is the heavier
+        budget = measure_cache_bytes(self._setup, start, lambda step: self.submit(step)(), self.media)
+        del graphs, self.pool
+        torch.cuda.empty_cache()
+        return max(budget, self._setup.layout.slab_bytes)
+
+    def _hidden_states(self, rows: Rows, wanted: Ints | None) -> Tensor:
+        """At least the `wanted` rows' states: theirs alone, or everyone's."""
+        if self.graphs and self.graphs.suit(rows):
+            return self.graphs.run(rows)
+        if self.graphs and wanted is not None and self._setup.spec.shares_kv and not rows.features:
+            # Launching the KV-shared layers takes far longer than running their few rows. So the chunks
+            # only fill the cache, and a graph takes every row that goes on, from the first layer.
+            going_on = np.union1d(np.arange(rows.decode_rows, dtype=np.int32), wanted)
+            if len(going_on) and self.graphs.suit(singles := rows.take(going_on)):
+                self._run_eagerly(rows.only_chunks(), wanted[:0])
+                places = upload(going_on.searchsorted(wanted), self._device)
+                return self.graphs.run(singles).index_select(0, places)
+        return self._run_eagerly(rows, wanted)
+
+    def _run_eagerly(self, rows: Rows, wanted: Ints | None) -> Tensor:
+        self.forward.load(rows)
+        return self.forward.run(rows, self.pool.caches, wanted)
+
+    def _sample(
+        self, hidden: Tensor, slots: Ints, positions: Ints, masks: TokenMasks | None
+    ) -> tuple[Tensor, LogprobsReport | None]:
+        """Pick the tokens at `positions`, and leave them on the device for the next step."""
+        if not len(slots):
+            return torch.empty(0, dtype=torch.int32), None
+        graphs, sampler = self.graphs, self.sampler
+        if (
+            graphs
+            and masks is None
+            and len(slots) <= graphs.most_picks
+            and sampler.are_plain(slots, positions)
+        ):
+            return download(graphs.pick(hidden, slots, positions, sampler.are_greedy(slots))), None
+        token_ids, logprobs = self.picker.pick(hidden, slots, positions, masks)
+        return download(token_ids), logprobs
+
+    def _score(self, hidden: Tensor, scoring: PromptScoring) -> LogprobsReport:
+        spec, count = self._setup.spec, len(scoring.targets)
+        report = LogprobsReport(count, min(scoring.top, spec.vocab_size), spec.logit_cap, self._ops)
+        targets = upload(scoring.targets.astype(np.int64), self._device)
+        for part in row_slices(count, spec.vocab_size):
+            report.add(part, self.model.logits(hidden[part]), targets[part])
+        return report

@@ -1,0 +1,177 @@
+"""Fetching by name, against a small hub that runs inside the test."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+from snugllm._config import hub as _hub
+from snugllm._errors import ConfigError
+
+COMMIT = "a" * 40
+INDEX = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+FILES = {
+    "config.json": "{}",
+    "generation_config.json": "{ }",
+    "tokenizer.json": "tokens",
+    "chat_template.jinja": "template",
+    "model.safetensors.index.json": json.dumps(INDEX),
+    "model-1.safetensors": "one",
+    "model-2.safetensors": "two",
+    "consolidated.safetensors": "copy",
+    "original/model.safetensors": "another copy",
+    "pytorch_model.bin": "pickle",
+}
+REPOS = {"ours/model": FILES, "ours/gated": FILES, "ours/gguf": {"model.gguf": "gguf"}}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        owner, name, *rest = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        files = REPOS.get(repo := f"{owner}/{name}")
+        if self.server.down:
+            self.reply(503)
+        elif files is None:
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif rest and rest[1] not in ("main", COMMIT):
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        elif not rest or rest[0] == "revision":
+            siblings = [{"rfilename": file} for file in files]
+            self.reply(200, body=json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}))
+        elif rest[0] == "tree":
+            tree = [
+                {"type": "file", "path": f, "size": len(text), "oid": etag(text)} for f, text in files.items()
+            ]
+            self.reply(200, body=json.dumps(tree))
+        elif name == "gated":
+            self.reply(403, {"X-Error-Code": "GatedRepo"})
+        else:
+            text = files["/".join(rest[2:])]
+            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": etag(text)}, text)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers=(), body=""):
+        self.send_response(status)
+        for name, value in dict(headers, **{"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def etag(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, server.down = [], False
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "default"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    _hub._list_files.cache_clear()
+    yield server
+    _hub._list_files.cache_clear()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    ("what", "files"),
+    [
+        ("config", {"config.json", "generation_config.json"}),
+        ("tokenizer", {"tokenizer.json", "chat_template.jinja"}),
+        ("weights", {"model.safetensors.index.json", "model-1.safetensors", "model-2.safetensors"}),
+    ],
+)
+def test_only_the_needed_files_are_downloaded(hub, tmp_path, what, files):
+    folder = _hub.fetch("ours/model", what=what, download_dir=str(tmp_path / "chosen"))
+    assert folder.is_relative_to(tmp_path / "chosen")
+    assert {path.name: path.read_text() for path in folder.rglob("*")} == {
+        name: FILES[name] for name in files
+    }
+
+
+def fetch_all():
+    """As a new process would."""
+    _hub._list_files.cache_clear()
+    return {_hub.fetch("ours/model", what=what) for what in ("config", "tokenizer", "weights")}
+
+
+@pytest.mark.parametrize("down", [False, True])
+def test_a_cached_model_costs_one_request_and_outlives_the_hub(hub, down):
+    first = fetch_all()
+    hub.requests.clear()
+    hub.down = down
+    assert fetch_all() == first
+    assert len(hub.requests) == 1
+
+
+def test_a_failure_is_not_remembered(hub):
+    hub.down = True
+    with pytest.raises(ConfigError, match=r"Could not download 'ours/model' \(.*503.*\)"):
+        _hub.fetch("ours/model", what="config")
+    hub.down = False
+    assert (_hub.fetch("ours/model", what="config") / "config.json").exists()
+
+
+def test_an_interrupted_download_is_finished_although_the_hub_is_slow(hub, monkeypatch):
+    (folder,) = fetch_all()
+    (folder / "model-2.safetensors").unlink()
+    monkeypatch.setattr(_hub, "_IMPATIENT_S", 1e-9)
+    assert fetch_all() == {folder}
+    assert (folder / "model-2.safetensors").read_text() == "two"
+
+
+def test_offline_mode_uses_the_cache_alone(hub, monkeypatch):
+    folder = _hub.fetch("ours/model", what="config")
+    hub.requests.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert _hub.fetch("ours/model", what="config") == folder
+    with pytest.raises(ConfigError, match="Unset HF_HUB_OFFLINE"):
+        fetch_all()
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "what", "message"),
+    [
+        ("ours/unknown", None, "config", "neither a folder nor a model"),
+        ("not a name", None, "config", "neither a folder nor a model"),
+        ("ours/gated", None, "config", "is gated"),
+        ("ours/model", "v9", "config", "no revision 'v9'"),
+        ("ours/gguf", None, "config", "is in GGUF"),
+        ("ours/gguf", None, "weights", "is in GGUF"),
+        ("ours/model-GGUF:Q4_K_M", None, "config", "is in GGUF"),
+        ("./model.Q4_0.gguf", None, "config", "is in GGUF"),
+        ("./absent", None, "config", "no folder"),
+        ("~no-such-user/model", None, "config", "no folder"),
+        pytest.param("/" + "x" * 300, None, "config", "Cannot read", id="unreadable"),
+        (__file__, None, "config", "is a file"),
+    ],
+)
+def test_errors_are_one_line(hub, model, revision, what, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        _hub.fetch(model, revision, what=what)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_local_folder_is_used_as_it_is(hub, tmp_path):
+    assert _hub.fetch(str(tmp_path), what="weights") == tmp_path
+    assert not hub.requests
