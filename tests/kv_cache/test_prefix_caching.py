@@ -20,7 +20,7 @@ def text(length, seed=0):
 
 @each_layout
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (17, 16), (256, 240), (257, 256), (300, 288)])
-def test_a_repeated_prompt_hits_all_whole_links_before_its_last_token(layout, length, cached):
+def test_a_repeated_prompt_hits_all_whole_blocks_before_its_last_token(layout, length, cached):
     sim = Simulation(layout, 100, 512)
     assert sim.run("first", text(length), 3) == 0
     assert sim.run("second", text(length), 3) == cached

@@ -28,7 +28,7 @@ def test_slabs_are_reused_blank_first_then_shed_then_least_recently_kept():
 def test_growth_succeeds_in_all_groups_or_changes_nothing(slabs, ends):
     layout = fake_layout((20, 16), (None, 48), (None, 32))
     tables = SlabTables(layout, slabs, prefix_caching=True)
-    table = tables.open(0, HashChain(array("i", range(400)), tables.index.link), Hit(), 400)
+    table = tables.open(0, HashChain(array("i", range(400)), tables.index.block_size), Hit(), 400)
     for end in sorted(ends):
         before = deepcopy((vars(tables.pool), table.columns, table.ready))
         grown = tables.grow(table, end)

@@ -1,7 +1,7 @@
 """Finds the slabs that already hold the start of a prompt.
 
-Tokens are hashed in *links*, each hash taking in the one before, so a link's hash names the whole prefix
-that ends with it. A link divides every group's slab, and a slab is listed under each link that it holds.
+Tokens are hashed in blocks, each hash taking in the one before, so a block's hash names the whole prefix
+that ends with it. A block divides every group's slab, and a slab is listed under each block that it holds.
 """
 
 from array import array
@@ -15,32 +15,28 @@ from snugllm._kv_cache.slabs import SlabPool, Worth
 from snugllm._step import Media
 
 
-def link_tokens(layout: CacheLayout) -> int:
-    return gcd(*(group.slab_tokens for group in layout.groups))
-
-
 class HashChain:
-    """A request's tokens and the hashes of their whole links. Different salts share no hash.
+    """A request's tokens and the hashes of their whole blocks. Different salts share no hash.
 
-    All images have the same placeholder tokens, so the link in which one starts also takes in its digest.
+    All images have the same placeholder tokens, so the block in which one starts also takes in its digest.
     """
 
     def __init__(
-        self, tokens: "array[int]", link: int, salt: str | None = None, media: Sequence[Media] = ()
+        self, tokens: "array[int]", block_size: int, salt: str | None = None, media: Sequence[Media] = ()
     ) -> None:
         self.tokens = tokens
-        self._link = link
-        self._digests: dict[int, bytes] = {}  # by the link's first position
+        self._block_size = block_size
+        self._digests: dict[int, bytes] = {}  # by the block's first position
         for item in media:
-            start = item.start - item.start % link
+            start = item.start - item.start % block_size
             self._digests[start] = self._digests.get(start, b"") + b"%d:" % item.start + item.digest
         self._hashes: list[bytes] = []
         self._last = sha256(b"" if salt is None else b"salt" + salt.encode(errors="surrogatepass")).digest()
 
     def __getitem__(self, index: int) -> bytes:
         while len(self._hashes) <= index:
-            start = len(self._hashes) * self._link
-            tokens = self.tokens[start : start + self._link].tobytes()
+            start = len(self._hashes) * self._block_size
+            tokens = self.tokens[start : start + self._block_size].tobytes()
             self._last = sha256(self._last + tokens + self._digests.get(start, b"")).digest()
             self._hashes.append(self._last)
         return self._hashes[index]
@@ -58,15 +54,15 @@ class Hit:
 @dataclass(slots=True)
 class _Listing:
     group: int
-    links: set[bytes] = field(default_factory=set)
+    hashes: set[bytes] = field(default_factory=set)
     kept: bool = False
 
 
 class PrefixIndex:
-    """Maps a group and a link to the slab that most recently got those rows."""
+    """Maps a group and a block's hash to the slab that most recently got those rows."""
 
     def __init__(self, layout: CacheLayout, pool: SlabPool) -> None:
-        self.link = link_tokens(layout)
+        self.block_size = gcd(*(group.slab_tokens for group in layout.groups))
         self._groups = layout.groups
         self._pool = pool
         self._slabs: list[dict[bytes, int]] = [{} for _ in layout.groups]
@@ -74,7 +70,7 @@ class PrefixIndex:
 
     def find(self, chain: HashChain, limit: int) -> Hit:
         """The longest prefix, up to `limit`, for which every group has the rows that the next token reads."""
-        length = limit - limit % self.link
+        length = limit - limit % self.block_size
         unwindowed = [g for g, group in enumerate(self._groups) if group.window is None]
         windowed = [g for g, group in enumerate(self._groups) if group.window is not None]
         for g in unwindowed:
@@ -92,15 +88,15 @@ class PrefixIndex:
         ]
         return Hit(length, slabs, global_length)
 
-    def publish(self, group: int, link: bytes, slab: int) -> None:
-        """List a slab under a link. It replaces any older slab there, which is usually nearer to reuse."""
+    def publish(self, group: int, block_hash: bytes, slab: int) -> None:
+        """List a slab under a hash. It replaces any older slab there, which is usually nearer to reuse."""
         listing = self._listings.get(slab) or self._listings.setdefault(slab, _Listing(group))
-        older = self._slabs[group].get(link)
+        older = self._slabs[group].get(block_hash)
         if older is not None:
             listing.kept |= self._listings[older].kept
-            self._unlist(older, link)
-        self._slabs[group][link] = slab
-        listing.links.add(link)
+            self._unlist(older, block_hash)
+        self._slabs[group][block_hash] = slab
+        listing.hashes.add(block_hash)
 
     def release(self, slab: int, keep: bool) -> None:
         """Let go of a slab. Once any holder has asked to keep it, it stays among the last to be reused."""
@@ -114,12 +110,12 @@ class PrefixIndex:
     def forget_slab(self, slab: int) -> None:
         """A held slab is about to be overwritten."""
         if listing := self._listings.pop(slab, None):
-            for link in listing.links:
-                del self._slabs[listing.group][link]
+            for block_hash in listing.hashes:
+                del self._slabs[listing.group][block_hash]
 
     def forget_chain(self, chain: HashChain) -> None:
         """Drop every prefix of these tokens, whichever request wrote its rows."""
-        for index in range(len(chain.tokens) // self.link):
+        for index in range(len(chain.tokens) // self.block_size):
             for slabs in self._slabs:
                 if (slab := slabs.get(chain[index])) is not None:
                     self._unlist(slab, chain[index])
@@ -129,11 +125,11 @@ class PrefixIndex:
             self.forget_slab(slab)
             self._pool.write_off(slab)
 
-    def _unlist(self, slab: int, link: bytes) -> None:
+    def _unlist(self, slab: int, block_hash: bytes) -> None:
         listing = self._listings[slab]
-        del self._slabs[listing.group][link]
-        listing.links.remove(link)
-        if not listing.links:
+        del self._slabs[listing.group][block_hash]
+        listing.hashes.remove(block_hash)
+        if not listing.hashes:
             del self._listings[slab]
             self._pool.write_off(slab)
 
@@ -152,7 +148,7 @@ class PrefixIndex:
         """The slab that matches furthest into a column, and the position that it matches up to."""
         start = column * self._groups[g].slab_tokens
         end = min(start + self._groups[g].slab_tokens, len(chain.tokens))
-        for index in reversed(range(start // self.link, end // self.link)):
+        for index in reversed(range(start // self.block_size, end // self.block_size)):
             if (slab := self._slabs[g].get(chain[index])) is not None:
-                return slab, (index + 1) * self.link
+                return slab, (index + 1) * self.block_size
         return NULL_SLAB, start

@@ -25,7 +25,7 @@ class SlabTable:
     columns: list[list[int]]
     first: list[int]
     resume_spans: list[tuple[int, int]]  # lengths, least and most, at which a later prompt may pick up
-    published: list[int]  # by group, the links that are in the prefix index
+    published: list[int]  # by group, the hash blocks that are in the prefix index
     ready: int = 0  # positions below this can be decoded with no bookkeeping
 
 
@@ -80,7 +80,9 @@ class SlabTables:
         spans += [(length, length) for length in (hit.length, hit.global_length) if length]
         first = [group.first_column(hit.length) for group in self._groups]
         whole = [hit.length // group.slab_tokens for group in self._groups]
-        published = [n * g.slab_tokens // self.index.link for n, g in zip(whole, self._groups, strict=True)]
+        published = [
+            n * g.slab_tokens // self.index.block_size for n, g in zip(whole, self._groups, strict=True)
+        ]
         table = SlabTable(slot, chain, [[NULL_SLAB] * n for n in first], first, spans, published)
         for g, slabs in enumerate(hit.slabs):
             for slab in slabs[: whole[g] - first[g]]:
@@ -105,7 +107,7 @@ class SlabTables:
         for g, group in enumerate(self._groups):
             for _ in range(group.slabs_for(end) - len(table.columns[g])):
                 self._append(table, g, self._take())
-        table.ready = end + -end % self.index.link
+        table.ready = end + -end % self.index.block_size
         return True
 
     def settle(self, table: SlabTable, computed: int) -> None:
@@ -150,17 +152,17 @@ class SlabTables:
     def _publish(self, table: SlabTable, computed: int) -> None:
         if not self.prefix_caching:
             return
-        link = self.index.link
-        links = min(computed, len(table.chain.tokens)) // link  # the last token may still be on the device
+        size = self.index.block_size
+        blocks = min(computed, len(table.chain.tokens)) // size  # the last token may still be on the device
         for g, group in enumerate(self._groups):
-            for index in range(table.published[g], links):
-                self.index.publish(g, table.chain[index], table.columns[g][index * link // group.slab_tokens])
-            table.published[g] = max(table.published[g], links)
+            for index in range(table.published[g], blocks):
+                self.index.publish(g, table.chain[index], table.columns[g][index * size // group.slab_tokens])
+            table.published[g] = max(table.published[g], blocks)
 
     def _resumes_from(self, table: SlabTable, g: int, column: int) -> bool:
         """Whether a column lies in the window behind one of the request's resume points."""
         group = self._groups[g]
         return any(
-            group.first_column(least - least % self.index.link) <= column < group.slabs_for(most)
+            group.first_column(least - least % self.index.block_size) <= column < group.slabs_for(most)
             for least, most in table.resume_spans
         )

@@ -13,13 +13,13 @@ from snugllm._step import Logprobs
 class Request:
     """Progress counts what has been scheduled, which runs up to a step ahead of what has come back."""
 
-    def __init__(self, message: EngineRequest, max_model_len: int, link: int) -> None:
+    def __init__(self, message: EngineRequest, max_model_len: int, block_size: int) -> None:
         self.id = message.request_id
         self.sampling = message.sampling
         self.matcher = message.matcher
         self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back
         self.media = message.media
-        self.chain = HashChain(self.tokens, link, message.cache_salt, self.media)
+        self.chain = HashChain(self.tokens, block_size, message.cache_salt, self.media)
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + message.max_tokens, max_model_len)
         self.computed = 0  # positions whose rows are in the cache once the scheduled steps have run

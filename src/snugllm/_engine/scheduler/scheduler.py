@@ -60,7 +60,7 @@ class Scheduler:
     def add(self, message: EngineRequest) -> None:
         if message.request_id in self.requests:
             raise RequestError(f"Request id {message.request_id!r} is in use. Give each request its own id.")
-        request = Request(message, self._limits.max_model_len, self.tables.index.link)
+        request = Request(message, self._limits.max_model_len, self.tables.index.block_size)
         self.requests[request.id] = request
         self._waiting[request] = None
 
@@ -185,7 +185,7 @@ class Scheduler:
         headroom = sum(
             self.tables.slabs_to_reach(table, _horizon(request)) for request, table in self.running.items()
         )
-        underway = {self._next_link(chunk.request, chunk.start) for chunk in builder.prefills}
+        underway = {self._next_block(chunk.request, chunk.start) for chunk in builder.prefills}
         followers: list[Request] = []
         while self._waiting and len(self._slots) > len(followers) and budget:
             request = next(iter(self._waiting))
@@ -196,11 +196,11 @@ class Scheduler:
                 self._stalled = True
                 break
             del self._waiting[request]
-            link = self._next_link(request, hit.length)
-            if link and link in underway and self._reads_cache(request):
+            block = self._next_block(request, hit.length)
+            if block and block in underway and self._reads_cache(request):
                 followers.append(request)  # in one step it can share these rows, instead of repeating them
                 continue
-            underway.add(link)
+            underway.add(block)
             table = self._slot(builder, request, hit)
             if not self._prefill(builder, request, budget):
                 break
@@ -240,10 +240,10 @@ class Scheduler:
     def _reads_cache(self, request: Request) -> bool:
         return self.tables.prefix_caching and request.sampling.prompt_logprobs is None
 
-    def _next_link(self, request: Request, position: int) -> bytes | None:
-        """The hash of the link that holds `position`, if a hit could include it."""
-        index = position // self.tables.index.link
-        whole = (index + 1) * self.tables.index.link < len(request.tokens)
+    def _next_block(self, request: Request, position: int) -> bytes | None:
+        """The hash of the block that holds `position`, if a hit could include it."""
+        index = position // self.tables.index.block_size
+        whole = (index + 1) * self.tables.index.block_size < len(request.tokens)
         return request.chain[index] if whole and self.tables.prefix_caching else None
 
     def _put_first(self, request: Request) -> None:
