@@ -1,9 +1,56 @@
-"""Errors that a user can act on. Each message is one line that names the cause and the remedy."""
+"""Errors that a user can act on. Each message is one line that names the cause and the remedy.
+
+Code tells them apart by type, never by their words. Each protocol maps the types to its own statuses.
+"""
 
 
 class ConfigError(ValueError):
     """The options, the model's files or the machine rule out starting the engine."""
 
 
-class RequestError(ValueError):
+class ReplyError(Exception):
+    """Why a request gets no reply. `field` is the part of the request that is at fault, if one is."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class RequestError(ReplyError, ValueError):
     """One request is invalid. The engine and all other requests carry on."""
+
+
+class ContextLengthError(RequestError):
+    """The prompt leaves no room for a reply. An agent answers this by compacting its history."""
+
+
+class GrammarError(RequestError):
+    """A schema or grammar cannot be compiled, or cannot be followed."""
+
+
+class UnknownModelError(RequestError):
+    """The request names a model that is not served."""
+
+
+class AuthenticationError(RequestError):
+    """The API key is missing or wrong."""
+
+
+class TooLargeError(RequestError):
+    """The request has more bytes or JSON values than the server reads."""
+
+
+class UploadTimeoutError(RequestError):
+    """The request's body did not arrive in time."""
+
+
+class QueueFullError(ReplyError):
+    """The same request may succeed shortly."""
+
+
+class UnavailableError(ReplyError):
+    """The server takes no more requests."""
+
+
+class EngineError(ReplyError):
+    """The engine failed on a valid request."""

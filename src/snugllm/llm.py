@@ -76,7 +76,7 @@ class LLM:
             try:
                 requests.append(self._prepare(prompt, params))
             except RequestError as error:
-                raise RequestError(f"Prompt {position}: {error}" if len(batch) > 1 else error) from None
+                raise type(error)(f"Prompt {position}: {error}" if len(batch) > 1 else str(error)) from None
         with self._one_batch_at_a_time:
             run_batch(self._engine, [choice for request in requests for choice in request.choices], use_tqdm)
         return [_request_output(request) for request in requests]

@@ -112,7 +112,7 @@ def test_bad_logits_fail_one_request_and_leave_nothing_of_it_cached(layout, max_
 
     [failure] = sim.outputs["bad"]
     assert (failure.token_ids, failure.finish_reason) == ([], "error")
-    assert "NaN" in failure.error
+    assert "NaN" in failure.error.message
     assert sim.generated("good") == expected_output(text(100, seed=1), 30)
     sim.runner.poisonous = False
     assert sim.run("retry", [*text(40), POISON, *text(259)]) == 0

@@ -8,7 +8,7 @@ import pytest
 from support.toy import ids_of, save_toy_tokenizer
 
 from snugllm import SamplingParams
-from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._server import limits, wire
@@ -81,7 +81,7 @@ def test_error_in_one_request_spares_the_others(choice):
         async with connected() as (client, engine):
             failing, sound = (client.submit([choice(name)], False, 0) for name in "ab")
             outputs = [
-                EngineOutput("a", [], finish_reason="error", error="Not finite."),
+                EngineOutput("a", [], finish_reason="error", error=Failure("engine", "Not finite.")),
                 EngineOutput("b", ids_of("x"), finish_reason="length"),
             ]
             engine.sendall(progress(*outputs))

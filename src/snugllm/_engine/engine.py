@@ -171,5 +171,5 @@ class Engine:
         while self.has_work:
             for output in self._advance():
                 if output.error:
-                    raise ConfigError(f"The trial generation at start-up failed. {output.error}")
+                    raise ConfigError(f"The trial generation at start-up failed. {output.error.message}")
         self._scheduler = self._empty_scheduler(Totals())

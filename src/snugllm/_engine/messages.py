@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from snugllm._engine.grammar.matcher import GrammarMatcher
+from snugllm._errors import EngineError, GrammarError, ReplyError
 from snugllm._step import Logprobs, Media, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -24,17 +25,28 @@ class EngineRequest:
     media: tuple[Media, ...] = ()  # in order, and each followed by at least one token of the prompt
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Why the engine gave up on one sequence: an error, as plain data."""
+
+    kind: Literal["grammar", "engine"]
+    message: str
+
+    def as_error(self) -> ReplyError:
+        return (GrammarError if self.kind == "grammar" else EngineError)(self.message)
+
+
 @dataclass(slots=True)
 class EngineOutput:
     """What one step added to one sequence."""
 
     request_id: str
-    token_ids: list[int]  # a stop token is included
+    token_ids: list[int]  # one or several; a stop token is included, and nothing follows it
     logprobs: Logprobs | None = None  # a row for each of `token_ids`, as wide as the request asked
     prompt_logprobs: Logprobs | None = None  # with the first token: a row for each prompt token but the first
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     finish_reason: FinishReason | None = None
-    error: str | None = None  # the cause, where `finish_reason` is "error"
+    error: Failure | None = None  # where `finish_reason` is "error"
     queue_seconds: float = 0.0  # from `add` until it first took a slot
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineRequest
-from snugllm._errors import RequestError
+from snugllm._errors import ContextLengthError, RequestError
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def validate_request(request: EngineRequest, limits: RequestLimits) -> None:
     if not length:
         raise RequestError("The prompt is empty. Give at least one token.")
     if length >= limits.max_model_len:
-        raise RequestError(
+        raise ContextLengthError(
             f"The prompt has {length} tokens, but the maximum context length (max_model_len) is "
             f"{limits.max_model_len}, including at least one output token. Shorten the prompt."
         )

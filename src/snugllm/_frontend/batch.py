@@ -33,7 +33,7 @@ def run_batch(engine: Engine, choices: Sequence[SequenceOutput], use_tqdm: bool 
                     if owner.finish_reason is not None:
                         progress.count(unfinished.pop(output.request_id))
                     if output.error is not None:
-                        logger.error("Request %s failed: %s", output.request_id, output.error)
+                        logger.error("Request %s failed: %s", output.request_id, output.error.message)
                 raise_if_interrupted()
         finally:
             for request_id in unfinished:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from snugllm._engine.grammar.matcher import FAILURE
 from snugllm._engine.messages import EngineOutput
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._server import limits, wire
@@ -139,7 +138,7 @@ class EngineClient:
         if output.error is not None:
             del self._open[output.request_id]
             self.metrics.finished["error"] += 1
-            self.cancel(job, ApiError(400 if output.error.startswith(FAILURE) else 500, output.error))
+            self.cancel(job, ApiError(400 if output.error.kind == "grammar" else 500, output.error.message))
             return
         if sequence.last_token_at:
             self.metrics.between_tokens.observe(now - sequence.last_token_at)

@@ -5,7 +5,7 @@ from time import monotonic
 
 import numpy as np
 
-from snugllm._engine.messages import EngineOutput, EngineRequest
+from snugllm._engine.messages import EngineOutput, EngineRequest, Failure
 from snugllm._kv_cache.prefix import HashChain
 from snugllm._step import Logprobs
 
@@ -51,7 +51,7 @@ class Request:
     def add_token(self, token: int, logprobs: Logprobs | None, row: int) -> EngineOutput:
         self.tokens.append(token)
         if self.matcher is not None and (error := self.matcher.advance(token)):
-            return EngineOutput(self.id, [], finish_reason="error", error=error)
+            return EngineOutput(self.id, [], finish_reason="error", error=Failure("grammar", error))
         sampling = self.sampling
         output = EngineOutput(
             self.id, [token], None, None, self.cached_tokens, None, None, self.queue_seconds

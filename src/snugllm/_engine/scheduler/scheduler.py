@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
 from snugllm._engine.scheduler.request import Request
 from snugllm._engine.scheduler.step_builder import Plan, Prefill, StepBuilder
 from snugllm._errors import RequestError
@@ -270,7 +270,8 @@ class Scheduler:
         outputs = []
         if not request.finished:
             self._finish(request)
-            outputs.append(EngineOutput(request.id, [], finish_reason="error", error=_NOT_FINITE))
+            failure = Failure("engine", _NOT_FINITE)
+            outputs.append(EngineOutput(request.id, [], finish_reason="error", error=failure))
         self.tables.index.forget_chain(request.chain)
         return outputs
 

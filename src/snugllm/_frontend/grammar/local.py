@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from snugllm._engine.grammar.matcher import Grammar
-from snugllm._errors import RequestError
+from snugllm._errors import GrammarError
 from snugllm._frontend.input_processor import TextFiles
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm.sampling_params import SamplingParams
@@ -31,7 +31,7 @@ class LocalGrammars:
             if (matcher := choice.request.matcher) is not None:
                 self._compiler.prepare(matcher)
                 if matcher.error:
-                    raise RequestError(matcher.error)
+                    raise GrammarError(matcher.error)
 
     @cached_property
     def _compiler(self) -> "GrammarCompiler":

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from snugllm._engine.grammar.matcher import Grammar, describe_failure
-from snugllm._errors import RequestError
+from snugllm._errors import GrammarError, RequestError
 from snugllm._frontend.grammar.rules import Rules, literal, with_layout
 from snugllm._frontend.grammar.trial import gbnf_to_lark
 from snugllm._frontend.grammar.typed_arguments import TypedArguments
@@ -52,7 +52,7 @@ def write_grammar(
     except RequestError:
         raise
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise RequestError(describe_failure(str(error))) from None
+        raise GrammarError(describe_failure(str(error))) from None
     _check_size(source)
     quote = calls.token_id(calls.syntax.quote) if calls and calls.syntax.quote else None
     return Grammar(source, trigger, is_data=calls is not None or "json_schema" in grammars[0], quote=quote)
@@ -60,7 +60,7 @@ def write_grammar(
 
 def _check_size(text: str) -> str:
     if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(
+        raise GrammarError(
             f"A schema or grammar may have {MAX_GRAMMAR_CHARACTERS} characters at most. Shorten it."
         )
     return text
@@ -79,7 +79,7 @@ def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
     if isinstance(schema, str):
         schema = json.loads(_check_size(schema))
     if not isinstance(schema, Mapping):
-        raise RequestError("A JSON schema must be an object.")
+        raise GrammarError("A JSON schema must be an object.")
     layout: dict[str, Any] = {}
     if params.whitespace_pattern is not None:
         layout = {"whitespace_pattern": params.whitespace_pattern}

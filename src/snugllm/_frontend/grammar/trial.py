@@ -10,7 +10,7 @@ from functools import lru_cache
 from hashlib import sha256
 
 from snugllm._engine.grammar.matcher import describe_failure
-from snugllm._errors import RequestError
+from snugllm._errors import GrammarError
 
 SECONDS = 10
 
@@ -51,13 +51,13 @@ def has_passed(source: str) -> bool:
 
 
 def try_grammar(source: str) -> None:
-    """Raise RequestError unless the grammar compiles, in good time."""
+    """Raise GrammarError unless the grammar compiles, in good time."""
     if has_passed(source):
         return
     result = _run(_VALIDATE, source)
     result.check_returncode()
     if result.stdout:
-        raise RequestError(describe_failure(result.stdout.decode()))
+        raise GrammarError(describe_failure(result.stdout.decode()))
     _passed.append(sha256(source.encode()).digest())
 
 
@@ -66,7 +66,7 @@ def gbnf_to_lark(source: str) -> str:
     result = _run(_CONVERT, source)
     if result.returncode == _NOT_GBNF:
         forms = "Lark with a `start` rule nor GBNF with a `root` rule"
-        raise RequestError(describe_failure(f"it is neither {forms} ({result.stdout.decode()})"))
+        raise GrammarError(describe_failure(f"it is neither {forms} ({result.stdout.decode()})"))
     result.check_returncode()
     return result.stdout.decode()
 
@@ -80,5 +80,5 @@ def _run(program: str, source: str) -> "subprocess.CompletedProcess[bytes]":
     )
     if result.returncode < 0:
         cause = f"it is nested too deeply, or does not compile in {SECONDS} seconds. Simplify it"
-        raise RequestError(describe_failure(cause))
+        raise GrammarError(describe_failure(cause))
     return result

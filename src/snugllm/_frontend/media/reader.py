@@ -11,7 +11,7 @@ from snugllm._config.media import Modality, read_media_spec
 from snugllm._config.media_options import soft_tokens
 from snugllm._config.options import EngineOptions
 from snugllm._engine.media_limits import MediaLimits
-from snugllm._errors import RequestError
+from snugllm._errors import ContextLengthError, RequestError
 from snugllm._frontend.media.parts import Attachment, Base64
 from snugllm._frontend.media.sources import Sources, decode_base64
 from snugllm._step import Media, MediaKind, TowerInputs
@@ -78,7 +78,7 @@ class MediaReader:
         for kind, start, end in places:
             widened += token_ids[copied:start]
             if len(widened) >= max_length:  # which spares reading the rest
-                raise RequestError(
+                raise ContextLengthError(
                     f"With its media, the prompt is over the maximum context length (max_model_len) of "
                     f"{max_length} tokens. Shorten it."
                 )
@@ -87,7 +87,7 @@ class MediaReader:
                 tokens, inputs = self._process(kind, source, image_tokens)
             except RequestError as error:
                 raise RequestError(
-                    f"{kind.title()} {number}: {error}" if counts[kind] > 1 else error
+                    f"{kind.title()} {number}: {error}" if counts[kind] > 1 else str(error)
                 ) from None
             modality, first = modalities[kind], len(widened) + 1
             media.append(Media(kind, first, first + tokens, _digest(inputs, salt), inputs))

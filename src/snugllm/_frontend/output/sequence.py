@@ -75,7 +75,7 @@ class SequenceOutput:
 
     def _finish(self, output: EngineOutput) -> None:
         self.finish_reason = output.finish_reason
-        self.stop_reason = output.error
+        self.stop_reason = output.error.message if output.error else None
         if output.finish_reason == "stop":
             self._hides_last_token = not self._params.include_stop_str_in_output
             self.stop_reason = None if self.token_ids[-1] == self._plain_eos else self.token_ids[-1]
