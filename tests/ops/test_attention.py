@@ -8,7 +8,8 @@ from support.kernel_rig import in_random_bases, relative_error
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._kv_cache.layout import NULL_SLAB, plan_layout
-from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.batch import Chunk, InputBatch
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference import ReferenceOps, attention, read_rows
 
 EPS = 1e-6
@@ -56,7 +57,7 @@ class Rig:
         chunks = [Chunk(slot, row, *rest) for (slot, *rest), row in zip(spans, first_rows, strict=False)]
         long = tuple(chunk for chunk in chunks if chunk.length > 1)
         at = torch.from_numpy(slots), torch.from_numpy(positions)
-        batch = Batch(*at, len(spans) - len(long), long, slots, positions)
+        batch = InputBatch(torch.zeros(len(slots)), *at, chunks=long)
         table = self.ops.rope_table(batch.positions, torch.tensor(self.spec.rope.frequencies), 1.0)
         kv = (self.k[at], self.v[at]) if store else None
         return self.ops.attend(self.layer, batch, table, self.q[at], kv), slots, positions

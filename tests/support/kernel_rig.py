@@ -8,7 +8,8 @@ import torch
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._kv_cache.layout import plan_layout
-from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.batch import Chunk, InputBatch
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference import ReferenceOps
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -67,8 +68,8 @@ class Rig:
             for (slot, start, n), row in zip(spans, first_rows, strict=False)
             if n > 1
         )
-        on_device = (torch.from_numpy(column).to(DEVICE) for column in (slots, positions))
-        return Batch(*on_device, len(spans) - len(chunks), chunks, slots, positions)
+        columns = np.zeros_like(slots), slots, positions
+        return InputBatch(*(torch.from_numpy(column).to(DEVICE) for column in columns), chunks=chunks)
 
     def projections(self, batch):
         """Strided views of one product, as a model makes them. K and V lie off centre, as real ones do."""

@@ -1,15 +1,14 @@
 """Runs a model with no scheduler or runner: each sequence has a slot, and slabs of its own."""
 
-import numpy as np
 import torch
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.reader import read_spec
 from snugllm._kv_cache.layout import plan_layout
 from snugllm._models.load import load_model
+from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.cpu import fastest_ops
-from snugllm._ops.forward_pass import ForwardPass, Narrowing
-from snugllm._ops.interface import Batch, Chunk, LayerCache
+from snugllm._ops.layer_cache import LayerCache
 
 
 class ModelDriver:
@@ -55,10 +54,11 @@ class ModelDriver:
                 if 1 in chunk_sizes[slot][turn : turn + 2]:
                     wanted.append(len(places) - 1)
             kept = [places[row] for row in wanted] if narrow else places
-            narrowing = Narrowing(torch.tensor(wanted, dtype=torch.int64), _batch(kept)) if narrow else None
+            logit_rows = torch.tensor(wanted, dtype=torch.int64) if narrow else None
+            slots, positions = torch.tensor(places, dtype=torch.int32).T.contiguous()
             token_ids = torch.tensor([sequences[slot][at] for slot, at in places], dtype=torch.int32)
             hidden = self.model.forward(
-                ForwardPass(token_ids, _batch(places, chunks), self.caches, narrowing)
+                InputBatch(token_ids, slots, positions, self.caches, tuple(chunks), logit_rows=logit_rows)
             )
             logits.update(zip(kept, self._capped(self.model.logits(hidden).float()), strict=True))
         return logits
@@ -66,9 +66,3 @@ class ModelDriver:
     def _capped(self, logits):
         cap = self.spec.logit_cap
         return logits if cap is None else cap * torch.tanh(logits / cap)
-
-
-def _batch(places, chunks=()):
-    slots, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
-    decode_rows = chunks[0].first_row if chunks else len(places)
-    return Batch(torch.tensor(slots), torch.tensor(positions), decode_rows, tuple(chunks), slots, positions)

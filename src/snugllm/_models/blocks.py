@@ -8,29 +8,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snugllm._config.model.spec import GEMMAS, ModelSpec, RopeSpec
+from snugllm._config.model.spec import GEMMAS, ModelSpec
 from snugllm._config.model.split import vocabulary_part
-from snugllm._ops.forward_pass import ForwardPass, Narrowing, Observer
-from snugllm._ops.interface import AttentionLayer, Batch, LayerCache, Ops
+from snugllm._ops.batch import InputBatch
+from snugllm._ops.interface import Ops
+from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize, map_rows
 from snugllm._weights.matrices import reorder_rows, reordered, split_order
 from snugllm._weights.reader import Linear, Weights
 
 KeysAndValues = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Context:
-    """What attention needs to know about the rows of one pass."""
-
-    batch: Batch
-    caches: tuple[LayerCache, ...]
-    rope_tables: tuple[Tensor, ...]  # one for each of `distinct_ropes`
-    observer: Observer | None = None
-
-    def narrowed(self, narrowing: Narrowing) -> "Context":
-        return Context(narrowing.batch, self.caches, tuple(t[narrowing.rows] for t in self.rope_tables))
 
 
 class TokenTable:
@@ -78,25 +66,6 @@ class Projection:
         return torch.cat([self.ops.linear(x, *part) for part in self.parts], dim=1)
 
 
-def distinct_ropes(spec: ModelSpec) -> list[RopeSpec]:
-    return list(dict.fromkeys(layer.rope for layer in spec.layers))
-
-
-class Ropes:
-    """Works out a pass's angles once for all the layers that share them."""
-
-    def __init__(self, spec: ModelSpec, device: torch.device, ops: Ops) -> None:
-        self.ops = ops
-        self.ropes = [
-            (torch.tensor(rope.frequencies, dtype=torch.float32, device=device), rope.amplitude)
-            for rope in distinct_ropes(spec)
-        ]
-
-    def context(self, step: ForwardPass) -> Context:
-        tables = tuple(self.ops.rope_table(step.batch.positions, *rope) for rope in self.ropes)
-        return Context(step.batch, step.caches, tables, step.observer)
-
-
 class Attention:
     """One layer's attention, in steps, so that a pass can drop rows between storing and attending."""
 
@@ -107,7 +76,7 @@ class Attention:
         self.index = index
         self.spec = layer = spec.layers[index]
         self.eps = spec.norm_eps
-        self.rope_index = distinct_ropes(spec).index(layer.rope)
+        self.frequencies = torch.tensor(layer.rope.frequencies, dtype=torch.float32, device=model.device)
         # Phi-3 ships the fused matrix. KV-shared layers have only Q, and k_eq_v layers have no V.
         self.qkv = Projection(ops, weights.linears("qkv_proj", "q_proj", "k_proj", "v_proj"))
         self.output = Projection(ops, weights.linears("o_proj"))
@@ -129,19 +98,25 @@ class Attention:
         q, k, v = qkv.split_with_sizes((q_width, kv_width, kv_width), dim=1)
         return q, (k, v)
 
-    def store(self, context: Context, kv: KeysAndValues) -> None:
-        self.ops.store(self._layer(context), context.batch, context.rope_tables[self.rope_index], *kv)
+    def store(self, batch: InputBatch, kv: KeysAndValues) -> None:
+        self.ops.store(self._layer(batch), batch, self._rope_table(batch), *kv)
 
-    def attend(self, context: Context, q: Tensor, kv: KeysAndValues | None) -> Tensor:
+    def attend(self, batch: InputBatch, q: Tensor, kv: KeysAndValues | None) -> Tensor:
         """Store `kv` if given, attend, and project the heads back to the stream's width."""
-        layer, rope = self._layer(context), context.rope_tables[self.rope_index]
-        if context.observer:
-            context.observer(self.index, layer, q, kv)
-        heads = self.ops.attend(layer, context.batch, rope, q, kv)
+        layer, rope = self._layer(batch), self._rope_table(batch)
+        if batch.observer:
+            batch.observer(self.index, layer, q, kv)
+        heads = self.ops.attend(layer, batch, rope, q, kv)
         return self.ranks.sum(self.output(heads))
 
-    def _layer(self, context: Context) -> AttentionLayer:
-        cache = context.caches[self.index]
+    def _rope_table(self, batch: InputBatch) -> Tensor:
+        rope = self.spec.rope
+        return batch.once(
+            rope, lambda: self.ops.rope_table(batch.positions, self.frequencies, rope.amplitude)
+        )
+
+    def _layer(self, batch: InputBatch) -> AttentionLayer:
+        cache = batch.caches[self.index]
         return AttentionLayer(self.spec, cache, self.eps, self.query_norm, self.key_norm, self.value_norm)
 
 

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from snugllm._config.model.spec import AltUpSpec, ModelSpec
-from snugllm._models.blocks import Attention, Mlp, Ropes, embedding_and_head
+from snugllm._models.blocks import Attention, Mlp, embedding_and_head
 from snugllm._models.gemma4 import PerLayerEmbedding, rounded
-from snugllm._ops.forward_pass import ForwardPass
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.interface import Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
@@ -38,7 +38,6 @@ class Gemma3n:
         self.ops = ops
         self.eps = spec.norm_eps
         self.dtype = weights.dtype
-        self.ropes = Ropes(spec, weights.device, ops)
         self.embedding, self.head = embedding_and_head(spec, weights, ops)
         self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops)
@@ -50,25 +49,23 @@ class Gemma3n:
         self.final_norm = weights.read("model.norm.weight")
         self.last_writer = self.layers[spec.last_writer]
 
-    def forward(self, step: ForwardPass) -> Tensor:
-        context = self.ropes.context(step)
-        embedded = self.embedding.embed(step.token_ids).mul_(self.embedding_scale)
+    def forward(self, batch: InputBatch) -> Tensor:
+        embedded = self.embedding.embed(batch.token_ids).mul_(self.embedding_scale)
         # The image and audio markers lie past the end of the per-layer table, and take its first row.
-        per_layer = self.per_layer(step.token_ids * (step.token_ids < self.per_layer_vocab_size), embedded)
+        per_layer = self.per_layer(batch.token_ids * (batch.token_ids < self.per_layer_vocab_size), embedded)
         streams = self._projected([embedded] * (1 + len(self.into_streams)), self.into_streams)
 
         for index, layer in enumerate(self.layers):
             guesses = layer.altup.guess(streams)
             x = self.ops.norm(layer.altup.active(guesses), layer.input_norm, self.eps)
             q, kv = layer.attention.project(x)
-            if step.narrowing and kv and layer is self.last_writer:
-                layer.attention.store(context, kv)
-                rows = step.narrowing.rows
+            if (rows := batch.logit_rows) is not None and kv and layer is self.last_writer:
+                layer.attention.store(batch, kv)
                 if not len(rows):
                     return x[:0]
-                context, kv = context.narrowed(step.narrowing), None
+                batch, kv = batch.select(rows), None
                 guesses, x, q, per_layer = guesses[rows], x[rows], q[rows], per_layer[rows]
-            attended = layer.attention.attend(context, q, kv)
+            attended = layer.attention.attend(batch, q, kv)
             streams = layer.after_attention(guesses, x, attended, per_layer[:, index])
 
         streams = self._projected([stream.contiguous() for stream in streams.unbind(1)], self.out_of_streams)

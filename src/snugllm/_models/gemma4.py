@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import ModelSpec
-from snugllm._models.blocks import Attention, Mlp, Ropes, TokenTable, embedding_and_head
+from snugllm._models.blocks import Attention, Mlp, TokenTable, embedding_and_head
 from snugllm._models.headroom import restore_gate, shrink
-from snugllm._ops.forward_pass import ForwardPass
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.interface import Experts, Ops, SideBranch
 from snugllm._weights.matrices import reorder_rows, split_order
 from snugllm._weights.reader import Weights
@@ -27,7 +27,6 @@ class Gemma4:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         self.ops = ops
         self.eps = spec.norm_eps
-        self.ropes = Ropes(spec, weights.device, ops)
         self.embedding, self.head = embedding_and_head(spec, weights, ops)
         self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
         self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops) if spec.per_layer_dim else None
@@ -36,24 +35,22 @@ class Gemma4:
         self.next_norms.append(weights.read("model.norm.weight"))
         self.last_writer = self.layers[spec.last_writer]
 
-    def forward(self, step: ForwardPass) -> Tensor:
-        context = self.ropes.context(step)
-        stream = self.embedding.embed(step.token_ids).mul_(self.embedding_scale)
-        for row, features in step.features:
+    def forward(self, batch: InputBatch) -> Tensor:
+        stream = self.embedding.embed(batch.token_ids).mul_(self.embedding_scale)
+        for row, features in batch.features:
             stream[row : row + len(features)] = features
-        per_layer = self.per_layer(step.token_ids, stream) if self.per_layer else None
+        per_layer = self.per_layer(batch.token_ids, stream) if self.per_layer else None
         x = self.ops.norm(stream, self.layers[0].input_norm, self.eps)
 
         for index, layer in enumerate(self.layers):
             q, kv = layer.attention.project(x)
-            if step.narrowing and kv and layer is self.last_writer:
-                layer.attention.store(context, kv)
-                rows = step.narrowing.rows
+            if (rows := batch.logit_rows) is not None and kv and layer is self.last_writer:
+                layer.attention.store(batch, kv)
                 if not len(rows):
                     return stream[:0]
-                context, stream, q, kv = context.narrowed(step.narrowing), stream[rows], q[rows], None
+                batch, stream, q, kv = batch.select(rows), stream[rows], q[rows], None
                 per_layer = None if per_layer is None else per_layer[rows]
-            attended = layer.attention.attend(context, q, kv)
+            attended = layer.attention.attend(batch, q, kv)
             own_input = None if per_layer is None else per_layer[:, index]
             stream, x = layer.after_attention(stream, attended, own_input, self.next_norms[index])
         return x

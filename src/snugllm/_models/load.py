@@ -12,7 +12,7 @@ from snugllm._config.model.split import Share
 from snugllm._models.gemma3n import Gemma3n
 from snugllm._models.gemma4 import Gemma4
 from snugllm._models.llama import Llama
-from snugllm._ops.forward_pass import ForwardPass
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._weights.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ from snugllm._weights.reader import Weights
 class Model(Protocol):
     """Neither method waits for the device or copies from the host, so CUDA graphs can capture both."""
 
-    def forward(self, step: ForwardPass) -> Tensor:
+    def forward(self, batch: InputBatch) -> Tensor:
         """Write the rows to the cache, and return their hidden states under the final norm."""
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ from torch.nn.functional import normalize
 from snugllm._config.cache_formats import CacheFormat
 from snugllm._config.model.spec import LayerSpec, ModelSpec
 from snugllm._models.load import Model
-from snugllm._ops.forward_pass import ForwardPass
-from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.batch import Chunk, InputBatch
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.ranks import Ranks
 from snugllm._ops.reference.basis import rotate
 from snugllm._ops.reference.numerics import rms_norm
@@ -87,11 +87,12 @@ def _observe(model: Model, setup: RunnerSetup) -> dict[int, _Moments]:
     alone = replace(setup, max_num_seqs=1, max_model_len=max(setup.max_model_len, _TOKENS))
     pool = Pool(alone, setup.layout.slabs_per_request(_TOKENS, _TOKENS) + 1, {})
     pool.slot_one_request(_TOKENS, _TOKENS)
-    slots, positions = np.zeros(_TOKENS, np.int32), np.arange(_TOKENS, dtype=np.int32)
-    on_device = [torch.tensor(a, device=setup.device) for a in (_token_ids(setup.spec), slots, positions)]
-    batch = Batch(on_device[1], on_device[2], 0, (Chunk(0, 0, 0, _TOKENS),), slots, positions)
+    columns = _token_ids(setup.spec), np.zeros(_TOKENS, np.int32), np.arange(_TOKENS, dtype=np.int32)
+    ids, slots, positions = (torch.tensor(column, device=setup.device) for column in columns)
     observer = _Observer(setup.spec.max_positions)
-    model.forward(ForwardPass(on_device[0], batch, pool.caches, observer=observer))
+    model.forward(
+        InputBatch(ids, slots, positions, pool.caches, (Chunk(0, 0, 0, _TOKENS),), observer=observer)
+    )
     return observer.moments
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from snugllm._models.load import Model
-from snugllm._ops.forward_pass import ForwardPass, Narrowing
-from snugllm._ops.interface import Batch, LayerCache
+from snugllm._ops.batch import InputBatch
+from snugllm._ops.layer_cache import LayerCache
 from snugllm._ops.transfer import upload, upload_into
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._runner.rows import Rows
@@ -40,14 +40,9 @@ class Forward:
         token_ids = torch.where(
             token_ids == LAST_SAMPLED, self.last_sampled.index_select(0, slots), token_ids
         )
-        batch = Batch(slots, positions, rows.decode_rows, rows.chunks, rows.slots, rows.positions)
-        narrowing = None if wanted is None else self._narrow(rows, wanted)
-        return self._model.forward(ForwardPass(token_ids, batch, caches, narrowing, rows.features))
-
-    def _narrow(self, rows: Rows, wanted: Ints) -> Narrowing:
-        count, host = len(wanted), (rows.slots[wanted], rows.positions[wanted])
-        indices, slots, positions = upload(_pack(wanted, *host, count), self._inputs.device)[:, :count]
-        return Narrowing(indices, Batch(slots, positions, count, (), *host))
+        logit_rows = None if wanted is None else upload(wanted, self._inputs.device)
+        batch = InputBatch(token_ids, slots, positions, caches, rows.chunks, 1, logit_rows, rows.features)
+        return self._model.forward(batch)
 
 
 def _aligned(count: int) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from snugllm._ops.interface import LayerCache
+from snugllm._ops.layer_cache import LayerCache
 from snugllm._runner.forward import Forward
 from snugllm._runner.picker import Picker
 from snugllm._runner.protocol import RunnerSetup

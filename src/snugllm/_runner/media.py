@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugllm._config.media import MAX_TOKENS
 from snugllm._models.towers import Towers
-from snugllm._ops.interface import Chunk
+from snugllm._ops.batch import Chunk
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._runner.rows import MAX_DECODE_CHUNK, Rows
 from snugllm._step import Media, Step

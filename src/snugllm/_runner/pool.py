@@ -5,7 +5,7 @@ import torch
 
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.layout import NULL_SLAB
-from snugllm._ops.interface import LayerCache
+from snugllm._ops.layer_cache import LayerCache
 from snugllm._ops.transfer import upload
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Ints, Step

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from snugllm._models.load import Model
+from snugllm._ops.batch import Chunk
 from snugllm._ops.gpu.launch import precompiling
-from snugllm._ops.interface import Chunk, LayerCache, Ops, SamplingTensors
+from snugllm._ops.interface import Ops, SamplingTensors
+from snugllm._ops.layer_cache import LayerCache
 from snugllm._runner.forward import Forward
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._runner.rows import MAX_DECODE_CHUNK, Rows

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from snugllm._ops.interface import Chunk
+from snugllm._ops.batch import Chunk
 from snugllm._step import Ints, Step
 
 MAX_DECODE_CHUNK = 8  # up to this many tokens, attending row by row beats a prefill tile

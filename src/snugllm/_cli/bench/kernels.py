@@ -9,10 +9,11 @@ import torch
 from snugllm._config.cache_formats import cache_format
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._kv_cache.layout import plan_layout
+from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.launch import precompiling
 from snugllm._ops.gpu.ops import TritonOps
-from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
 _FILL_ROWS = 32768
 _COPY_BYTES = 2**30
@@ -81,7 +82,7 @@ class AttentionCall:
             chunks = (
                 Chunk(slot, slot * case.new_tokens, start, case.new_tokens) for slot in range(case.requests)
             )
-            self._batch = replace(self._batch, decode_rows=0, chunks=tuple(chunks))
+            self._batch = replace(self._batch, chunks=tuple(chunks))
         self._rope = self.ops.rope_table(self._batch.positions, self._frequencies, 1.0)
         self._queries = self._random(len(self._rope), case.q_heads)
 
@@ -90,16 +91,10 @@ class AttentionCall:
         batch = self._batch if self._batch.chunks else replace(self._batch)
         return self.ops.attend(self.layer, batch, self._rope, self._queries, None)
 
-    def _rows(self, tokens: np.ndarray) -> Batch:
-        slots, positions = np.divmod(tokens.ravel().astype(np.int32), self.case.context)
-        return Batch(
-            torch.from_numpy(slots).cuda(),
-            torch.from_numpy(positions).cuda(),
-            len(slots),
-            (),
-            slots,
-            positions,
-        )
+    def _rows(self, tokens: np.ndarray) -> InputBatch:
+        columns = np.divmod(tokens.ravel().astype(np.int32), self.case.context)
+        slots, positions = (torch.from_numpy(column).cuda() for column in columns)
+        return InputBatch(torch.zeros_like(slots), slots, positions)
 
     def _random(self, rows: int, heads: int) -> torch.Tensor:
         return torch.randn(rows, heads * self.case.head_dim, dtype=torch.bfloat16, device="cuda")

@@ -11,7 +11,7 @@ from torch import Tensor
 from snugllm._cli.check.recall import Quiz
 from snugllm._cli.check.report import Accuracy
 from snugllm._kv_cache.layout import CacheLayout
-from snugllm._ops.interface import Chunk
+from snugllm._ops.batch import Chunk
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._runner.rows import Rows
 from snugllm._runner.sampling.logits import capped

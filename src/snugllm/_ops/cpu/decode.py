@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from snugllm._config.cache_formats import CacheFormat, Code
-from snugllm._ops.interface import Batch, LayerCache
+from snugllm._ops.batch import InputBatch
+from snugllm._ops.layer_cache import LayerCache
 from snugllm._ops.reference.codec import FLOAT_CODES
 
 
@@ -36,7 +37,7 @@ _descriptions: WeakKeyDictionary[LayerCache, _Cache] = WeakKeyDictionary()
 class NativeBundle:
     """All the decode rows of a batch, as one `Bundle`."""
 
-    def __init__(self, library: ctypes.CDLL, batch: Batch) -> None:
+    def __init__(self, library: ctypes.CDLL, batch: InputBatch) -> None:
         self.rows = slice(batch.decode_rows)
         self._kernel = library.decode
         self._slots, self._positions = batch.slots.contiguous(), batch.positions.contiguous()

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import Activation
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.cpu.build import LANES
 from snugllm._ops.cpu.decode import NativeBundle
 from snugllm._ops.cpu.products import CpuOps
-from snugllm._ops.interface import AttentionLayer, Batch, LayerCache
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.attention import Bundle
 
@@ -55,7 +56,7 @@ class NativeOps(CpuOps):
         return out
 
     def _turned_heads(
-        self, layer: AttentionLayer, batch: Batch, rope: Tensor, raw: Tensor, norm: Tensor | None
+        self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, raw: Tensor, norm: Tensor | None
     ) -> Tensor:
         if raw.dtype is not torch.float32 or not _is_plain(rope) or not (norm is None or _is_plain(norm)):
             return super()._turned_heads(layer, batch, rope, raw, norm)
@@ -68,7 +69,7 @@ class NativeOps(CpuOps):
         )  # fmt: skip
         return out
 
-    def _bundles(self, cache: LayerCache, batch: Batch) -> Iterable[Bundle]:
+    def _bundles(self, cache: LayerCache, batch: InputBatch) -> Iterable[Bundle]:
         return [NativeBundle(self._library, batch)] if batch.decode_rows else []
 
 

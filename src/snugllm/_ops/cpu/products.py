@@ -29,7 +29,6 @@ class CpuOps(ReferenceOps):
     """
 
     def __init__(self, spare_bytes: float = math.inf) -> None:
-        super().__init__()
         self._spare_bytes = spare_bytes
         self._products: dict[tuple[int, tuple[int, ...], torch.dtype], tuple[PackedMatrix, Product]] = {}
         self._has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")

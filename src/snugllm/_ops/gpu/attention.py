@@ -1,11 +1,10 @@
 """Attention for the layers of one geometry: picks their kernels, and plans each batch once for them all."""
 
-from weakref import WeakKeyDictionary
-
 import torch
 from torch import Tensor
 
-from snugllm._ops.gpu.decode.kv_splits import Spans, empty_partials, merge_spans, plan_spans
+from snugllm._ops.batch import InputBatch
+from snugllm._ops.gpu.decode.kv_splits import empty_partials, merge_spans, plan_spans
 from snugllm._ops.gpu.decode.portable import PortableDecode
 from snugllm._ops.gpu.decode.warp import WarpDecode
 from snugllm._ops.gpu.heads import prepare_heads
@@ -15,7 +14,7 @@ from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
 from snugllm._ops.gpu.prefill.portable import PortablePrefill
 from snugllm._ops.gpu.prefill.scratch import DevicePass, tile_elements, unpack
 from snugllm._ops.gpu.rows import operand_dtype
-from snugllm._ops.interface import AttentionLayer, Batch
+from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.transfer import upload
 
 SCRATCH_BYTES = 2**28  # or what one head of the longest context needs, if that is more
@@ -38,20 +37,23 @@ class Attention:
             if cuda and NativePrefill.supports(card, spec)
             else PortablePrefill(card, spec)
         )
-        self._spans: WeakKeyDictionary[Batch, Spans] = WeakKeyDictionary()
-        self._passes: WeakKeyDictionary[Batch, list[DevicePass]] = WeakKeyDictionary()
 
     def __call__(
-        self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
+        self,
+        layer: AttentionLayer,
+        batch: InputBatch,
+        rope: Tensor,
+        q: Tensor,
+        kv: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         spec, group = layer.spec, layer.cache.group
         # The plan goes first: the decode kernel reads it while the heads are still being prepared.
-        if batch.decode_rows and batch not in self._spans:
-            self._spans[batch] = plan_spans(self._card, batch, group.window, self.decode.target_spans)
+        if batch.decode_rows:
+            shape = group.window, self.decode.target_spans
+            plan = batch.once(self.decode, lambda: plan_spans(self._card, batch, *shape))
         queries = prepare_heads(self._card, layer, batch, rope, q, kv)
         out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:
-            plan = self._spans[batch]
             partials = empty_partials(plan, spec.q_heads, group.value_dim)
             self.decode(layer, queries.stored_basis, plan, partials)
             merge_spans(self._card, plan, partials, layer.cache, out)
@@ -59,18 +61,20 @@ class Attention:
             self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])
         return out
 
-    def _attend_chunks(self, layer: AttentionLayer, batch: Batch, queries: Tensor, out: Tensor) -> None:
+    def _attend_chunks(self, layer: AttentionLayer, batch: InputBatch, queries: Tensor, out: Tensor) -> None:
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
         # The scratch has one size whatever the batch, so that measuring memory with any prefill covers all.
         longest = cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
         capacity = max(longest, SCRATCH_BYTES // (2 * elements))
-        if (passes := self._passes.get(batch)) is None:
+
+        def plan() -> list[DevicePass]:
             shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries
-            passes = self._passes[batch] = [
+            return [
                 DevicePass(work.heads, *(upload(table, out.device) for table in work[1:]))
                 for work in plan_passes(batch.chunks, *shape, capacity)
             ]
+
         scratch = queries.new_empty(capacity * elements)
-        for work in passes:
+        for work in batch.once(self.prefill, plan):
             unpack(self._card, layer, work, scratch)
             self.prefill(queries, scratch, work, out)

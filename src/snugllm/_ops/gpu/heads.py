@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import load_basis, to_stored
 from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
-from snugllm._ops.interface import AttentionLayer, Batch
+from snugllm._ops.layer_cache import AttentionLayer
 
 _WARP_ELEMENTS = 512
 _FEW_ROWS = 512  # up to here latency counts, and a program of one warp needs no barrier
@@ -171,7 +172,7 @@ def _write_heads(
 def prepare_heads(
     card: GpuInfo,
     layer: AttentionLayer,
-    batch: Batch,
+    batch: InputBatch,
     rope: Tensor,
     q: Tensor | None,
     kv: tuple[Tensor, Tensor] | None,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu import heads, norms, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
@@ -16,7 +17,8 @@ from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.gpu.top_k import top_k
-from snugllm._ops.interface import AttentionLayer, Batch, Experts
+from snugllm._ops.interface import Experts
+from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
 
 
@@ -60,11 +62,16 @@ class TritonOps:
         routes = route(self._card, self.linear(router_input, experts.router), experts)
         return run_experts(self._card, self._cuda, x, routes, experts, activation)
 
-    def store(self, layer: AttentionLayer, batch: Batch, rope: Tensor, k: Tensor, v: Tensor) -> None:
+    def store(self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, k: Tensor, v: Tensor) -> None:
         heads.prepare_heads(self._card, layer, batch, rope, None, (k, v))
 
     def attend(
-        self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
+        self,
+        layer: AttentionLayer,
+        batch: InputBatch,
+        rope: Tensor,
+        q: Tensor,
+        kv: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         return self.attention(layer, q.dtype)(layer, batch, rope, q, kv)
 

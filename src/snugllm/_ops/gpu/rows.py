@@ -17,7 +17,7 @@ import triton.language as tl
 from snugllm._config import cache_formats as formats
 from snugllm._kv_cache.layout import GroupLayout
 from snugllm._ops.gpu.info import padded, rounded
-from snugllm._ops.interface import LayerCache
+from snugllm._ops.layer_cache import LayerCache
 
 MIN_SCALE = tl.constexpr(formats.MIN_SCALE)
 _INT4_COVER = tl.constexpr(formats.INT4_COVER)

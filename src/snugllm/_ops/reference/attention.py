@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from snugllm._ops.interface import AttentionLayer, Batch, Chunk, LayerCache
+from snugllm._ops.batch import Chunk, InputBatch
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference.basis import from_stored, to_stored
 from snugllm._ops.reference.rows import (
     Addresses,
@@ -50,7 +51,7 @@ class _GatheredBundle(NamedTuple):
 class GroupPlan:
     """Where a batch writes and reads in the slabs of one group."""
 
-    def __init__(self, cache: LayerCache, batch: Batch, bundles: Iterable[Bundle]) -> None:
+    def __init__(self, cache: LayerCache, batch: InputBatch, bundles: Iterable[Bundle]) -> None:
         self.locations = Locations.of(cache, batch.slots, batch.positions)
         self._bundles = list(bundles)
         self._chunks = [(chunk, _chunk_context(cache, chunk)) for chunk in batch.chunks]
@@ -72,9 +73,9 @@ def _first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(position - window + 1, 0)
 
 
-def gathered_bundles(cache: LayerCache, batch: Batch) -> Iterator[Bundle]:
+def gathered_bundles(cache: LayerCache, batch: InputBatch) -> Iterator[Bundle]:
     group = cache.group
-    ends = batch.host_positions[: batch.decode_rows].tolist()
+    ends = batch.positions[: batch.decode_rows].tolist()
     lengths = [end + 1 - _first_visible(end, group.window) for end in ends]
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     while waiting:

@@ -1,22 +1,15 @@
 """The `Ops` protocol in plain PyTorch. Each op computes in float32 or wider, and rounds its result once."""
 
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
-from snugllm._ops.interface import (
-    AttentionLayer,
-    Batch,
-    Experts,
-    LayerCache,
-    SamplingTensors,
-    SideBranch,
-    TopK,
-)
+from snugllm._ops.batch import InputBatch
+from snugllm._ops.interface import Experts, SamplingTensors, SideBranch, TopK
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
@@ -27,12 +20,7 @@ from snugllm._ops.reference.sampling import draw, top_k
 
 
 class ReferenceOps:
-    """Runs on any device. A Batch stands for one pass: the slab tables must not change under it."""
-
-    def __init__(self) -> None:
-        # What the first layer to see a batch works out, and the later ones reuse.
-        self._plans: WeakKeyDictionary[Batch, dict[object, GroupPlan]] = WeakKeyDictionary()
-        self._turns: WeakKeyDictionary[Batch, dict[object, Turn]] = WeakKeyDictionary()
+    """Runs on any device. A batch stands for one pass: the slab tables must not change under it."""
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, PackedMatrix):
@@ -97,7 +85,7 @@ class ReferenceOps:
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)
 
-    def store(self, layer: AttentionLayer, batch: Batch, rope: Tensor, k: Tensor, v: Tensor) -> None:
+    def store(self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, k: Tensor, v: Tensor) -> None:
         keys = self._turned_heads(layer, batch, rope, k, layer.key_norm)
         values = _heads(v, layer, None)
         if layer.value_norm:
@@ -105,7 +93,12 @@ class ReferenceOps:
         write_rows(layer, self._plan(layer.cache, batch).locations, keys, values)
 
     def attend(
-        self, layer: AttentionLayer, batch: Batch, rope: Tensor, q: Tensor, kv: tuple[Tensor, Tensor] | None
+        self,
+        layer: AttentionLayer,
+        batch: InputBatch,
+        rope: Tensor,
+        q: Tensor,
+        kv: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         if kv is not None:
             self.store(layer, batch, rope, *kv)
@@ -113,21 +106,17 @@ class ReferenceOps:
         return cast(self._plan(layer.cache, batch).attend(layer, queries).flatten(1), q.dtype)
 
     def _turned_heads(
-        self, layer: AttentionLayer, batch: Batch, rope: Tensor, raw: Tensor, norm: Tensor | None
+        self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, raw: Tensor, norm: Tensor | None
     ) -> Tensor:
-        turns, spec = self._turns.setdefault(batch, {}), layer.spec
+        spec = layer.spec
         key = id(rope), spec.head_dim, spec.rope.pair_distance  # a Turn keeps its table, and so the id
-        if (turn := turns.get(key)) is None:
-            turn = turns[key] = Turn(rope, spec)
-        return turn(_heads(raw, layer, norm))
+        return batch.once(key, lambda: Turn(rope, spec))(_heads(raw, layer, norm))
 
-    def _plan(self, cache: LayerCache, batch: Batch) -> GroupPlan:
-        plans, key = self._plans.setdefault(batch, {}), (cache.group, cache.table.data_ptr())
-        if (plan := plans.get(key)) is None:
-            plan = plans[key] = GroupPlan(cache, batch, self._bundles(cache, batch))
-        return plan
+    def _plan(self, cache: LayerCache, batch: InputBatch) -> GroupPlan:
+        key = self, cache.group, cache.table.data_ptr()
+        return batch.once(key, lambda: GroupPlan(cache, batch, self._bundles(cache, batch)))
 
-    def _bundles(self, cache: LayerCache, batch: Batch) -> Iterable[Bundle]:
+    def _bundles(self, cache: LayerCache, batch: InputBatch) -> Iterable[Bundle]:
         return gathered_bundles(cache, batch)
 
 

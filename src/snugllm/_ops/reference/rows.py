@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snugllm._ops.interface import AttentionLayer, LayerCache
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference.basis import from_stored, to_stored
 from snugllm._ops.reference.codec import decode, encode
 from snugllm._ops.reference.numerics import cast

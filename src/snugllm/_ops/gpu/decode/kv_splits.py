@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._kv_cache.layout import TOKEN_GRAIN
+from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
 from snugllm._ops.gpu.info import GpuInfo, cdiv, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.interface import Batch, LayerCache
+from snugllm._ops.layer_cache import LayerCache
 
 _GRAIN = tl.constexpr(TOKEN_GRAIN)
 _MIN_GRAINS = tl.constexpr(4)  # a shorter span costs more to merge than it saves
@@ -84,7 +85,7 @@ def _plan_spans(slots, positions, spans, by_row, target, entries, WINDOW: tl.con
         tl.store(entry + 3, tl.where(index < count, tl.minimum(end, position + 1), 0), mask=mask)
 
 
-def plan_spans(card: GpuInfo, batch: Batch, window: int | None, target: int) -> Spans:
+def plan_spans(card: GpuInfo, batch: InputBatch, window: int | None, target: int) -> Spans:
     """Cut the decode rows' contexts into about `target` spans of similar length; at least one a row."""
     rows = batch.decode_rows
     entries = target + rows - 1

@@ -17,7 +17,7 @@ from snugllm._ops.gpu.rows import (
     plane_of,
     plane_unit,
 )
-from snugllm._ops.interface import AttentionLayer
+from snugllm._ops.layer_cache import AttentionLayer
 
 _DEPTH = tl.constexpr(16)  # the shortest sum that a dot accepts
 

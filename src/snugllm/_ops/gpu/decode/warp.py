@@ -9,7 +9,7 @@ from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.decode.kv_splits import Partials, Spans
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
-from snugllm._ops.interface import AttentionLayer
+from snugllm._ops.layer_cache import AttentionLayer
 
 _CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4")  # in the order of the kernel's enum
 _WARP_DIMS = 256  # the most of a head that one warp's registers hold

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snugllm._ops.batch import Chunk
 from snugllm._ops.gpu.info import cdiv
-from snugllm._ops.interface import Chunk
 from snugllm._step import Ints
 
 TILE = 64  # tokens

@@ -17,7 +17,7 @@ from snugllm._ops.gpu.info import GpuInfo, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill import passes
 from snugllm._ops.gpu.rows import cache_arguments, locate, read_side
-from snugllm._ops.interface import AttentionLayer
+from snugllm._ops.layer_cache import AttentionLayer
 
 TILE = tl.constexpr(passes.TILE)
 PANEL_DIMS = tl.constexpr(64)
