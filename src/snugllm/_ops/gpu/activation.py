@@ -32,11 +32,11 @@ def _gated_product(
     tl.store(out + cells, rounded(activate(x, ACTIVATION) * factor, out.dtype.element_ty), mask=live)
 
 
-def gated_product(card: GpuInfo, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def gated_product(gpu: GpuInfo, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """`activation(gate) * up`, for inputs whose rows may be strided."""
     out = gate.new_empty(gate.shape)
     launch(
-        card, _gated_product, (cdiv(out.numel(), _TILE_ELEMENTS),), gate, gate.stride(0), up,
+        gpu, _gated_product, (cdiv(out.numel(), _TILE_ELEMENTS),), gate, gate.stride(0), up,
         up.stride(0), out, *out.shape, activation, _TILE_ELEMENTS,
     )  # fmt: skip
     return out

@@ -37,9 +37,9 @@ _TILES = (
 )
 
 
-def choose_tiles(card: GpuInfo, pairs_per_expert: float) -> tuple[Tile, Tile]:
+def choose_tiles(gpu: GpuInfo, pairs_per_expert: float) -> tuple[Tile, Tile]:
     def fitted(tile: Tile) -> Tile:
-        stages = min(tile.stages, card.shared_memory // (2 * tile.depth * (tile.pairs + tile.width)))
+        stages = min(tile.stages, gpu.shared_memory // (2 * tile.depth * (tile.pairs + tile.width)))
         return Tile(tile.pairs, tile.width, tile.depth, tile.warps, stages)
 
     first, second = next(tiles for most, *tiles in _TILES if pairs_per_expert <= most)
@@ -55,6 +55,7 @@ def _grouped_product(
 ):  # fmt: skip
     """With an activation, x has a row per token and the weights stack gate over up. Else, a row per pair."""
     STACK: tl.constexpr = 1 if ACTIVATION is None else 2
+    tl.static_assert(PAIRS >= 16 and WIDTH >= 16 * STACK and DEPTH >= 16, "the tensor cores' least tile")
     COLUMNS: tl.constexpr = WIDTH // STACK
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
@@ -103,7 +104,7 @@ def _grouped_product(
 
 
 def grouped_product(
-    card: GpuInfo,
+    gpu: GpuInfo,
     x: Tensor,
     weights: Matrix,
     activation: Activation | None,
@@ -116,7 +117,7 @@ def grouped_product(
     out = x.new_empty((rows * per_row, weight_rows // (1 if activation is None else 2)))
     order = weights.column_order if isinstance(weights, PackedMatrix) else None
     launch(
-        card, _grouped_product,
+        gpu, _grouped_product,
         (routes.most_tiles(experts, tile.pairs) * cdiv(weight_rows, tile.width),), x, routes.shares,
         out, *rosters, rows, order, **matrix_arguments(weights), EXPERTS=experts, PER_ROW=per_row,
         INPUTS=inputs, OUTPUTS=out.shape[1], ACTIVATION=activation, PAIRS=tile.pairs, WIDTH=tile.width,
@@ -126,22 +127,22 @@ def grouped_product(
 
 
 def run_experts(
-    card: GpuInfo, cuda: bool, x: Tensor, routes: Routes, experts: Experts, activation: Activation
+    gpu: GpuInfo, cuda: bool, x: Tensor, routes: Routes, experts: Experts, activation: Activation
 ) -> Tensor:
     """[rows, experts per row, hidden], each part already times its share."""
     gate_up, down = experts.gate_up, experts.down
     if len(x) == 1 and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
-        inner = matvec(card, x, gate_up, activation, chosen=routes.chosen)
-        return matvec(card, inner, down, chosen=routes.chosen, shares=routes.shares)[None]
-    rosters = list_pairs(card, routes, len(experts.scales))
+        inner = matvec(gpu, x, gate_up, activation, chosen=routes.chosen)
+        return matvec(gpu, inner, down, chosen=routes.chosen, shares=routes.shares)[None]
+    rosters = list_pairs(gpu, routes, len(experts.scales))
 
     def product(x: Tensor, weights: Matrix, activation: Activation | None, tile: Tile) -> Tensor:
         if isinstance(weights, PackedMatrix):
             problem = fused.Problem.of(weights, x.dtype, activation)
-            if cuda and weights.column_order is None and fused.supports(card, problem):
-                return fused.expert_product(card, x, weights, problem, routes, rosters)
+            if cuda and weights.column_order is None and fused.supports(gpu, problem):
+                return fused.expert_product(gpu, x, weights, problem, routes, rosters)
             tile = Tile(min(tile.pairs, 64), 64, 64, 4, 2)  # unpacking takes registers
-        return grouped_product(card, x, weights, activation, routes, rosters, tile)
+        return grouped_product(gpu, x, weights, activation, routes, rosters, tile)
 
-    first, second = choose_tiles(card, routes.chosen.numel() / len(experts.scales))
+    first, second = choose_tiles(gpu, routes.chosen.numel() / len(experts.scales))
     return product(product(x, gate_up, activation, first), down, None, second).view(*routes.chosen.shape, -1)

@@ -1,4 +1,4 @@
-"""What the kernels need to know about the card they run on."""
+"""What the kernels need to know about the GPU they run on."""
 
 import math
 from dataclasses import dataclass
@@ -36,8 +36,8 @@ class GpuInfo:
         return self.capability // 10 == 9
 
     @property
-    def chains_kernels(self) -> bool:
-        """Whether a kernel can start up while the one before it drains. See `launch.await_inputs`."""
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch: a kernel may start up while the one before it drains."""
         return self.capability >= 90 and not INTERPRETED
 
 

@@ -1,4 +1,4 @@
-"""Launches Triton kernels: chained to one another, or only rehearsed so that all compile at once."""
+"""Launches Triton kernels with programmatic dependent launch (PDL), or precompiles them side by side."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,7 +21,10 @@ def await_inputs(PDL: tl.constexpr):
     """Let the next kernel start up, and wait for the previous one to finish.
 
     A decode step is hundreds of kernels of a few microseconds, so the gaps between them count. Before
-    this call, a chained kernel must write nothing, and read nothing but weights.
+    this call, a kernel must write nothing, and read nothing but weights.
+
+        kernel 1   | load weights | compute ...... |
+        kernel 2                  | load weights |  wait  | compute ...... |
     """
     if PDL:
         gdc_launch_dependents()
@@ -67,9 +70,9 @@ def _traits(argument: Any) -> tuple[object, object]:
 current_precompilation: ContextVar[Precompilation | None] = ContextVar("precompilation", default=None)
 
 
-def launch(card: GpuInfo, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+def launch(gpu: GpuInfo, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """The kernel must take a constant PDL, and pass it to `await_inputs`."""
-    options["PDL"] = options["launch_pdl"] = card.chains_kernels
+    options["PDL"] = options["launch_pdl"] = gpu.has_pdl
     if (precompilation := current_precompilation.get()) is not None:
         precompilation.compile(kernel, arguments, options)
     else:

@@ -62,6 +62,7 @@ def _matvec(
     ACTIVATION: tl.constexpr, STACKED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
+    tl.static_assert(not STACKED or factors is None, "the gate multiplies the up rows or `factors`")
     rows, part = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     live = rows < OUTPUTS
     if chosen is not None:
@@ -87,7 +88,7 @@ def _matvec(
 
 
 def matvec(
-    card: GpuInfo,
+    gpu: GpuInfo,
     x: Tensor,
     weight: Tensor,
     activation: Activation | None = None,
@@ -106,7 +107,7 @@ def matvec(
     shape = choose_shape(inputs, 1 + stacked)
     out = x.new_empty((parts, outputs))
     launch(
-        card, _matvec, (cdiv(outputs, shape.rows), parts), x, weight, factors, chosen, shares, out,
+        gpu, _matvec, (cdiv(outputs, shape.rows), parts), x, weight, factors, chosen, shares, out,
         inputs * (len(x) > 1), inputs, outputs, activation, stacked, shape.rows, shape.columns,
         num_warps=shape.warps,
     )  # fmt: skip

@@ -24,6 +24,7 @@ def _row(start, WIDTH: tl.constexpr):
 
 @triton.jit
 def _unit(x, eps, WIDTH: tl.constexpr):
+    """Each row over its root mean square."""
     x = x.to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
 
@@ -34,29 +35,16 @@ def _norm(x, weight, out, count, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, P
     features = tl.arange(0, padded(WIDTH))[None, :]
     offsets, mask = rows * WIDTH + features, (rows < count) & (features < WIDTH)
     await_inputs(PDL)
-    normed = _unit(tl.load(x + offsets, mask=mask, other=0.0), eps, WIDTH) * _row(weight, WIDTH).to(
-        tl.float32
-    )
+    unit = _unit(tl.load(x + offsets, mask=mask, other=0.0), eps, WIDTH)
+    normed = unit * _row(weight, WIDTH).to(tl.float32)
     tl.store(out + offsets, rounded(normed, out.dtype.element_ty), mask=mask)
 
 
-def norm(card: GpuInfo, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm(gpu: GpuInfo, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
     count, rows = x.numel() // width, max(1, _TILE_ELEMENTS // next_power_of_2(width))
     out = torch.empty_like(x)
-    launch(
-        card,
-        _norm,
-        (cdiv(count, rows),),
-        x,
-        weight,
-        out,
-        count,
-        eps,
-        width,
-        rows,
-        num_warps=_warps(width),
-    )
+    launch(gpu, _norm, (cdiv(count, rows),), x, weight, out, count, eps, width, rows, num_warps=_warps(width))
     return out
 
 
@@ -89,13 +77,12 @@ def _add_norm(
     unit = _unit(total, eps, WIDTH)
     for reader in tl.static_range(READERS):
         result = rounded(unit * next_weights[reader].to(tl.float32), stream.dtype.element_ty)
-        tl.store(
-            normed + (reader * tl.num_programs(0) + row) * WIDTH + features, result, mask=features < WIDTH
-        )
+        target = normed + (reader * tl.num_programs(0) + row) * WIDTH
+        tl.store(target + features, result, mask=features < WIDTH)
 
 
 def add_norm(
-    card: GpuInfo,
+    gpu: GpuInfo,
     stream: Tensor,
     branch: Tensor,
     eps: float,
@@ -111,7 +98,7 @@ def add_norm(
     normed = new_stream if next_norm is None else stream.new_empty((*next_norm.shape[:-1], rows, width))
     parts, parts_norm, dense_norm = side or (None, None, None)
     launch(
-        card, _add_norm, (rows,), stream, branch, parts, dense_norm, parts_norm, branch_norm, scale,
+        gpu, _add_norm, (rows,), stream, branch, parts, dense_norm, parts_norm, branch_norm, scale,
         next_norm, new_stream, normed, eps, eps * shrunk**2, WIDTH=width,
         PARTS=0 if parts is None else parts.shape[1],
         READERS=0 if next_norm is None else next_norm.numel() // width, num_warps=_warps(width),

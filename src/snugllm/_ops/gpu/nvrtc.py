@@ -21,12 +21,12 @@ logger = logging.getLogger(__name__)
 Argument = Tensor | int | float | None
 
 
-def usable(card: GpuInfo) -> bool:
-    """Whether an empty kernel compiles and loads. NVRTC may be missing, mismatched or older than the card."""
+def usable(gpu: GpuInfo) -> bool:
+    """Whether an empty kernel compiles and loads. NVRTC may be missing, mismatched or older than the GPU."""
     try:
         torch.cuda.synchronize()  # the driver's calls need a context
         _load(
-            'extern "C" __global__ void probe() {}', "probe", card.capability, 0, torch.cuda.current_device()
+            'extern "C" __global__ void probe() {}', "probe", gpu.capability, 0, torch.cuda.current_device()
         )
     except Exception as error:  # the bindings raise kinds of their own
         logger.warning(
@@ -57,7 +57,7 @@ def machine_code(source: str, capability: int) -> bytes:
 
 
 def portable_code(source: str, capability: int) -> bytes:
-    """PTX, through which a newer card can run what was written for an older one."""
+    """PTX, through which a newer GPU can run what was written for an older one."""
     return _compile(source, f"compute_{capability}", "PTX")
 
 
@@ -113,21 +113,21 @@ def _load(source: str, name: str, capability: int, shared_bytes: int, device: in
 class CudaKernel:
     """One kernel, compiled when first needed. Like ours in Triton, it must call `await_inputs`."""
 
-    def __init__(self, card: GpuInfo, source: str, name: str, threads: int, shared_bytes: int) -> None:
+    def __init__(self, gpu: GpuInfo, source: str, name: str, threads: int, shared_bytes: int) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
-        self.compile = functools.partial(machine_code, source, card.capability)
-        self._function = functools.partial(_load, source, name, card.capability, shared_bytes)
+        self.compile = functools.partial(machine_code, source, gpu.capability)
+        self._function = functools.partial(_load, source, name, gpu.capability, shared_bytes)
         self._one_launch_at_a_time = threading.Lock()  # engines in other threads may share this kernel
         self._config = config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-        if card.chains_kernels:
-            chained = driver.CUlaunchAttribute()
-            chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            chained.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [chained], 1
+        if gpu.has_pdl:
+            pdl = driver.CUlaunchAttribute()
+            pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            pdl.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [pdl], 1
 
     def __call__(self, blocks: int, *arguments: Argument) -> None:
         if (precompilation := current_precompilation.get()) is not None:

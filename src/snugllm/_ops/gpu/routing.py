@@ -1,4 +1,11 @@
-"""Chooses each row's experts, and lists each expert's rows. A *pair* is one row with one of its experts."""
+"""Chooses each row's experts, and lists each expert's rows. A *pair* is one row with one of its experts.
+
+Routes.chosen      pair     Rosters.pairs    counts
+row 0: [2, 0]      0  1     expert 0: [1, 2]   2
+row 1: [0, 3]      2  3     expert 1: []       0
+                            expert 2: [0]      1
+                            expert 3: [3]      1
+"""
 
 from typing import NamedTuple
 
@@ -31,6 +38,7 @@ class Rosters(NamedTuple):
 
 @triton.jit
 def _route(logits, scales, chosen, shares, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, PDL: tl.constexpr):
+    tl.static_assert(PER_ROW <= EXPERTS and EXPERTS <= 4096, "an expert's index takes 12 bits of its key")
     row, experts = tl.program_id(0), tl.arange(0, padded(EXPERTS))
     scale = tl.load(scales + experts, mask=experts < EXPERTS, other=0.0).to(tl.float32)
     await_inputs(PDL)
@@ -49,20 +57,11 @@ def _route(logits, scales, chosen, shares, EXPERTS: tl.constexpr, PER_ROW: tl.co
     tl.store(shares + row * PER_ROW + ranks, weights / tl.sum(weights) * scale, mask=taken)
 
 
-def route(card: GpuInfo, logits: Tensor, experts: Experts) -> Routes:
+def route(gpu: GpuInfo, logits: Tensor, experts: Experts) -> Routes:
     shape = (len(logits), experts.per_token)
     routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32))
-    launch(
-        card,
-        _route,
-        shape[:1],
-        logits,
-        experts.scales,
-        *routes,
-        logits.shape[1],
-        experts.per_token,
-        num_warps=1,
-    )
+    rows, count = logits.shape
+    launch(gpu, _route, (rows,), logits, experts.scales, *routes, count, experts.per_token, num_warps=1)
     return routes
 
 
@@ -82,8 +81,8 @@ def _list_pairs(chosen, pairs, counts, rows, PER_ROW: tl.constexpr, BLOCK: tl.co
     tl.store(counts + expert, count)
 
 
-def list_pairs(card: GpuInfo, routes: Routes, experts: int) -> Rosters:
+def list_pairs(gpu: GpuInfo, routes: Routes, experts: int) -> Rosters:
     rows, per_row = routes.chosen.shape
     rosters = Rosters(routes.chosen.new_empty((experts, rows)), routes.chosen.new_empty(experts))
-    launch(card, _list_pairs, (experts,), routes.chosen, *rosters, rows, per_row, _SCAN_ROWS, num_warps=8)
+    launch(gpu, _list_pairs, (experts,), routes.chosen, *rosters, rows, per_row, _SCAN_ROWS, num_warps=8)
     return rosters

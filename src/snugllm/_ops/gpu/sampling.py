@@ -31,10 +31,10 @@ def _draw(
     tl.store(out + row, tl.load(ids + row * ids_stride + rank))
 
 
-def draw(card: GpuInfo, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
+def draw(gpu: GpuInfo, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
     rows, width = values.shape
     if width > MAX_TOP_K:
         return reference.draw(values, ids, knobs)
     out = ids.new_empty(rows)
-    launch(card, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *knobs, MAX_TOP_K)
+    launch(gpu, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *knobs, MAX_TOP_K)
     return out

@@ -78,7 +78,8 @@ def _pick_top_k(
     logits, maxima, scratch, values, ids, peaks, count, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
     MOST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    BITS: tl.constexpr = 9 + logits.dtype.element_ty.fp_mantissa_width
+    tl.static_assert(_USUAL_COUNT <= MOST)
+    BITS: tl.constexpr = 9 + logits.dtype.element_ty.fp_mantissa_width  # a float32's sign and exponent, too
     row = tl.program_id(0).to(tl.int64)
     logits, values, ids = logits + row * (BLOCKS * WIDTH), values + row * count, ids + row * count
     kept_blocks, kept_ids = scratch + 2 * row * MOST, scratch + (2 * row + 1) * MOST
@@ -94,16 +95,16 @@ def _pick_top_k(
         _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, MOST, BITS)
 
 
-def top_k(card: GpuInfo, blocks: Tensor, count: int) -> TopK:
+def top_k(gpu: GpuInfo, blocks: Tensor, count: int) -> TopK:
     rows, per_row, width = blocks.shape
     maxima = blocks.new_empty((rows, per_row))
     grid = (cdiv(rows * per_row, _MAXIMA_PER_PROGRAM),)
-    launch(card, _block_maxima, grid, blocks, maxima, rows * per_row, width, _MAXIMA_PER_PROGRAM)
+    launch(gpu, _block_maxima, grid, blocks, maxima, rows * per_row, width, _MAXIMA_PER_PROGRAM)
     scratch = blocks.new_empty((rows, 2, MAX_TOP_K), dtype=torch.int32)
     shape = rows, count
     out = TopK(blocks.new_empty(shape), blocks.new_empty(shape, dtype=torch.int64), blocks.new_empty(rows))
     launch(
-        card, _pick_top_k, (rows,), blocks, maxima, scratch, *out, count, per_row, width, MAX_TOP_K,
+        gpu, _pick_top_k, (rows,), blocks, maxima, scratch, *out, count, per_row, width, MAX_TOP_K,
         num_warps=16,
     )  # fmt: skip
     return out

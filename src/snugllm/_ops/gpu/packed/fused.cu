@@ -4,20 +4,51 @@
 // Each lane unpacks 16 bytes of a row at a time, and hands them to the tensor cores with the rows on the long
 // side. A sum does not care about the order of its terms, so the lane just reads the inputs that match its codes.
 //
+//                      DEPTH columns: one stage of the ring
+//              |  STEP  |  STEP  |  STEP  |  STEP  |  ...     a STEP is 64 bytes of a row, 16 for each lane of a quad
+//   ROW_TILES  | warp 0 | warp 2 | warp 0 | warp 2 |
+//    x 16 rows |        |        |        |        |          WARPS_DOWN = WARPS_ACROSS = STEPS = 2 here
+//              | warp 1 | warp 3 | warp 1 | warp 3 |
+//
+// The warps across add their sums in shared memory. SPLITS blocks may share a row: a second kernel adds theirs.
+//
 // fused.py supplies the constants in capitals that are not defined here.
 
 enum Code { UINT4, E2M1, UINT8, E4M3 };
 enum Activation { NO_ACTIVATION, GELU_TANH, SILU };
 
 constexpr Code CODE = Code(CODE_INDEX);
-constexpr int THREADS = WARPS_DOWN * WARPS_ACROSS * 32, ROWS = WARPS_DOWN * ROW_TILES * 16, TOKEN_TILES = (TOKENS + 7) / 8;
-constexpr int STACK = ACTIVATION ? 2 : 1, BLOCK_OUTPUTS = ROWS / STACK, ROW_BLOCKS = (OUTPUTS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS;
-constexpr int LANE_CODES = CODE < UINT8 ? 32 : 16, STEP = 4 * LANE_CODES, DEPTH = WARPS_ACROSS * STEPS * STEP;
+constexpr int THREADS = WARPS_DOWN * WARPS_ACROSS * 32;
+constexpr int TOKEN_TILES = (TOKENS + 7) / 8;
+
+// Down the matrix.
+constexpr int ROWS = WARPS_DOWN * ROW_TILES * 16;
+constexpr int STACK = ACTIVATION ? 2 : 1;  // rows that make one output: a gate and its up row
+constexpr int BLOCK_OUTPUTS = ROWS / STACK;
+constexpr int ROW_BLOCKS = (OUTPUTS + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS;
+
+// Across it.
+constexpr int LANE_CODES = CODE < UINT8 ? 32 : 16;
+constexpr int STEP = 4 * LANE_CODES;
+constexpr int DEPTH = WARPS_ACROSS * STEPS * STEP;
 constexpr int SPLIT_STAGES = ((INPUTS + DEPTH - 1) / DEPTH + SPLITS - 1) / SPLITS;
-constexpr int GROUPS = (INPUTS + GROUP - 1) / GROUP, STAGE_GROUPS = (DEPTH + GROUP - 1) / GROUP;
+constexpr int GROUPS = (INPUTS + GROUP - 1) / GROUP;
+constexpr int STAGE_GROUPS = (DEPTH + GROUP - 1) / GROUP;
+
+static_assert(INPUTS % 32 == 0 && OUTPUTS % 16 == 0, "codes, scales and zeros are copied 16 bytes at a time");
+static_assert(BLOCK_OUTPUTS % 16 == 0, "a copy of scales must not straddle gate and up rows");
+static_assert(GROUP >= 16 && (GROUP % DEPTH == 0 || DEPTH % GROUP == 0), "a stage holds whole groups, or lies in one");
+static_assert(TOKENS == 1 || TOKENS % 8 == 0, "tokens lie on the short side of an m16n8k16 product");
+static_assert(SPLITS == 1 || (!ACTIVATION && !EXPERTS), "an activation or a share needs the whole sum");
+static_assert(STAGES >= 2, "one stage is multiplied while another is filled");
+
 constexpr bool BY_GROUP = TOKENS == 1 && CODE == UINT4 && HAS_SCALES && GROUP >= LANE_CODES;  // see `multiply_by_group`
 constexpr int SCALE_BYTES = CODE == E2M1 ? 1 : 2;
-constexpr unsigned ALL_LANES = 0xffffffff, ONES = BFLOAT ? 0x3f803f80 : 0x3c003c00, NEGATIVE_ZEROS = 0x80008000;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+// Pairs of 16-bit floats.
+constexpr unsigned ONES = BFLOAT ? 0x3f803f80 : 0x3c003c00;
+constexpr unsigned NEGATIVE_ZEROS = 0x80008000;
 constexpr unsigned MAGIC = BFLOAT ? 0x43004300 : 0x64006400;  // its last mantissa bit counts 1
 
 // Within a row, 16-byte units are placed so that the lanes of a quarter warp read different banks.
@@ -194,7 +225,10 @@ DEVICE int find_expert(const int* counts, int& tile, int lane) {
       if (lane >= distance) end += before;
     }
     const int passed = __popc(__ballot_sync(ALL_LANES, end <= tile));
-    if (passed < 32) return tile -= __shfl_sync(ALL_LANES, end - own, passed), first + passed;
+    if (passed < 32) {
+      tile -= __shfl_sync(ALL_LANES, end - own, passed);
+      return first + passed;
+    }
     tile -= __shfl_sync(ALL_LANES, end, 31);
   }
   return EXPERTS;
@@ -219,7 +253,8 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
     await_inputs();
     const int expert = find_expert(counts, tile, lane);
     if (expert == EXPERTS) return;
-    first_row = (long long)expert * STACK * OUTPUTS, count = counts[expert] - tile * TOKENS;
+    first_row = (long long)expert * STACK * OUTPUTS;
+    count = counts[expert] - tile * TOKENS;
     if (threadIdx.x < min(count, TOKENS)) memory.pairs[threadIdx.x] = rosters[expert * tokens + tile * TOKENS + threadIdx.x];
     __syncthreads();
   }
@@ -235,6 +270,7 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
     });
   };
 
+  // Fill the ring. The weights do not depend on the kernel before, so they are asked for first.
   for (int stage = 0; stage < STAGES - 1; stage++)
     if (first_column + stage * DEPTH < end_column) weights.copy(memory.ring[stage], first_column + stage * DEPTH);
   if (threadIdx.x < 4) memory.nothing[threadIdx.x] = {};
@@ -243,6 +279,8 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
     if (first_column + stage * DEPTH < end_column) copy_inputs(memory.ring[stage], first_column + stage * DEPTH);
     commit_copies();
   }
+
+  // Multiply each stage as it lands, and refill the one before it.
   const int warp_row = warp % WARPS_DOWN * ROW_TILES * 16, across = warp / WARPS_DOWN;
   Sums sums = {};
 #pragma unroll 1
@@ -251,7 +289,8 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
     __syncthreads();
     if (const int ahead = column + (STAGES - 1) * DEPTH; ahead < end_column) {
       Stage& stage = memory.ring[current ? current - 1 : STAGES - 1];
-      weights.copy(stage, ahead), copy_inputs(stage, ahead);
+      weights.copy(stage, ahead);
+      copy_inputs(stage, ahead);
     }
     commit_copies();
 #pragma unroll
@@ -264,6 +303,7 @@ fused_product(const char* inputs, const char* codes, const char* scales, const c
     current = current + 1 < STAGES ? current + 1 : 0;
   }
 
+  // The ring is spent. Its memory gathers the warps' sums.
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < ROW_TILES * TOKEN_TILES * 4; i++) {

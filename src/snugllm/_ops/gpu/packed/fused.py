@@ -89,9 +89,9 @@ class Problem:
         return max(shape.stages * stage, shape.warps_across * shape.tokens * (shape.rows + 4) * 4) + 384
 
 
-def supports(card: GpuInfo, problem: Problem) -> bool:
+def supports(gpu: GpuInfo, problem: Problem) -> bool:
     whole_copies = problem.inputs % 32 == 0 and problem.outputs % 16 == 0
-    return card.capability >= 75 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
+    return gpu.capability >= 75 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
 
 
 _SHAPES = (
@@ -109,26 +109,26 @@ _TALL_BYTE_VECTOR, _WIDE_BYTE_VECTOR = FusedShape(1, 2, 1, 4, 1, 6), FusedShape(
 
 
 @functools.cache
-def choose_shape(card: GpuInfo, problem: Problem, tokens: int) -> FusedShape:
-    """More tokens need more rows in a block to pay for their inputs, and then splits to fill the card."""
+def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> FusedShape:
+    """More tokens need more rows in a block to pay for their inputs, and then splits to fill the GPU."""
     shape = next((shape for shape in _SHAPES if tokens <= shape.tokens), _SHAPES[-1])
     if tokens == 1 and problem.lane_codes == 16:
-        tall = problem.activation or problem.row_blocks(_TALL_BYTE_VECTOR) >= 3 * card.multiprocessors
+        tall = problem.activation or problem.row_blocks(_TALL_BYTE_VECTOR) >= 3 * gpu.multiprocessors
         shape = _TALL_BYTE_VECTOR if tall else _WIDE_BYTE_VECTOR
     elif tokens == 1 and problem.activation:
         shape = _GATED_VECTOR
     elif tokens == 1 and problem.inputs * problem.outputs < _SMALL_WEIGHTS:
         shape = _SMALL_VECTOR
     elif not problem.activation and not problem.experts:
-        wanted = 2 * card.multiprocessors // problem.row_blocks(shape)
+        wanted = 2 * gpu.multiprocessors // problem.row_blocks(shape)
         shape = replace(shape, splits=max(1, min(wanted, problem.inputs // (2 * problem.depth(shape)))))
-    while problem.shared_bytes(shape) > card.shared_memory:
+    while problem.shared_bytes(shape) > gpu.shared_memory:
         shape = replace(shape, stages=shape.stages - 1)
     return shape
 
 
 @functools.cache
-def _kernel(card: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKernel:
+def _kernel(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKernel:
     threads, shared_bytes = shape.warps_down * shape.warps_across * 32, problem.shared_bytes(shape)
     registers = 64 + shape.row_tiles * (16 + shape.tokens // 2) + shape.tokens // 2
     constants = {
@@ -138,13 +138,13 @@ def _kernel(card: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKer
         "HAS_ZEROS": problem.zeros,
         "HAS_ROW_SCALES": problem.row_scales,
         "SHARED_BYTES": shared_bytes,
-        "BLOCKS_PER_SM": max(1, min(card.shared_memory // shared_bytes, 65536 // (threads * registers))),
+        "BLOCKS_PER_SM": max(1, min(gpu.shared_memory // shared_bytes, 65536 // (threads * registers))),
     }
     for name in "inputs", "outputs", "group", "bfloat", "experts", "pairs_per_input":
         constants[name.upper()] = getattr(problem, name)
     constants |= {name.upper(): value for name, value in vars(shape).items()}
     source = nvrtc.source_of([Path(__file__).with_name("fused.cu")], constants)
-    return nvrtc.CudaKernel(card, source, "fused_product", threads, shared_bytes)
+    return nvrtc.CudaKernel(gpu, source, "fused_product", threads, shared_bytes)
 
 
 @triton.jit(do_not_specialize=["runs"])
@@ -157,29 +157,29 @@ def _sum_splits(splits, out, runs, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PD
     tl.store(out + cells, rounded(total, out.dtype.element_ty), mask=cells < count)
 
 
-def dense_product(card: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
-    shape = choose_shape(card, problem, len(x))
+def dense_product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
+    shape = choose_shape(gpu, problem, len(x))
     out = x.new_empty((len(x), problem.outputs))
     splits = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
     blocks = problem.row_blocks(shape) * shape.splits * cdiv(len(x), shape.tokens)
-    _kernel(card, problem, shape)(blocks, x, *_tensors(matrix), splits, len(x), None, None, None)
+    _kernel(gpu, problem, shape)(blocks, x, *_tensors(matrix), splits, len(x), None, None, None)
     if shape.splits > 1:
         grid = (cdiv(out.numel(), _SUM_BLOCK),)
-        launch(card, _sum_splits, grid, splits, out, out.numel() // 16, shape.splits, _SUM_BLOCK)
+        launch(gpu, _sum_splits, grid, splits, out, out.numel() // 16, shape.splits, _SUM_BLOCK)
     return out
 
 
 def expert_product(
-    card: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem, routes: Routes, rosters: Rosters
+    gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem, routes: Routes, rosters: Rosters
 ) -> Tensor:
     """[pairs, outputs], as `grouped_product` makes it."""
     rows, pairs = len(routes.chosen), routes.chosen.numel()
     problem = replace(problem, pairs_per_input=pairs // len(x))
     load = pairs / problem.experts
-    shape = choose_shape(card, problem, 8 if load <= 4 else 16 if load <= 16 else 64)
+    shape = choose_shape(gpu, problem, 8 if load <= 4 else 16 if load <= 16 else 64)
     out = x.new_empty((pairs, problem.outputs))
     blocks = problem.row_blocks(shape) * routes.most_tiles(problem.experts, shape.tokens)
-    _kernel(card, problem, shape)(blocks, x, *_tensors(matrix), out, rows, *rosters, routes.shares)
+    _kernel(gpu, problem, shape)(blocks, x, *_tensors(matrix), out, rows, *rosters, routes.shares)
     return out
 
 

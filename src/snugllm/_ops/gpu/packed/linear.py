@@ -15,14 +15,14 @@ UNPACKED_BYTES = 2**28  # the most of a matrix that is held in 16 bits at once
 
 
 def packed_linear(
-    card: GpuInfo, cuda: bool, x: Tensor, matrix: PackedMatrix, activation: Activation | None
+    gpu: GpuInfo, cuda: bool, x: Tensor, matrix: PackedMatrix, activation: Activation | None
 ) -> Tensor:
     """`x @ matrix.T`. With an activation, the matrix stacks gate over up."""
     if matrix.column_order is not None:
         x = x.index_select(1, matrix.column_order)
     problem = fused.Problem.of(matrix, x.dtype, activation)
-    if cuda and len(x) <= MAX_FUSED_ROWS and fused.supports(card, problem):
-        return fused.dense_product(card, x.contiguous(), matrix, problem)
+    if cuda and len(x) <= MAX_FUSED_ROWS and fused.supports(gpu, problem):
+        return fused.dense_product(gpu, x.contiguous(), matrix, problem)
 
     height, width = matrix.shape
     out = x.new_empty((len(x), height))
@@ -30,8 +30,8 @@ def packed_linear(
     step = cdiv(height, 16 * pieces) * 16
     for first in range(0, height, step):
         rows = range(first, min(first + step, height))
-        torch.mm(x, unpack_rows(card, matrix, rows, x.dtype).T, out=out[:, rows.start : rows.stop])
+        torch.mm(x, unpack_rows(gpu, matrix, rows, x.dtype).T, out=out[:, rows.start : rows.stop])
     if activation is None:
         return out
     gate, up = out.chunk(2, dim=1)
-    return gated_product(card, gate, up, activation)
+    return gated_product(gpu, gate, up, activation)

@@ -27,9 +27,8 @@ def _small_float(codes, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr
     """Moved into a float16's fields, a code is its value times a power of two, subnormals included."""
     SIGN: tl.constexpr = EXPONENT_BITS + MANTISSA_BITS
     bits = codes >> SIGN << 15 | (codes & (2**SIGN - 1)) << (10 - MANTISSA_BITS)
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0 ** (
-        16 - 2 ** (EXPONENT_BITS - 1)
-    )
+    UNIT: tl.constexpr = 2.0 ** (16 - 2 ** (EXPONENT_BITS - 1))
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * UNIT
 
 
 @triton.jit
@@ -46,9 +45,8 @@ def load_packed(
         words + (expert * ROWS + rows[:, None]) * (COLUMNS // PER_WORD) + word, mask=live, other=0
     )
     place = tl.arange(0, PER_WORD)[None, None, :]
-    codes = packed[:, :, None] >> (place // 2 * 4 + place % 2 * 16 if BITS == 4 else place * 8) & (
-        2**BITS - 1
-    )
+    shift = place // 2 * 4 + place % 2 * 16 if BITS == 4 else place * 8
+    codes = packed[:, :, None] >> shift & (2**BITS - 1)
     if GROUP:
         columns = word[:, :, None] * PER_WORD
         if GROUP % PER_WORD:
@@ -89,12 +87,12 @@ def _unpack_rows(
     )
 
 
-def unpack_rows(card: GpuInfo, matrix: PackedMatrix, rows: range, dtype: torch.dtype) -> Tensor:
+def unpack_rows(gpu: GpuInfo, matrix: PackedMatrix, rows: range, dtype: torch.dtype) -> Tensor:
     """Some rows as plain numbers, with their columns in the stored order."""
     height, width = matrix.shape
     out = matrix.words.new_empty((len(rows), width), dtype=dtype)
     launch(
-        card, _unpack_rows, (cdiv(width, _COLUMNS), cdiv(len(rows), _ROWS)), out, rows.start,
+        gpu, _unpack_rows, (cdiv(width, _COLUMNS), cdiv(len(rows), _ROWS)), out, rows.start,
         len(rows), **matrix_arguments(matrix), ROWS=height, COLUMNS=width, HEIGHT=_ROWS, DEPTH=_COLUMNS,
     )  # fmt: skip
     return out
