@@ -9,11 +9,11 @@ from support.toy import ids_of, save_toy_tokenizer
 
 from snugllm import SamplingParams
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
+from snugllm._errors import RequestError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._server import limits, wire
 from snugllm._server.engine_client import EngineClient
-from snugllm._server.errors import ApiError
 from snugllm._server.metrics import Metrics
 from snugllm._step import Sampling
 
@@ -54,7 +54,7 @@ def test_cancelling_aborts_only_what_still_runs(choice):
             engine.sendall(progress(EngineOutput("a", ids_of("x"), finish_reason="length")))
             assert await job.changes() == [0]
 
-            client.cancel(job, ApiError(400, "gone"))
+            client.cancel(job, RequestError("gone"))
 
             assert wire.receive(engine) == wire.Abort(["b"])
 
@@ -88,7 +88,7 @@ def test_error_in_one_request_spares_the_others(choice):
 
             await sound.changes()
 
-            assert (failing.error.detail, sound.error) == ("Not finite.", None)
+            assert (str(failing.error), sound.error) == ("Not finite.", None)
             assert sound.choices[0].text == "x"
 
     asyncio.run(scenario())
@@ -105,7 +105,7 @@ def test_output_that_nobody_reads_is_bounded(choice, monkeypatch):
 
             await last.changes()
 
-            assert "Read the stream faster" in stuck.error.detail
+            assert "Read the stream faster" in str(stuck.error)
             assert len(stuck.choices[0].token_ids) == 11
             assert [wire.receive(engine) for _ in range(3)][-1] == wire.Abort(["a"])
 

@@ -11,8 +11,9 @@ import pytest
 from support.server import CHAT, COMPLETIONS, events, serving
 from support.toy import only
 
+from snugllm._errors import UploadTimeoutError
 from snugllm._server import guards, limits
-from snugllm._server.errors import ApiError
+from snugllm._server.errors import status_of
 
 KEY = {"authorization": "Bearer second"}
 JSON = {"content-type": "application/json"}
@@ -171,7 +172,7 @@ def test_a_body_that_never_arrives_is_given_up_on(monkeypatch):
     monkeypatch.setattr(guards, "MAX_UPLOAD_SECONDS", 0)
     request = guards._BoundedRequest({"type": "http", "headers": []}, lambda: asyncio.Event().wait())
 
-    with pytest.raises(ApiError) as caught:
+    with pytest.raises(UploadTimeoutError) as caught:
         asyncio.run(request.body())
 
-    assert caught.value.response().status_code == 408
+    assert status_of(caught.value) == 408

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from snugllm._errors import RequestError
 from snugllm._server import bounded_json, limits
-from snugllm._server.errors import ApiError
 from snugllm._server.reply import long_json, to_json
 
 TRICKY_TEXT = st.text('"\\[]{},é', max_size=6)
@@ -21,7 +21,7 @@ def test_nesting_is_measured_outside_strings_only(key, text, too_deep):
     body = json.dumps(value, ensure_ascii=False).encode()
 
     if too_deep:
-        with pytest.raises(ApiError, match="nested"):
+        with pytest.raises(RequestError, match="nested"):
             bounded_json.parse(body)
     else:
         assert bounded_json.parse(body) == value
@@ -38,14 +38,14 @@ def test_nesting_is_measured_outside_strings_only(key, text, too_deep):
 def test_too_many_values_are_refused_unless_they_are_text(item, count, named):
     body = b"[" + item * count + b"0]"
 
-    with pytest.raises(ApiError, match=named):
+    with pytest.raises(RequestError, match=named):
         bounded_json.parse(body)
     assert bounded_json.parse(json.dumps(body.decode()).encode()) == body.decode()
 
 
 def test_other_encodings_are_measured_too():
     assert bounded_json.parse('["\u2122"]'.encode("utf-16")) == ["\u2122"]
-    with pytest.raises(ApiError, match="nested"):
+    with pytest.raises(RequestError, match="nested"):
         bounded_json.parse(('["\u2122",' + "[" * 99).encode("utf-16"))
 
 

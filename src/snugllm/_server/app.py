@@ -10,6 +10,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive, Scope, Send
 
+from snugllm._errors import RequestError, UnknownModelError
 from snugllm._frontend.grammar.trial import has_passed, try_grammar
 from snugllm._frontend.media.parts import any_in_messages
 from snugllm._server import limits
@@ -17,7 +18,7 @@ from snugllm._server.bounded_json import QUICK_BYTES
 from snugllm._server.chat import ChatReply
 from snugllm._server.completions import CompletionReply
 from snugllm._server.engine_client import EngineClient, Job
-from snugllm._server.errors import ApiError, add_error_handlers
+from snugllm._server.errors import add_error_handlers
 from snugllm._server.guards import BoundedRoute, RequireKey
 from snugllm._server.prompts import Prompts
 from snugllm._server.reply import Json, Reply, long_json
@@ -108,7 +109,7 @@ class _Api:
         """The token ids that a prompt or a conversation would reach the model as."""
         self._served_name(body)
         if (body.prompt is None) == (not body.messages):
-            raise ApiError(400, "Give either prompt or messages.", "prompt")
+            raise RequestError("Give either prompt or messages.", "prompt")
         if body.prompt is None:
             tokens = self._prompts.encode_chat(body, most=limits.MAX_TOKENIZED)
         else:
@@ -123,7 +124,7 @@ class _Api:
         tokenizer = self._processor.tokenizer
         known = range(max(len(tokenizer), self._processor.vocab_size))
         if not all(token in known for token in body.tokens):
-            raise ApiError(400, f"tokens must be token ids from 0 to {known[-1]}.", "tokens")
+            raise RequestError(f"tokens must be token ids from 0 to {known[-1]}.", "tokens")
         return _json({"prompt": tokenizer.decode(body.tokens)})
 
     async def create_completion(self, body: CompletionRequest, request: Request) -> Response:
@@ -140,8 +141,8 @@ class _Api:
 
     def _served_name(self, body: ModelRequest) -> str:
         if body.model and body.model not in self._served_names:
-            raise ApiError(
-                404, f"The model `{body.model[:200]}` does not exist. Use `{self._served_names[0]}`.", "model"
+            raise UnknownModelError(
+                f"The model `{body.model[:200]}` does not exist. Use `{self._served_names[0]}`.", "model"
             )
         return self._served_names[0]
 
@@ -169,7 +170,7 @@ class _Api:
             return _EventStream(reply, job)
         await job.changes()
         if job.error is not None:
-            return job.error.response()
+            raise job.error
         if body.stream:
             return await asyncio.to_thread(lambda: Response(reply.all_events(), headers=_STREAM_HEADERS))
         return await asyncio.to_thread(lambda: _json(reply.whole()))
@@ -178,7 +179,7 @@ class _Api:
         # A completed response counts as a disconnect too, so this always ends.
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._engine.cancel(job, ApiError(400, "The client closed the connection."))
+        self._engine.cancel(job, RequestError("The client closed the connection."))
 
 
 def _may_be_slow(body: GenerationRequest) -> bool:

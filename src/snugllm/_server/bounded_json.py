@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from snugllm._server.errors import ApiError
+from snugllm._errors import RequestError, TooLargeError
 from snugllm._server.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
 
 QUICK_BYTES = 2**16  # a longer text belongs in a thread
@@ -30,8 +30,10 @@ def parse(body: bytes) -> Any:
         text = body.decode(encoding, "surrogatepass")
         check_size(body if encoding == "utf-8" else text.encode(errors="replace"), "A request's body")
         return json.loads(text) if len(body) < QUICK_BYTES else json.loads(text, **_YIELDING)
+    except RequestError:
+        raise
     except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {str(error)[:200].rstrip('.')}.") from None
+        raise RequestError(f"The body is not valid JSON: {str(error)[:200].rstrip('.')}.") from None
 
 
 def check_size(text: bytes, what: str) -> None:
@@ -42,10 +44,10 @@ def check_size(text: bytes, what: str) -> None:
     outside_strings = b"".join(pieces[::2])
     steps = np.frombuffer(outside_strings.translate(_DEPTH_STEPS, _NOT_BRACKETS), np.int8)
     if len(pieces) // 2 + len(steps) // 2 > MAX_JSON_PARTS:
-        raise ApiError(
-            413, f"{what} may hold {MAX_JSON_PARTS} keys, strings, lists and objects at most. Send less."
+        raise TooLargeError(
+            f"{what} may hold {MAX_JSON_PARTS} keys, strings, lists and objects at most. Send less."
         )
     if outside_strings.count(b",") > MAX_JSON_VALUES:
-        raise ApiError(413, f"{what} may hold {MAX_JSON_VALUES} values at most. Send less.")
+        raise TooLargeError(f"{what} may hold {MAX_JSON_VALUES} values at most. Send less.")
     if steps.cumsum().max(initial=0) > MAX_JSON_DEPTH:
-        raise ApiError(400, f"{what} may be nested {MAX_JSON_DEPTH} levels deep at most. Flatten it.")
+        raise RequestError(f"{what} may be nested {MAX_JSON_DEPTH} levels deep at most. Flatten it.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from time import monotonic
 
 from snugllm._engine.messages import EngineOutput
+from snugllm._errors import EngineError, QueueFullError, ReplyError, RequestError, UnavailableError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._server import limits, wire
-from snugllm._server.errors import ApiError
 from snugllm._server.metrics import Metrics
 
 
@@ -20,7 +20,7 @@ class Job:
         self.streamed = streamed
         self.arrival = arrival
         self.is_over = False
-        self.error: ApiError | None = None
+        self.error: ReplyError | None = None
         top = choices[0].request.sampling.logprobs
         weight = 1 if top is None else 1 + (top + 1) * limits.TOKENS_PER_LOGPROB
         self.most_unsent = (limits.MAX_UNSENT_STREAMED if streamed else limits.MAX_UNSENT_WHOLE) // weight
@@ -49,7 +49,7 @@ class Job:
         if self.streamed or self.is_over:
             self._wake()
 
-    def fail(self, error: ApiError) -> None:
+    def fail(self, error: ReplyError) -> None:
         if not self.is_over:
             self.is_over, self.error = True, error
             self._wake()
@@ -86,15 +86,17 @@ class EngineClient:
 
     def check_alive(self) -> None:
         if self._refusal is not None:
-            raise ApiError(503, self._refusal)
+            raise UnavailableError(self._refusal)
 
     def check_room(self, sequences: int) -> None:
         self.check_alive()
         limit = f"{self._most_open} sequences (--max-num-queued-reqs)"
         if sequences > self._most_open:
-            raise ApiError(400, f"This server takes {limit} at most. Lower n, or split the request.", "n")
+            raise RequestError(f"This server takes {limit} at most. Lower n, or split the request.", "n")
         if len(self._open) + sequences > self._most_open:
-            raise ApiError(429, f"The queue is full: this server takes {limit} at a time. Try again shortly.")
+            raise QueueFullError(
+                f"The queue is full: this server takes {limit} at a time. Try again shortly."
+            )
 
     def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float) -> Job:
         self.check_room(len(choices))
@@ -104,7 +106,7 @@ class EngineClient:
         self._writer.write(wire.pack(wire.Add([choice.request for choice in choices])))
         return job
 
-    def cancel(self, job: Job, error: ApiError) -> None:
+    def cancel(self, job: Job, error: ReplyError) -> None:
         """Free whatever is left of a job in the engine. A finished job stays as it is."""
         job.fail(error)
         request_ids = (choice.request.request_id for choice in job.choices)
@@ -112,11 +114,11 @@ class EngineClient:
             self.metrics.finished["abort"] += len(left)
             self._writer.write(wire.pack(wire.Abort(left)))
 
-    def close(self, status: int, cause: str) -> None:
+    def close(self, error: ReplyError) -> None:
         """Fail every open request, and refuse all later ones."""
-        self._refusal = cause
+        self._refusal = str(error)
         for sequence in self._open.values():
-            sequence.job.fail(ApiError(status, cause))
+            sequence.job.fail(error)
         self._open.clear()
 
     async def relay(self) -> str | None:
@@ -131,14 +133,14 @@ class EngineClient:
         except (EOFError, OSError):
             return None
         finally:
-            self.close(500, "The engine has stopped. The server's log has the cause.")
+            self.close(EngineError("The engine has stopped. The server's log has the cause."))
 
     def _deliver(self, sequence: _Sequence, output: EngineOutput, now: float) -> None:
         job, choice = sequence.job, sequence.choice
         if output.error is not None:
             del self._open[output.request_id]
             self.metrics.finished["error"] += 1
-            self.cancel(job, ApiError(400 if output.error.kind == "grammar" else 500, output.error.message))
+            self.cancel(job, output.error.as_error())
             return
         if sequence.last_token_at:
             self.metrics.between_tokens.observe(now - sequence.last_token_at)
@@ -153,9 +155,7 @@ class EngineClient:
             self._count_finish(sequence, choice.finish_reason, now)
         if job.unsent > job.most_unsent:
             remedy = "Read the stream faster." if job.streamed else "Stream it, or ask for less."
-            self.cancel(
-                job, ApiError(400, f"Over {job.most_unsent} tokens were waiting to be sent. {remedy}")
-            )
+            self.cancel(job, RequestError(f"Over {job.most_unsent} tokens were waiting to be sent. {remedy}"))
 
     def _count_first_token(self, sequence: _Sequence, queue_seconds: float, now: float) -> None:
         waited = now - sequence.job.arrival

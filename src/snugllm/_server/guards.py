@@ -11,8 +11,9 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from snugllm._errors import AuthenticationError, RequestError, TooLargeError, UploadTimeoutError
 from snugllm._server.bounded_json import QUICK_BYTES, parse
-from snugllm._server.errors import ApiError
+from snugllm._server.errors import error_response
 from snugllm._server.limits import MAX_BODY_BYTES, MAX_UPLOAD_SECONDS
 
 _OPEN_PATHS = ("/health", "/metrics")
@@ -26,8 +27,8 @@ class RequireKey:
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS or self._has_key(scope):
             return self._app(scope, receive, send)
-        refusal = ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-        return refusal.response({"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        refusal = AuthenticationError("The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        return error_response(refusal, scope["path"], {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
@@ -66,9 +67,9 @@ class _BoundedRequest(Request):
                         _check_size(len(data))
             except TimeoutError:
                 message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send it again."
-                raise ApiError(408, message) from None
+                raise UploadTimeoutError(message) from None
             except ClientDisconnect:
-                raise ApiError(400, "The client closed the connection.") from None
+                raise RequestError("The client closed the connection.") from None
             self._read = bytes(data)
         return self._read
 
@@ -79,4 +80,4 @@ class _BoundedRequest(Request):
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"A request's body may have {MAX_BODY_BYTES} bytes at most. Split the request.")
+        raise TooLargeError(f"A request's body may have {MAX_BODY_BYTES} bytes at most. Split the request.")

@@ -10,6 +10,7 @@ from time import monotonic
 
 import uvicorn
 
+from snugllm._errors import UnavailableError
 from snugllm._server import wire
 from snugllm._server.app import build_app
 from snugllm._server.engine_client import EngineClient
@@ -92,7 +93,7 @@ class _DrainingServer(uvicorn.Server):
         closing, start = asyncio.create_task(super().shutdown(sockets)), monotonic()
         while not (closing.done() or self.force_exit or monotonic() - start > self.patience):
             await asyncio.wait([closing], timeout=0.05)
-        self._engine.close(503, "The server is shutting down. Send the request again.")
+        self._engine.close(UnavailableError("The server is shutting down. Send the request again."))
         if tasks := self.server_state.tasks:
             await asyncio.wait(tasks, timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):

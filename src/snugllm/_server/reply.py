@@ -9,10 +9,11 @@ from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
 from snugllm._engine.grammar.matcher import Grammar
+from snugllm._errors import ReplyError, RequestError
 from snugllm._frontend.input_processor import InputProcessor
 from snugllm._frontend.output.sequence import LogprobRow, SequenceOutput
 from snugllm._server import limits
-from snugllm._server.errors import ApiError
+from snugllm._server.errors import openai_error, status_of
 from snugllm._server.schemas import GenerationRequest
 from snugllm._step import Media
 from snugllm.sampling_params import SamplingParams
@@ -50,8 +51,7 @@ class Reply(ABC):
         media: tuple[Media, ...] = (),
     ) -> None:
         if (asked := request.max_tokens or 0) > processor.max_model_len:
-            raise ApiError(
-                400,
+            raise RequestError(
                 f"max_tokens is {asked}, but this model's maximum context length is "
                 f"{processor.max_model_len}. "
                 "Lower it, or leave it out.",
@@ -123,9 +123,9 @@ class Reply(ABC):
             [*(self.events([index]) for index in range(len(self.choices))), self.last_events(None)]
         )
 
-    def last_events(self, error: ApiError | None) -> str:
+    def last_events(self, error: ReplyError | None) -> str:
         if error is not None:
-            last = f"data: {to_json(error.body())}\n\n"
+            last = f"data: {to_json(openai_error(error, status_of(error)))}\n\n"
         else:
             last = f'{self._chunk_start}],"usage":{self._usage_json()}}}\n\n' if self._final_usage else ""
         return f"{last}data: [DONE]\n\n"
@@ -161,20 +161,18 @@ def long_json(value: object) -> str:
 
 def check_sequences(count: int) -> None:
     if count > limits.MAX_SEQUENCES:
-        raise ApiError(
-            400, f"A request may ask for {limits.MAX_SEQUENCES} sequences at most. Lower n, or split it.", "n"
+        raise RequestError(
+            f"A request may ask for {limits.MAX_SEQUENCES} sequences at most. Lower n, or split it.", "n"
         )
 
 
 def _check_volume(prompt_tokens: int, params: SamplingParams) -> None:
     if prompt_tokens * params.n > limits.MAX_PROMPT_TOKENS:
-        raise ApiError(
-            400,
+        raise RequestError(
             f"Prompt tokens times n may be {limits.MAX_PROMPT_TOKENS} at most. Lower n, or split them.",
         )
     if _prompt_logprob_count(prompt_tokens, params) > limits.MAX_PROMPT_LOGPROBS:
-        raise ApiError(
-            400,
+        raise RequestError(
             f"A request may ask for {limits.MAX_PROMPT_LOGPROBS} prompt logprobs at most. "
             "Ask for fewer alternatives, or split it.",
         )

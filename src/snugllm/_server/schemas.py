@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, SkipValidation, StrictInt, field_validator, model_validator
 
+from snugllm._errors import RequestError
 from snugllm._server import limits
-from snugllm._server.errors import ApiError
 from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Fields of OpenAI's and vLLM's APIs whose features we lack, each with the values that ask for nothing.
@@ -57,7 +57,7 @@ class _Body(BaseModel):
         for name in sorted(body.keys() & cls.UNSUPPORTED.keys()):
             if body[name] not in cls.UNSUPPORTED[name]:
                 remedy = "Use structured_outputs." if name.startswith("guided_") else "Leave it out."
-                raise ApiError(400, f"This server does not support {name} as given. {remedy}", name)
+                raise RequestError(f"This server does not support {name} as given. {remedy}", name)
         return body
 
 
@@ -94,7 +94,7 @@ class FunctionName(_Body):
     @classmethod
     def _check_name(cls, name: str) -> str:
         if re.search(r'[\s{(<"\\]', name):  # a parser would take these for the end of the name
-            raise ApiError(400, f"The function name {name!r} may hold no space, quote or bracket.", "tools")
+            raise RequestError(f"The function name {name!r} may hold no space, quote or bracket.", "tools")
         return name
 
 
@@ -151,7 +151,7 @@ class _SamplingFields(_Body):
     def _check_counts(cls, body: Any) -> Any:
         for name, most in (("stop", limits.MAX_STOP_STRINGS), ("logit_bias", limits.MAX_LISTED_TOKENS)):
             if isinstance(body, dict) and isinstance(body.get(name), list | dict) and len(body[name]) > most:
-                raise ApiError(400, f"{name} may have {most} entries at most.", name)
+                raise RequestError(f"{name} may have {most} entries at most.", name)
         return body
 
 
@@ -176,12 +176,10 @@ class GenerationRequest(_SamplingFields, ModelRequest):
                 token: min(max(bias, -_BIAS_LIMIT), _BIAS_LIMIT) for token, bias in self.logit_bias.items()
             }
         if self.stream and self.prompt_logprobs is not None:
-            raise ApiError(400, "prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
+            raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
         params = SamplingParams(**self._with_own_fields(values))
         if any(len(stop) > limits.MAX_STOP_LENGTH for stop in params.stop or ()):
-            raise ApiError(
-                400, f"A stop string may have {limits.MAX_STOP_LENGTH} characters at most.", "stop"
-            )
+            raise RequestError(f"A stop string may have {limits.MAX_STOP_LENGTH} characters at most.", "stop")
         return params
 
     def _structure(self) -> StructuredOutputsParams | None:
@@ -194,9 +192,9 @@ class GenerationRequest(_SamplingFields, ModelRequest):
             fields["json_object"] = True
         elif self.response_format.type == "json_schema":
             if self.response_format.json_schema is None:
-                raise ApiError(400, "This response_format needs a json_schema field.", "response_format")
+                raise RequestError("This response_format needs a json_schema field.", "response_format")
             if "json" in fields:
-                raise ApiError(400, "Give a schema in response_format or in structured_outputs, not in both.")
+                raise RequestError("Give a schema in response_format or in structured_outputs, not in both.")
             fields["json"] = self.response_format.json_schema.schema_
         return StructuredOutputsParams(**fields) if fields else None
 
@@ -223,9 +221,7 @@ class CompletionRequest(GenerationRequest):
         batch: list[Any] = prompt if is_batch else [prompt]
         for one in batch:
             if not (isinstance(one, str) or (isinstance(one, list) and all(type(t) is int for t in one))):
-                raise ApiError(
-                    400, "prompt must be text, a list of token ids, or a list of either.", "prompt"
-                )
+                raise RequestError("prompt must be text, a list of token ids, or a list of either.", "prompt")
         return batch
 
     def _with_own_fields(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -264,7 +260,7 @@ class ChatRequest(GenerationRequest, Conversation):
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
+            raise RequestError("top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
         return self
 
     @model_validator(mode="before")
@@ -272,9 +268,7 @@ class ChatRequest(GenerationRequest, Conversation):
     def _check_mode(cls, body: Any) -> Any:
         mode = body.get("tool_choice") if isinstance(body, dict) else None
         if not isinstance(mode, dict | None) and mode not in ("none", "auto", "required"):
-            raise ApiError(
-                400, 'tool_choice must be "none", "auto", "required" or a function.', "tool_choice"
-            )
+            raise RequestError('tool_choice must be "none", "auto", "required" or a function.', "tool_choice")
         return body
 
     def _with_own_fields(self, values: dict[str, Any]) -> dict[str, Any]:

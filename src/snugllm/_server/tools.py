@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 from snugllm._engine.grammar.matcher import Grammar
+from snugllm._errors import RequestError
 from snugllm._frontend.grammar.sources import Calls, Function, write_grammar
 from snugllm._frontend.text.markup import CALL_SYNTAXES, CallSyntax
-from snugllm._server.errors import ApiError
 from snugllm._server.prompts import Prompts
 from snugllm._server.schemas import ChatRequest, NamedToolChoice
 from snugllm.sampling_params import StructuredOutputsParams
@@ -31,17 +31,16 @@ def plan_tool_use(request: ChatRequest, answer: StructuredOutputsParams | None, 
     if isinstance(choice, NamedToolChoice):
         tools = [tool for tool in tools if tool.name == choice.function.name]
         if not tools:
-            raise ApiError(
-                400, f"tool_choice names {choice.function.name}, which is not in tools.", "tool_choice"
+            raise RequestError(
+                f"tool_choice names {choice.function.name}, which is not in tools.", "tool_choice"
             )
     elif not tools:
-        raise ApiError(400, 'tool_choice "required" needs at least one tool in tools.', "tool_choice")
+        raise RequestError('tool_choice "required" needs at least one tool in tools.', "tool_choice")
     elif choice == "auto" and not (syntax and prompts.options.enable_auto_tool_choice):
         remedy = "Start the server with --enable-auto-tool-choice and --tool-call-parser hermes"
         if syntax:
             remedy = "Start the server without --no-enable-auto-tool-choice"
-        raise ApiError(
-            400,
+        raise RequestError(
             f'This server looks for no tool calls, so tool_choice cannot be "auto". {remedy}, or use '
             '"required" or a named function.',
             "tool_choice",
