@@ -12,7 +12,7 @@ from snugllm._errors import ConfigError
 from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference.packed import dequantize
 from snugllm._weights.checkpoint import Checkpoint
-from snugllm._weights.reader import Weights
+from snugllm._weights.loader import Weights
 
 IN_ORDER = [name for name in FORMATS if "actorder" not in name]
 FUSED = [

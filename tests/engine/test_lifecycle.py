@@ -140,7 +140,10 @@ def test_closing_frees_the_weights_and_the_pool_at_once(dense, device):
     gc.disable()
     try:
         with open_engine(dense.folder, device, overlap=True) as engine:
-            tensors = [weakref.ref(engine.runner.pool.slabs), weakref.ref(engine.runner.model.head.matrix)]
+            tensors = [
+                weakref.ref(engine.runner.pool.slabs),
+                weakref.ref(engine.runner.model.head.linear.weight),
+            ]
             engine.add(EngineRequest("unfinished", random_tokens(40), 10, Sampling()))
             engine.step()
         assert [tensor() for tensor in tensors] == [None, None]

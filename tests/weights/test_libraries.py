@@ -85,8 +85,8 @@ def test_an_export_by_compressed_tensors(tmp_path, name):
     compressor.update_config(tmp_path)
 
     driver = ModelDriver(tmp_path)
-    assert not torch.is_tensor(driver.model.layers[0].mlp.down.weight)
-    assert torch.is_tensor(driver.model.per_layer.table.matrix) != bool(embeddings)
+    assert not torch.is_tensor(driver.model.layers[0].feed_forward.mlp.down.weight)
+    assert torch.is_tensor(driver.model.per_layer.table.linear.weight) != bool(embeddings)
     assert worst_error(driver, oracle) < TOLERANCE
 
 

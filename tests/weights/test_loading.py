@@ -47,7 +47,7 @@ def shards(tmp_path):
 
 def test_projections_are_fused_and_cast(tmp_path):
     theirs = save_random_model(tmp_path, "qwen2", max_shard_size="20KB").model.layers[1].self_attn
-    [(weight, bias)] = load(tmp_path, torch.bfloat16).layers[1].attention.qkv.parts
+    [(_, weight, bias)] = load(tmp_path, torch.bfloat16).layers[1].attention.qkv.parts
     parts = (theirs.q_proj, theirs.k_proj, theirs.v_proj)
     assert torch.equal(weight, torch.cat([part.weight for part in parts]).bfloat16())
     assert torch.equal(bias, torch.cat([part.bias for part in parts]).bfloat16())
@@ -82,16 +82,16 @@ def test_a_tied_head_and_saved_frequencies_are_passed_over(tmp_path):
     rewrite(tmp_path, spare)
     model = load(tmp_path)
     assert model.head is model.embedding
-    assert torch.equal(model.head.matrix, embedding)
+    assert torch.equal(model.head.linear.weight, embedding)
 
 
 @pytest.mark.parametrize("indexed", [True, False])
 def test_other_copies_of_the_weights_are_passed_over(tmp_path, shards, indexed):
-    expected = load(tmp_path).head.matrix
+    expected = load(tmp_path).head.linear.weight
     save_file({"output.weight": torch.ones(1)}, tmp_path / "consolidated.safetensors")
     if not indexed:
         (tmp_path / "model.safetensors.index.json").unlink()
-    assert torch.equal(load(tmp_path).head.matrix, expected)
+    assert torch.equal(load(tmp_path).head.linear.weight, expected)
 
 
 @pytest.mark.parametrize("kept", [0, 5, 40, -1])
@@ -169,11 +169,20 @@ def test_dummy_weights_are_seeded_and_at_a_trained_scale(tmp_path):
     first, again, other = (
         load_model(spec, None, ReferenceOps(), "cpu", torch.bfloat16, seed).layers[0] for seed in (1, 1, 2)
     )
-    assert torch.equal(first.experts.down, again.experts.down)
-    assert not torch.equal(first.experts.down, other.experts.down)
-    for matrix in (first.attention.qkv.parts[0].weight, first.mlp.down.weight, first.experts.gate_up):
+    assert torch.equal(first.feed_forward.experts.weights.down, again.feed_forward.experts.weights.down)
+    assert not torch.equal(first.feed_forward.experts.weights.down, other.feed_forward.experts.weights.down)
+    for matrix in (
+        first.attention.qkv.parts[0].weight,
+        first.feed_forward.mlp.down.weight,
+        first.feed_forward.experts.weights.gate_up,
+    ):
         assert matrix.dtype == torch.bfloat16
         assert matrix.float().std() == pytest.approx(0.02, rel=0.05)
-    for ones in (first.input_norm, first.attention.query_norm, first.scalar, first.experts.scales):
+    for ones in (
+        first.input_norm.weight,
+        first.attention.query_norm,
+        first.scalar,
+        first.feed_forward.experts.weights.scales,
+    ):
         assert (ones == 1).all()
     assert (first.attention.key_norm == 0.1).all()

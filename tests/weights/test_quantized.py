@@ -25,7 +25,7 @@ W4A16 = FORMATS["w4a16"]
 def test_a_trained_model(tmp_path, name):
     oracle = export(tiny_model("gemma4-shared"), tmp_path, FORMATS[name])
     driver = ModelDriver(tmp_path)
-    assert isinstance(driver.model.per_layer.projection, PackedMatrix)
+    assert isinstance(driver.model.per_layer.projection.weight, PackedMatrix)
     assert worst_error(driver, oracle) < TRAINED_TOLERANCE
 
 
@@ -33,7 +33,7 @@ def test_a_trained_model(tmp_path, name):
 def test_experts_one_by_one(tmp_path, moe, name):
     oracle = export(moe, tmp_path, FORMATS[name], seed=lambda module: int(".experts.1." in module))
     driver = ModelDriver(tmp_path)
-    experts = driver.model.layers[0].experts
+    experts = driver.model.layers[0].feed_forward.experts.weights
     assert isinstance(experts.gate_up, PackedMatrix)
     assert (experts.down.shape, experts.down.column_order) == ((4, 128, 704), None)
     assert worst_error(driver, oracle) < TOLERANCE
@@ -93,7 +93,7 @@ def test_every_matrix_may_be_quantized(tmp_path, shape, name):
     save_random_model(tmp_path, shape)
     oracle = export(tmp_path, tmp_path / "out", FORMATS[name], choose=lambda module: FORMATS[name])
     driver = ModelDriver(tmp_path / "out")
-    assert isinstance(driver.model.head.matrix, PackedMatrix)
+    assert isinstance(driver.model.head.linear.weight, PackedMatrix)
     assert worst_error(driver, oracle) < TOLERANCE
 
 
@@ -135,11 +135,11 @@ def test_column_orders_remain_only_where_they_must(tmp_path, moe):
     driver = ModelDriver(tmp_path)
     layer = driver.model.layers[0]
     assert [len(part.weight.column_order) for part in layer.attention.qkv.parts] == [128, 128]
-    assert layer.mlp.down.weight.column_order is None
+    assert layer.feed_forward.mlp.down.weight.column_order is None
     assert worst_error(driver, oracle) < TOLERANCE
 
     export(moe, tmp_path, FORMATS["gptq"])  # which has a g_idx and zeros, both of no effect
-    [(qkv, _)] = ModelDriver(tmp_path).model.layers[0].attention.qkv.parts
+    [(_, qkv, _)] = ModelDriver(tmp_path).model.layers[0].attention.qkv.parts
     assert (qkv.column_order, qkv.zeros) == (None, None)
 
 
@@ -150,7 +150,7 @@ def test_experts_that_differ_are_unpacked_with_a_warning(tmp_path, moe, caplog):
     with caplog.at_level(logging.WARNING):
         driver = ModelDriver(tmp_path)
     assert "layers.0.experts.gate_up_proj are not quantized alike" in caplog.text
-    assert isinstance(driver.model.layers[0].experts.down, PackedMatrix)
+    assert isinstance(driver.model.layers[0].feed_forward.experts.weights.down, PackedMatrix)
     assert worst_error(driver, oracle) < TOLERANCE
 
 
@@ -167,5 +167,5 @@ def test_fp8_at_load(tmp_path, moe, device):
     with open_engine(
         tmp_path, device, quantization="fp8", max_num_seqs=2, max_num_batched_tokens=128
     ) as engine:
-        assert engine.runner.model.layers[0].experts.down.code == "e4m3"
+        assert engine.runner.model.layers[0].feed_forward.experts.weights.down.code == "e4m3"
         assert_like_the_oracle(generate(engine, [random_tokens(40)], 6), oracle, device)

@@ -21,7 +21,7 @@ from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference.packed import dequantize
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
-from snugllm._weights.reader import Weights
+from snugllm._weights.loader import Weights
 
 CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"

@@ -21,7 +21,7 @@ from snugllm._jax.programs import OWN, RANKS, SAME, program, rehearsed
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._weights.checkpoint import Checkpoint
-from snugllm._weights.reader import Weights
+from snugllm._weights.loader import Weights
 
 Tensors = dict[str, Any]  # arrays and `Packed` matrices, by the checkpoint's names less ".weight"
 

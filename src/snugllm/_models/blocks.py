@@ -1,94 +1,115 @@
-"""The parts that all families share: embeddings, projections, rope tables, attention and the gated MLP.
+"""The parts that all families share. Each gives its whole result, even on a rank that holds only a shard."""
 
-Each gives its whole result, even where a rank holds only a share of its weights.
-"""
-
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import GEMMAS, ModelSpec
 from snugllm._config.model.split import vocabulary_part
+from snugllm._models.stream import PreNorm, Stream
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.interface import Ops
 from snugllm._ops.layer_cache import AttentionLayer
-from snugllm._ops.reference.numerics import ACTIVATIONS
-from snugllm._ops.reference.packed import dequantize, map_rows
-from snugllm._weights.matrices import reorder_rows, reordered, split_order
-from snugllm._weights.reader import Linear, Weights
-
-KeysAndValues = tuple[Tensor, Tensor]
+from snugllm._weights.loader import Weights
 
 
-class TokenTable:
+class Model(ABC):
+    """No method waits for the device or copies from the host, so CUDA graphs can capture them."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+        self.ops, self.eps = weights.ops, spec.norm_eps
+        scale = rounded(spec.hidden_size**0.5, weights.dtype) if spec.family in GEMMAS else 1.0
+        self.embedding = Embedding("model.embed_tokens", spec.vocab_size, weights, scale)
+        self.head = self.embedding if spec.tied_head else Embedding("lm_head", spec.vocab_size, weights)
+        self.final_norm = PreNorm(weights.read("model.norm.weight"))
+
+    def forward(self, batch: InputBatch) -> Tensor:
+        """Write the rows to the cache, and return their hidden states under the final norm."""
+        try:
+            return self.hidden_states(batch)
+        except _NoLogitsWantedError:
+            return self.final_norm.weight[None][:0]
+
+    @abstractmethod
+    def hidden_states(self, batch: InputBatch) -> Tensor: ...
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] in the model's dtype. The sampler applies the spec's `logit_cap`."""
+        return self.head.logits(hidden)
+
+
+class _NoLogitsWantedError(Exception):
+    """Ends a pass over the middle of a prompt as soon as the cache is written."""
+
+
+class Embedding:
     """A matrix that has a row for each token. A rank holds one run of those rows."""
 
-    def __init__(self, name: str, size: int, weights: Weights, ops: Ops) -> None:
-        self.ops = ops
-        self.matrix = weights.matrix(name)
-        self.size = size
-        self.dtype = weights.dtype
+    def __init__(self, name: str, size: int, weights: Weights, scale: float = 1.0) -> None:
+        self.linear = weights.linear(name)
+        self.size, self.scale, self.dtype = size, scale, weights.dtype
         self.ranks = ranks = weights.ranks
         self.own = vocabulary_part(size, ranks.count, ranks.index)
         self.longest_run = len(vocabulary_part(size, ranks.count, 0))
 
-    def embed(self, token_ids: Tensor) -> Tensor:
+    def __call__(self, token_ids: Tensor) -> Tensor:
         if self.ranks.count == 1:
-            return self._rows(token_ids)
-        rows = token_ids - self.own.start
-        held = rows.clamp(0, len(self.own) - 1)
-        return self.ranks.sum(self._rows(held).masked_fill_((held != rows)[:, None], 0))
+            rows = self.linear.rows(token_ids, self.dtype)
+        else:
+            wanted = token_ids - self.own.start
+            held = wanted.clamp(0, len(self.own) - 1)
+            rows = self.linear.rows(held, self.dtype).masked_fill_((held != wanted)[:, None], 0)
+            rows = self.ranks.sum(rows)
+        return rows if self.scale == 1 else rows.mul_(self.scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ranks.join(self.ops.linear(hidden, self.matrix), self.longest_run, self.size)
-
-    def _rows(self, rows: Tensor) -> Tensor:
-        """Of a packed table, only these rows are unpacked."""
-        return dequantize(map_rows(self.matrix, lambda tensor: tensor.index_select(0, rows)), self.dtype)
-
-
-def embedding_and_head(spec: ModelSpec, weights: Weights, ops: Ops) -> tuple[TokenTable, TokenTable]:
-    embedding = TokenTable("model.embed_tokens", spec.vocab_size, weights, ops)
-    return embedding, embedding if spec.tied_head else TokenTable("lm_head", spec.vocab_size, weights, ops)
-
-
-@dataclass(frozen=True)
-class Projection:
-    """Modules that read one input, with their outputs side by side. Only unlike schemes split the product."""
-
-    ops: Ops
-    parts: list[Linear]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(self.parts) == 1:
-            return self.ops.linear(x, *self.parts[0])
-        return torch.cat([self.ops.linear(x, *part) for part in self.parts], dim=1)
+        return self.ranks.join(self.linear(hidden), self.longest_run, self.size)
 
 
 class Attention:
-    """One layer's attention, in steps, so that a pass can drop rows between storing and attending."""
+    """With a `kv_source`, it has only queries, and reads that layer's cache. x comes times `shrunk`."""
 
-    def __init__(self, spec: ModelSpec, index: int, model: Weights, ops: Ops) -> None:
-        weights = model.under(f"model.layers.{index}.self_attn")
-        self.ops = ops
-        self.ranks = model.ranks
+    def __init__(
+        self,
+        spec: ModelSpec,
+        index: int,
+        weights: Weights,
+        kv_source: "Attention | None" = None,
+        shrunk: float = 1.0,
+    ) -> None:
+        self.ops = weights.ops
         self.index = index
         self.spec = layer = spec.layers[index]
-        self.eps = spec.norm_eps
-        self.frequencies = torch.tensor(layer.rope.frequencies, dtype=torch.float32, device=model.device)
+        self.writer: int = kv_source.index if kv_source else index
+        self.writes_last = not kv_source and index == spec.last_writer
+        self.eps = spec.norm_eps * shrunk**2
+        self.frequencies = torch.tensor(layer.rope.frequencies, dtype=torch.float32, device=weights.device)
         # Phi-3 ships the fused matrix. KV-shared layers have only Q, and k_eq_v layers have no V.
-        self.qkv = Projection(ops, weights.linears("qkv_proj", "q_proj", "k_proj", "v_proj"))
-        self.output = Projection(ops, weights.linears("o_proj"))
+        self.qkv = weights.linear("qkv_proj", "q_proj", "k_proj", "v_proj")
+        self.output = weights.linear("o_proj")
         self.value_norm = spec.family in GEMMAS
         self.query_norm = weights.read("q_norm.weight") if spec.qk_norm else None
-        writer = index if layer.kv_source is None else layer.kv_source
-        self.key_norm = model.read(f"model.layers.{writer}.self_attn.k_norm.weight") if spec.qk_norm else None
+        self.key_norm: Tensor | None = None
+        if spec.qk_norm:
+            self.key_norm = kv_source.key_norm if kv_source else weights.read("k_norm.weight")
 
-    def project(self, x: Tensor) -> tuple[Tensor, KeysAndValues | None]:
-        """Raw queries, keys and values: views of one product."""
+    def __call__(self, x: Tensor, stream: Stream) -> Tensor:
+        """The last layer that writes the cache also drops the stream's rows that need no logits."""
+        q, kv = self._split(self.qkv(x))
+        batch, cache = stream.batch, stream.batch.caches[self.writer]
+        layer = AttentionLayer(self.spec, cache, self.eps, self.query_norm, self.key_norm, self.value_norm)
+        if self.writes_last and kv and (rows := batch.logit_rows) is not None:
+            self.ops.store(layer, batch, self._rope_table(batch), *kv)
+            if not len(rows):
+                raise _NoLogitsWantedError
+            stream.keep(rows)
+            batch, q, kv = stream.batch, q[rows], None
+        if batch.observer:
+            batch.observer(self.index, layer, q, kv)
+        return self.output(self.ops.attend(layer, batch, self._rope_table(batch), q, kv))
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         layer = self.spec
-        qkv = self.qkv(x)
         if layer.kv_source is not None:
             return qkv, None
         q_width, kv_width = layer.q_heads * layer.head_dim, layer.kv_heads * layer.head_dim
@@ -98,53 +119,24 @@ class Attention:
         q, k, v = qkv.split_with_sizes((q_width, kv_width, kv_width), dim=1)
         return q, (k, v)
 
-    def store(self, batch: InputBatch, kv: KeysAndValues) -> None:
-        self.ops.store(self._layer(batch), batch, self._rope_table(batch), *kv)
-
-    def attend(self, batch: InputBatch, q: Tensor, kv: KeysAndValues | None) -> Tensor:
-        """Store `kv` if given, attend, and project the heads back to the stream's width."""
-        layer, rope = self._layer(batch), self._rope_table(batch)
-        if batch.observer:
-            batch.observer(self.index, layer, q, kv)
-        heads = self.ops.attend(layer, batch, rope, q, kv)
-        return self.ranks.sum(self.output(heads))
-
     def _rope_table(self, batch: InputBatch) -> Tensor:
         rope = self.spec.rope
         return batch.once(
             rope, lambda: self.ops.rope_table(batch.positions, self.frequencies, rope.amplitude)
         )
 
-    def _layer(self, batch: InputBatch) -> AttentionLayer:
-        cache = batch.caches[self.index]
-        return AttentionLayer(self.spec, cache, self.eps, self.query_norm, self.key_norm, self.value_norm)
-
 
 class Mlp:
-    """`down(activation(gate(x)) * up(x))`."""
+    """`down(activation(gate(x)) * up(x))`. Where x comes times `shrunk`, so does the result."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
-        self.ops = ops
-        self.ranks = weights.ranks
+    def __init__(self, spec: ModelSpec, weights: Weights, shrunk: float = 1.0) -> None:
         self.activation = spec.activation
-        [(down, down_bias)] = weights.linears("down_proj")
-        # Gate and up can just as well give their outputs in the order in which down is stored.
-        down, order = split_order(down)
-        self.down = Linear(down, down_bias)
-        parts = [
-            Linear(
-                reorder_rows(weight, order), bias if bias is None or order is None else reordered(bias, order)
-            )
-            for weight, bias in weights.linears("gate_up_proj", "gate_proj", "up_proj")
-        ]
-        self.gate_up = Projection(ops, parts)
+        self.gate_up, self.down = weights.gate_up_and_down(shrunk)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ranks.sum(self.ops.linear(self.inner(x), *self.down))
+        return self.down(self.gate_up.glu(x, self.activation))
 
-    def inner(self, x: Tensor) -> Tensor:
-        if len(self.gate_up.parts) == 1:
-            weight, bias = self.gate_up.parts[0]
-            return self.ops.gated_linear(x, weight, self.activation, bias)
-        gate, up = self.gate_up(x).chunk(2, dim=1)
-        return ACTIVATIONS[self.activation](gate) * up
+
+def rounded(scale: float, dtype: torch.dtype) -> float:
+    """Gemma was trained with its embedding scales rounded to the weights' type."""
+    return torch.tensor(scale).to(dtype).item()

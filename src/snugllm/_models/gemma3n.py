@@ -20,124 +20,87 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from snugllm._config.model.spec import AltUpSpec, ModelSpec
-from snugllm._models.blocks import Attention, Mlp, embedding_and_head
-from snugllm._models.gemma4 import PerLayerEmbedding, rounded
+from snugllm._models.blocks import Attention, Mlp, Model
+from snugllm._models.gemma4 import PerLayerEmbedding, PerLayerInput
+from snugllm._models.stream import PostNorm, PreNorm, Stream
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.interface import Ops
-from snugllm._ops.packed import Matrix
 from snugllm._ops.reference.numerics import ACTIVATIONS
 from snugllm._ops.reference.packed import dequantize
-from snugllm._weights.reader import Weights
+from snugllm._weights.linear import Linear
+from snugllm._weights.loader import Weights
 
 _LEAST_MEAN_SQUARE = 1e-5
 
 
-class Gemma3n:
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+class Gemma3n(Model):
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         assert spec.altup is not None
-        self.ops = ops
-        self.eps = spec.norm_eps
-        self.dtype = weights.dtype
-        self.embedding, self.head = embedding_and_head(spec, weights, ops)
-        self.embedding_scale = rounded(spec.hidden_size**0.5, weights.dtype)
-        self.per_layer = PerLayerEmbedding(spec, weights.under("model"), ops)
-        self.per_layer_vocab_size = spec.per_layer_vocab_size
+        super().__init__(spec, weights)
+        self.per_layer = PerLayerEmbedding(spec, weights.under("model"))
         others = range(spec.altup.streams - 1)
-        self.into_streams = [weights.matrix(f"model.altup_projections.{index}") for index in others]
-        self.out_of_streams = [weights.matrix(f"model.altup_unembed_projections.{index}") for index in others]
-        self.layers = [Layer(spec, spec.altup, index, weights, ops) for index in range(len(spec.layers))]
-        self.final_norm = weights.read("model.norm.weight")
-        self.last_writer = self.layers[spec.last_writer]
+        self.into_streams = [weights.linear(f"model.altup_projections.{index}") for index in others]
+        self.out_of_streams = [weights.linear(f"model.altup_unembed_projections.{index}") for index in others]
+        self.layers: list[Layer] = []
+        for index, layer in enumerate(spec.layers):
+            kv_source = None if layer.kv_source is None else self.layers[layer.kv_source].attention
+            self.layers.append(Layer(spec, index, weights.under(f"model.layers.{index}"), kv_source))
 
-    def forward(self, batch: InputBatch) -> Tensor:
-        embedded = self.embedding.embed(batch.token_ids).mul_(self.embedding_scale)
+    def hidden_states(self, batch: InputBatch) -> Tensor:
+        ids, embedded = batch.token_ids, self.embedding(batch.token_ids)
         # The image and audio markers lie past the end of the per-layer table, and take its first row.
-        per_layer = self.per_layer(batch.token_ids * (batch.token_ids < self.per_layer_vocab_size), embedded)
-        streams = self._projected([embedded] * (1 + len(self.into_streams)), self.into_streams)
-
-        for index, layer in enumerate(self.layers):
-            guesses = layer.altup.guess(streams)
-            x = self.ops.norm(layer.altup.active(guesses), layer.input_norm, self.eps)
-            q, kv = layer.attention.project(x)
-            if (rows := batch.logit_rows) is not None and kv and layer is self.last_writer:
-                layer.attention.store(batch, kv)
-                if not len(rows):
-                    return x[:0]
-                batch, kv = batch.select(rows), None
-                guesses, x, q, per_layer = guesses[rows], x[rows], q[rows], per_layer[rows]
-            attended = layer.attention.attend(batch, q, kv)
-            streams = layer.after_attention(guesses, x, attended, per_layer[:, index])
-
-        streams = self._projected([stream.contiguous() for stream in streams.unbind(1)], self.out_of_streams)
-        return self.ops.norm(streams.mean(1), self.final_norm, self.eps)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head.logits(hidden)
-
-    def _projected(self, streams: list[Tensor], matrices: list[Matrix]) -> Tensor:
-        """The first stream as it is, and each other one projected and scaled to the first one's size."""
-        size, results = _mean_square(streams[0]), streams[:1]
-        for stream, matrix in zip(streams[1:], matrices, strict=True):
-            projected = self.ops.linear(stream, matrix)
-            factor = (size / _mean_square(projected).clamp_(min=_LEAST_MEAN_SQUARE)).sqrt_()
-            results.append((projected * factor).to(self.dtype))
-        return torch.stack(results, dim=1)
+        per_layer = self.per_layer(ids * (ids < self.per_layer.table.size), embedded)
+        copies = [embedded] * (1 + len(self.into_streams))
+        streams = Stream(self.ops, self.eps, batch, _projected(copies, self.into_streams), per_layer)
+        for layer in self.layers:
+            layer(streams)
+        results = _projected([each.contiguous() for each in streams.read().unbind(1)], self.out_of_streams)
+        return self.ops.norm(results.mean(1), self.final_norm.weight, self.eps)
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, altup: AltUpSpec, index: int, model: Weights, ops: Ops) -> None:
-        weights = model.under(f"model.layers.{index}")
-        self.ops = ops
-        self.eps = spec.norm_eps
-        self.activation = spec.activation
-        self.altup = AltUp(spec, altup, weights.under("altup"), ops)
+    def __init__(self, spec: ModelSpec, index: int, weights: Weights, kv_source: Attention | None) -> None:
+        assert spec.altup is not None
+        self.altup = AltUp(spec, spec.altup, weights.under("altup"))
         self.input_norm = weights.read("input_layernorm.weight")
-        self.attention = Attention(spec, index, model, ops)
-        self.post_attention_norm = weights.read("post_attention_layernorm.weight")
-        self.low_rank = weights.matrix("laurel.linear_left"), weights.matrix("laurel.linear_right")
-        self.post_low_rank_norm = weights.read("laurel.post_laurel_norm.weight")
+        self.attention = Attention(spec, index, weights.under("self_attn"), kv_source)
+        self.post_attention_norm = PostNorm(weights.read("post_attention_layernorm.weight"))
+        self.low_rank_in = weights.linear("laurel.linear_left")
+        self.low_rank_out = weights.linear("laurel.linear_right")
+        self.post_low_rank_norm = PostNorm(weights.read("laurel.post_laurel_norm.weight"))
         self.inverse_sqrt_2 = torch.full((1,), 2**-0.5, device=weights.device)
-        self.mlp_norm = weights.read("pre_feedforward_layernorm.weight")
+        self.mlp_norm = PreNorm(weights.read("pre_feedforward_layernorm.weight"))
         sparsity, mlp = spec.layers[index].mlp_sparsity, weights.under("mlp")
-        self.mlp = SparseMlp(spec, mlp, ops, sparsity) if sparsity else Mlp(spec, mlp, ops)
-        self.post_mlp_norm = weights.read("post_feedforward_layernorm.weight")
+        self.mlp = SparseMlp(spec, mlp, sparsity) if sparsity else Mlp(spec, mlp)
+        self.post_mlp_norm = PostNorm(weights.read("post_feedforward_layernorm.weight"))
         output_scale = weights.read("altup.correct_output_scale")
-        self.output_scale = output_scale if altup.scales_output else torch.ones_like(output_scale)
-        self.per_layer_gate = weights.matrix("per_layer_input_gate")
-        self.per_layer_projection = weights.matrix("per_layer_projection")
-        self.post_per_layer_norm = weights.read("post_per_layer_input_norm.weight")
+        self.output_scale = output_scale if spec.altup.scales_output else torch.ones_like(output_scale)
+        self.per_layer_input = PerLayerInput(spec, index, weights)
 
-    def after_attention(
-        self, guesses: Tensor, x: Tensor, attended: Tensor, per_layer_input: Tensor
-    ) -> Tensor:
-        """The rest of the layer, whose attention read x. Returns the streams."""
-        ops, eps = self.ops, self.eps
-        result = self.altup.active(guesses) + x
-        result, _ = ops.add_norm(result, attended, eps, branch_norm=self.post_attention_norm, next_norm=None)
-        low_rank = ops.linear(ops.linear(x, self.low_rank[0]), self.low_rank[1])
-        result, x = ops.add_norm(
-            result,
-            low_rank,
-            eps,
-            branch_norm=self.post_low_rank_norm,
-            scale=self.inverse_sqrt_2,
-            next_norm=self.mlp_norm,
-        )
-        result, _ = ops.add_norm(result, self.mlp(x), eps, branch_norm=self.post_mlp_norm, next_norm=None)
-        streams = self.altup.correct(guesses, result)
+    def __call__(self, streams: Stream) -> None:
+        ops, eps, batch, altup = streams.ops, streams.eps, streams.batch, self.altup
+        streams.replace(altup.guess(streams.read()))
+        x = ops.norm(altup.active(streams.read()), self.input_norm, eps)
+        attended = self.attention(x, streams)
+        if streams.batch is not batch:  # attention has dropped rows
+            x = x[batch.logit_rows]
 
-        x = self.altup.active(streams) * self.output_scale
-        gated = ops.gate(x, self.per_layer_gate, self.activation, per_layer_input)
-        addition = ops.norm(ops.linear(gated, self.per_layer_projection), self.post_per_layer_norm, eps)
-        streams[:, 1:].add_(addition[:, None])
-        return streams
+        result = Stream(ops, eps, streams.batch, altup.active(streams.read()) + x)
+        result += self.post_attention_norm(attended)
+        result += self.post_low_rank_norm(self.low_rank_out(self.low_rank_in(x)))
+        result *= self.inverse_sqrt_2
+        result += self.post_mlp_norm(self.mlp(self.mlp_norm(result)))
+
+        corrected = altup.correct(streams.read(), result.read())
+        branch = self.per_layer_input(altup.active(corrected) * self.output_scale, streams)
+        corrected[:, 1:].add_(ops.norm(branch.output, self.per_layer_input.post_norm.weight, eps)[:, None])
+        streams.replace(corrected)
 
 
 class AltUp:
     """Its matrices have only a few rows each, so they are held unpacked."""
 
-    def __init__(self, spec: ModelSpec, altup: AltUpSpec, weights: Weights, ops: Ops) -> None:
-        self.ops = ops
+    def __init__(self, spec: ModelSpec, altup: AltUpSpec, weights: Weights) -> None:
+        self.ops = weights.ops
         self.eps = spec.norm_eps
         self.active_index = altup.active
         self.router_norm = weights.read("router_norm.weight", dtype=torch.float32) / spec.hidden_size
@@ -166,15 +129,16 @@ class AltUp:
 class SparseMlp(Mlp):
     """Of the gate, only what exceeds a cutoff passes: the `sparsity` quantile of a normal fit to its row."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops, sparsity: float) -> None:
-        super().__init__(spec, weights, ops)
+    def __init__(self, spec: ModelSpec, weights: Weights, sparsity: float) -> None:
+        super().__init__(spec, weights)
+        self.ranks = weights.ranks
         self.deviations = NormalDist().inv_cdf(sparsity)
 
-    def inner(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=1)
         deviation, mean = self._deviation_and_mean(gate)
         excess = (gate - mean.add_(deviation, alpha=self.deviations)).relu_()
-        return ACTIVATIONS[self.activation](excess).mul_(up)
+        return self.down(ACTIVATIONS[self.activation](excess).mul_(up))
 
     def _deviation_and_mean(self, gate: Tensor) -> tuple[Tensor, Tensor]:
         if self.ranks.count == 1:
@@ -184,6 +148,16 @@ class SparseMlp(Mlp):
         width, total, squares = self.ranks.sum(powers).unbind()
         mean = total / width
         return (squares / width - mean.square()).relu_().sqrt_().to(gate.dtype), mean.to(gate.dtype)
+
+
+def _projected(streams: list[Tensor], projections: list[Linear]) -> Tensor:
+    """The first stream as it is, and each other one projected and scaled to the first one's size."""
+    size, results = _mean_square(streams[0]), streams[:1]
+    for stream, projection in zip(streams[1:], projections, strict=True):
+        projected = projection(stream)
+        factor = (size / _mean_square(projected).clamp_(min=_LEAST_MEAN_SQUARE)).sqrt_()
+        results.append((projected * factor).to(stream.dtype))
+    return torch.stack(results, dim=1)
 
 
 def _mean_square(x: Tensor) -> Tensor:

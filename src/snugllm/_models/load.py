@@ -2,35 +2,24 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
+from snugllm._models.blocks import Model
 from snugllm._models.gemma3n import Gemma3n
 from snugllm._models.gemma4 import Gemma4
 from snugllm._models.llama import Llama
-from snugllm._ops.batch import InputBatch
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
-from snugllm._weights.reader import Weights
+from snugllm._weights.loader import Weights
 
+__all__ = ["Model", "load_model"]
 
-class Model(Protocol):
-    """Neither method waits for the device or copies from the host, so CUDA graphs can capture both."""
-
-    def forward(self, batch: InputBatch) -> Tensor:
-        """Write the rows to the cache, and return their hidden states under the final norm."""
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary] in the model's dtype. The sampler applies the spec's `logit_cap`."""
-
-
-_FAMILIES: dict[str, Callable[[ModelSpec, Weights, Ops], Model]] = {"gemma4": Gemma4, "gemma3n": Gemma3n}
+_FAMILIES: dict[str, Callable[[ModelSpec, Weights], Model]] = {"gemma4": Gemma4, "gemma3n": Gemma3n}
 
 
 def load_model(
@@ -48,4 +37,4 @@ def load_model(
     share = Share(spec, ranks.count, ranks.index)
     source = Checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
     family = _FAMILIES.get(spec.family, Llama)
-    return family(share.spec, Weights(source, share.shapes, device, dtype, ranks=ranks), ops)
+    return family(share.spec, Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts))

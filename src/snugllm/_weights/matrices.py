@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -51,10 +52,8 @@ def split_order(matrix: Matrix) -> tuple[Matrix, Tensor | None]:
     return replace(matrix, column_order=None), matrix.column_order
 
 
-def reorder_rows(matrix: Matrix, order: Tensor | None) -> Matrix:
+def reorder_rows(matrix: Matrix, order: Tensor) -> Matrix:
     """Make a matrix give its outputs in this order. Gate and up, if it holds both, are each reordered."""
-    if order is None:
-        return matrix
     return map_rows(matrix, lambda tensor: reordered(tensor, order))
 
 
@@ -65,6 +64,17 @@ def reordered(tensor: Tensor, order: Tensor) -> Tensor:
     if tensor.ndim > order.ndim:
         places = places[..., None].expand_as(tensor)
     return tensor.gather(order.ndim - 1, places)
+
+
+def scale_rows(matrix: Matrix, count: int, factor: float) -> None:
+    """Multiply the first `count` rows by a power of two, in place."""
+    if isinstance(matrix, Tensor):
+        matrix[..., :count, :] *= factor
+    elif matrix.row_scales is not None:
+        matrix.row_scales[..., :count] *= factor
+    else:
+        assert matrix.scales is not None
+        matrix.scales[..., :count, :] *= factor
 
 
 def quantize_to_fp8(weight: Tensor) -> PackedMatrix:
@@ -90,18 +100,9 @@ def _same_layout(first: Matrix, second: Matrix) -> bool:
 
 def _merged(matrices: Sequence[Matrix], merge: Callable[[list[Tensor]], Tensor]) -> Matrix:
     """Merge what the rows of alike matrices hold. The first one's column order stays."""
-    packed = [matrix for matrix in matrices if isinstance(matrix, PackedMatrix)]
-    if not packed:
-        return merge([matrix for matrix in matrices if isinstance(matrix, Tensor)])
-
-    def merged(parts: list[Tensor | None]) -> Tensor | None:
-        present = [part for part in parts if part is not None]
-        return merge(present) if present else None
-
-    return replace(
-        packed[0],
-        words=merge([matrix.words for matrix in packed]),
-        scales=merged([matrix.scales for matrix in packed]),
-        zeros=merged([matrix.zeros for matrix in packed]),
-        row_scales=merged([matrix.row_scales for matrix in packed]),
-    )
+    first = matrices[0]
+    if isinstance(first, Tensor):
+        return merge(cast(list[Tensor], list(matrices)))
+    names = [name for name in ("words", "scales", "zeros", "row_scales") if getattr(first, name) is not None]
+    merged: dict[str, Any] = {name: merge([getattr(matrix, name) for matrix in matrices]) for name in names}
+    return replace(first, **merged)

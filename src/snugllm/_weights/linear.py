@@ -1,0 +1,69 @@
+"""The layers that hold matrices. A model only calls them: it sees neither their scheme nor their shard."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snugllm._config.model.spec import Activation
+from snugllm._ops.interface import Experts, Ops
+from snugllm._ops.packed import Matrix
+from snugllm._ops.ranks import Ranks
+from snugllm._ops.reference.numerics import ACTIVATIONS
+from snugllm._ops.reference.packed import dequantize, map_rows
+
+
+class Fused(NamedTuple):
+    """Modules of one scheme, whose rows are stacked so that one product serves them all."""
+
+    modules: tuple[str, ...]
+    weight: Matrix
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ weight.T + bias`, for one module, or for several that read the same x, side by side."""
+
+    ops: Ops
+    parts: list[Fused]  # several only where the modules' schemes differ
+    summed_over: Ranks  # where each rank holds some of the columns, and so one term of the result
+
+    @property
+    def weight(self) -> Matrix:
+        [part] = self.parts
+        return part.weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        products = [self.ops.linear(x, part.weight, part.bias) for part in self.parts]
+        return self.summed_over.sum(products[0] if len(products) == 1 else torch.cat(products, dim=1))
+
+    def glu(self, x: Tensor, activation: Activation) -> Tensor:
+        """`activation(gate) * up`, which are the two halves of the output."""
+        if len(self.parts) == 1:
+            return self.ops.gated_linear(x, self.weight, activation, self.parts[0].bias)
+        gate, up = self(x).chunk(2, dim=1)
+        return ACTIVATIONS[activation](gate) * up
+
+    def gate(self, x: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+        """`activation(output) * gated`."""
+        return self.ops.gate(x, self.weight, activation, gated)
+
+    def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        """These rows of the weight. No others are dequantized."""
+        return dequantize(map_rows(self.weight, lambda tensor: tensor.index_select(0, indices)), dtype)
+
+
+@dataclass(frozen=True)
+class RoutedExperts:
+    """Gives [rows, parts, hidden]. The kernel that reads the parts sums them."""
+
+    ops: Ops
+    weights: Experts
+    activation: Activation
+    summed_over: Ranks
+
+    def __call__(self, x: Tensor, router_input: Tensor) -> Tensor:
+        parts = self.ops.experts(x, router_input, self.weights, self.activation)
+        return parts if self.summed_over.count == 1 else self.summed_over.sum(parts.sum(1, keepdim=True))

@@ -1,0 +1,113 @@
+"""What a model builds itself from: tensors and `Linear`s by name, delivered on its device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from snugllm._config.model.spec import Activation
+from snugllm._config.model.split import Cut
+from snugllm._config.model.tensors import Shapes
+from snugllm._ops.interface import Experts, Ops
+from snugllm._ops.packed import Matrix
+from snugllm._ops.ranks import ALONE, Ranks
+from snugllm._ops.reference import ReferenceOps
+from snugllm._weights.linear import Fused, Linear, RoutedExperts
+from snugllm._weights.matrices import can_join, join, reorder_rows, reordered, scale_rows, split_order
+from snugllm._weights.storage import Shape
+
+
+class Source(Protocol):
+    def fill(self, name: str, destination: Tensor) -> None:
+        """Write the named tensor's values into a tensor of its shape."""
+
+    def is_plain(self, module: str, shape: Shape) -> bool:
+        """Whether the module's matrix is simply its tensor `weight`, for `fill` to deliver."""
+
+    def matrix(self, module: str, shape: Shape, device: torch.device, dtype: torch.dtype) -> Matrix:
+        """The matrix of any other module."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """This rank's part of the tensors whose names start with `prefix`."""
+
+    source: Source
+    shapes: Shapes
+    device: torch.device
+    dtype: torch.dtype
+    ops: Ops = field(default_factory=ReferenceOps)
+    ranks: Ranks = ALONE
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    prefix: str = ""
+
+    def under(self, name: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.shapes
+
+    def read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
+        """The named tensors joined along dim 0. Each goes straight to its place in the result."""
+        shapes = [self.shapes[self.prefix + name] for name in names]
+        heights = [shape[0] for shape in shapes]
+        joined = torch.empty(sum(heights), *shapes[0][1:], dtype=dtype or self.dtype, device=self.device)
+        for name, part in zip(names, joined.split_with_sizes(heights), strict=True):
+            self.source.fill(self.prefix + name, part)
+        return joined
+
+    def matrix(self, module: str) -> Matrix:
+        """A module's weight, which stays packed if it is quantized."""
+        if self.source.is_plain(*self._located(module)):
+            return self.read(f"{module}.weight")
+        return self.source.matrix(*self._located(module), self.device, self.dtype)
+
+    def linear(self, *modules: str) -> Linear:
+        """Those of the modules that the model has, as one layer."""
+        present = [module for module in modules if f"{module}.weight" in self]
+        cut = self.cuts.get(f"{self.prefix}{present[0]}.weight")
+        return Linear(self.ops, self._fused(present), self.ranks if cut and cut.side == "columns" else ALONE)
+
+    def gate_up_and_down(self, input_scale: float = 1.0) -> tuple[Linear, Linear]:
+        """A gated MLP's layers. Its input comes times `input_scale`, which the gate undoes."""
+        gate_up, down = self.linear("gate_up_proj", "gate_proj", "up_proj"), self.linear("down_proj")
+        # Gate and up can just as well give their outputs in the order in which down's columns are stored.
+        weight, order = split_order(down.weight)
+        down.parts[0] = down.parts[0]._replace(weight=weight)
+        if order is not None:
+            gate_up.parts[:] = [
+                Fused(modules, reorder_rows(weight, order), None if bias is None else reordered(bias, order))
+                for modules, weight, bias in gate_up.parts
+            ]
+        if input_scale != 1:
+            scale_rows(gate_up.parts[0].weight, down.weight.shape[-1], 1 / input_scale)
+        return gate_up, down
+
+    def experts(self, per_token: int, activation: Activation, input_scale: float = 1.0) -> RoutedExperts:
+        gate_up, down = self.under("experts").gate_up_and_down(input_scale)
+        router, scales = self.matrix("router.proj"), self.read("router.per_expert_scale")
+        experts = Experts(router, scales, gate_up.weight, down.weight, per_token)
+        return RoutedExperts(self.ops, experts, activation, down.summed_over)
+
+    def _fused(self, modules: list[str]) -> list[Fused]:
+        """Neighbours that are quantized alike become one."""
+        if all(self.source.is_plain(*self._located(module)) for module in modules):
+            return [self._part(modules, self.read(*(f"{module}.weight" for module in modules)))]
+        matrices = {module: self.matrix(module) for module in modules}
+        runs = [modules[:1]]
+        for module in modules[1:]:
+            if can_join(matrices[runs[-1][0]], matrices[module]):
+                runs[-1].append(module)
+            else:
+                runs.append([module])
+        return [self._part(run, join([matrices[module] for module in run])) for run in runs]
+
+    def _part(self, modules: list[str], weight: Matrix) -> Fused:
+        biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self]
+        names = tuple(self.prefix + module for module in modules)
+        return Fused(names, weight, self.read(*biases) if biases else None)
+
+    def _located(self, module: str) -> tuple[str, Shape]:
+        return self.prefix + module, self.shapes[f"{self.prefix}{module}.weight"]
