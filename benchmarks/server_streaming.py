@@ -19,10 +19,11 @@ from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
 from snugllm._engine.messages import EngineOutput, EngineStats
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
-from snugllm._server import wire
+from snugllm._server.engine_messages import WIRE, Progress, Ready
 from snugllm._server.http import run_http
 from snugllm._server.options import ServerOptions
 from snugllm._server.prompts import Prompts
+from snugllm._wire import Channel
 
 STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
 
@@ -30,12 +31,12 @@ STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
 def engine(connection, flags, words):
     names = []
     while len(names) < flags.streams:
-        names += [request.request_id for request in wire.receive(connection).requests]
+        names += [request.request_id for request in Channel(connection, WIRE).receive().requests()]
     start, period = time.monotonic(), flags.streams / flags.tokens_per_second
     for step in range(1, flags.tokens + 1):
         reason = "length" if step == flags.tokens else None
         outputs = [EngineOutput(name, [words[step % len(words)]], finish_reason=reason) for name in names]
-        connection.sendall(wire.pack(wire.Progress(outputs, STATS)))
+        connection.sendall(WIRE.pack(Progress(outputs, STATS)))
         time.sleep(max(start + step * period - time.monotonic(), 0))
     time.sleep(1)
 
@@ -86,7 +87,7 @@ def main():
 
     process = SimpleNamespace(connection=ours, cause_of_death=lambda: "The stand-in has finished.")
     start = time.process_time()
-    asyncio.run(run_http(listener, process, wire.Ready(spec, 0, {}, STATS), prompts, flags.model))
+    asyncio.run(run_http(listener, process, Ready(spec, 0, {}, STATS), prompts, flags.model))
     print(f"{(time.process_time() - start) / flags.streams / flags.tokens * 1e6:.1f} us of CPU per token")
 
 

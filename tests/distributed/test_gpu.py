@@ -24,7 +24,7 @@ CAPTURE = """
 import os, socket, torch
 from snugllm._ops.ranks import DistributedRanks
 from snugllm._distributed.rank_main import join_ranks
-from snugllm._distributed.wire import Place
+from snugllm._distributed.rank_messages import Place
 
 store = socket.create_server(("127.0.0.1", 0))
 join_ranks(Place(0, 1, 0, "nccl", *store.getsockname(), store.detach(), 0))

@@ -23,9 +23,10 @@ from snugllm import LLM, SamplingParams, StructuredOutputsParams
 from snugllm._cli import main
 from snugllm._distributed.hosts import _connect, _settings, gather_followers, join_leader
 from snugllm._distributed.processes import interface_of, start_ranks
-from snugllm._distributed.wire import Hello, Link, pack
+from snugllm._distributed.rank_messages import WIRE, Hello
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
+from snugllm._wire import Channel
 
 SMALL = {"device": "cpu", "kv_cache_memory_bytes": 2**23}
 SOON_S = 15
@@ -160,8 +161,8 @@ def test_host_that_restarts_while_host_0_waits_joins_again(toy_model, port):
 
     with ThreadPoolExecutor() as pool:
         gathering = pool.submit(gather_followers, first, 1234)
-        early = Link(_connect("127.0.0.1", port), "Host 0")
-        early.send(pack(Hello(1, _settings(others[0]))))
+        early = Channel(_connect("127.0.0.1", port), WIRE)
+        early.send(Hello(1, _settings(others[0])))
         early.close()
         leaders = [leader for leader, _ in pool.map(join_leader, others)]
         followers = gathering.result(SOON_S)

@@ -66,10 +66,9 @@ class Writer:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def matcher(self, grammar, thought=None):
-        matcher = GrammarMatcher(grammar, thought)
-        self.compiler.prepare(matcher)
-        assert matcher.error is None
-        return matcher
+        compiled = self.compiler.compile(grammar.source)
+        assert not isinstance(compiled, str)
+        return GrammarMatcher(grammar, compiled, thought)
 
     def allowed(self, matcher):
         bits = token_masks([(0, matcher)], self.size).bits
@@ -152,13 +151,12 @@ def test_only_a_sound_grammar_is_remembered():
 def test_compiler_keeps_the_grammars_last_used(writer, monkeypatch):
     monkeypatch.setattr("snugllm._engine.grammar.compiler._CACHED_GRAMMARS", 2)
     compiler = GrammarCompiler(Vocabulary(writer.tokenizer.to_json(), (EOS,)))
-    matchers = [GrammarMatcher(write_grammar(StructuredOutputsParams(regex=letter))) for letter in "abac"]
+    sources = [write_grammar(StructuredOutputsParams(regex=letter)).source for letter in "abac"]
 
-    for matcher in matchers:
-        compiler.prepare(matcher)
+    compiled = [compiler.compile(source) for source in sources]
 
-    assert [compiler.knows(matcher) for matcher in matchers] == [True, False, True, True]
-    assert matchers[0].compiled is matchers[2].compiled
+    assert [compiler.knows(source) for source in sources] == [True, False, True, True]
+    assert compiled[0] is compiled[2]
 
 
 def test_either_a_call_or_the_answer(writer):

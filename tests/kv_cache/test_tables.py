@@ -5,20 +5,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fake_runner import fake_layout
 
+from snugllm._kv_cache.eviction import LruEviction
 from snugllm._kv_cache.prefix import HashChain, Hit
-from snugllm._kv_cache.slabs import SlabPool, Worth
+from snugllm._kv_cache.slabs import SlabPool
 from snugllm._kv_cache.tables import SlabTables
 
 
 def test_slabs_are_reused_blank_first_then_shed_then_least_recently_kept():
-    pool = SlabPool(6)
+    pool = SlabPool(6, LruEviction())
     old, new, shed, blank, held = (pool.take() for _ in range(5))
-    for slab, worth in [(new, Worth.KEPT), (old, Worth.KEPT), (shed, Worth.SHED), (blank, Worth.BLANK)]:
-        pool.release(slab, worth)
+    pool.release(new, cached=True, kept=True)
+    pool.release(old, cached=True, kept=True)
+    pool.release(shed, cached=True)
+    pool.release(blank, cached=False)
     pool.share(new)
-    pool.release(new, Worth.KEPT)
+    pool.release(new, cached=True, kept=True)
     pool.share(held)
-    pool.release(held, Worth.BLANK)
+    pool.release(held, cached=False)
 
     assert [pool.take() for _ in range(pool.free)] == [blank, shed, old, new]
 

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from snugllm._errors import ConfigError, RequestError
-from snugllm._frontend.media import sources
-from snugllm._frontend.media.sources import Sources
+from snugllm._frontend.media import urls
+from snugllm._frontend.media.urls import Sources
 
 ALLOWED = Sources(["127.0.0.1"])
 
@@ -70,8 +70,8 @@ def test_a_url_with_a_user_name_is_refused(site):
     ],
 )
 def test_a_download_that_goes_wrong(site, monkeypatch, path, cause):
-    monkeypatch.setattr(sources, "MAX_FILE_BYTES", 100)
-    monkeypatch.setattr(sources, "FETCH_SECONDS", 0.1 if cause == "TimeoutError" else 60)
+    monkeypatch.setattr(urls, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(urls, "FETCH_SECONDS", 0.1 if cause == "TimeoutError" else 60)
     site.files["/large"] = bytes(101)
     with pytest.raises(RequestError, match=cause):
         ALLOWED.read(site.url + path)
@@ -85,7 +85,7 @@ def test_files_are_read_only_under_the_allowed_folder(tmp_path, monkeypatch):
     (inside / "link").symlink_to(outside / "a cat")
     (inside / "large").write_bytes(bytes(101))
     os.mkfifo(inside / "pipe")
-    monkeypatch.setattr(sources, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(urls, "MAX_FILE_BYTES", 100)
 
     allowed = Sources(folder=inside)
     assert allowed.read((inside / "a cat").as_uri()) == b"purr"

@@ -12,16 +12,18 @@ from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, F
 from snugllm._errors import RequestError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.tokenizer import Tokenizer
-from snugllm._server import limits, wire
+from snugllm._server import limits
 from snugllm._server.engine_client import EngineClient
+from snugllm._server.engine_messages import WIRE, Abort, Progress
 from snugllm._server.metrics import Metrics
 from snugllm._step import Sampling
+from snugllm._wire import Channel
 
 STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
 
 
 def progress(*outputs):
-    return wire.pack(wire.Progress(outputs, STATS))
+    return WIRE.pack(Progress(outputs, STATS))
 
 
 @pytest.fixture
@@ -50,13 +52,16 @@ def test_cancelling_aborts_only_what_still_runs(choice):
     async def scenario():
         async with connected() as (client, engine):
             job = client.submit([choice("a"), choice("b")], True, 0)
-            assert [request.request_id for request in wire.receive(engine).requests] == ["a", "b"]
+            assert [request.request_id for request in Channel(engine, WIRE).receive().requests()] == [
+                "a",
+                "b",
+            ]
             engine.sendall(progress(EngineOutput("a", ids_of("x"), finish_reason="length")))
             assert await job.changes() == [0]
 
             client.cancel(job, RequestError("gone"))
 
-            assert wire.receive(engine) == wire.Abort(["b"])
+            assert Channel(engine, WIRE).receive() == Abort(["b"])
 
     asyncio.run(scenario())
 
@@ -65,13 +70,13 @@ def test_stop_string_aborts_the_request_and_later_tokens_are_dropped(choice):
     async def scenario():
         async with connected() as (client, engine):
             job = client.submit([choice("a", stop="!")], False, 0)
-            wire.receive(engine)
+            Channel(engine, WIRE).receive()
             engine.sendall(b"".join(progress(EngineOutput("a", [token])) for token in ids_of("hi!more")))
 
             await job.changes()
 
             assert job.choices[0].text == "hi"
-            assert wire.receive(engine) == wire.Abort(["a"])
+            assert Channel(engine, WIRE).receive() == Abort(["a"])
 
     asyncio.run(scenario())
 
@@ -107,6 +112,6 @@ def test_output_that_nobody_reads_is_bounded(choice, monkeypatch):
 
             assert "Read the stream faster" in str(stuck.error)
             assert len(stuck.choices[0].token_ids) == 11
-            assert [wire.receive(engine) for _ in range(3)][-1] == wire.Abort(["a"])
+            assert [Channel(engine, WIRE).receive() for _ in range(3)][-1] == Abort(["a"])
 
     asyncio.run(scenario())

@@ -76,7 +76,7 @@ class Simulation:
                 assert len(columns) - first <= group.peak_slabs(request.computed + 1), "a slab was not shed"
                 for slab in columns[request.computed // group.slab_tokens :]:
                     assert pool.holders[slab] == 1, "a slab is shared before it is full"
-        states = [*references, *pool.blank, *pool.shed, *pool.kept]
+        states = [*references, *pool.blank, *pool.eviction.shed, *pool.eviction.kept]
         assert sorted(states) == list(range(NULL_SLAB + 1, pool.size + 1)), (
             "a slab is not in exactly one state"
         )

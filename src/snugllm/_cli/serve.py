@@ -14,8 +14,8 @@ from snugllm._errors import ConfigError
 from snugllm._frontend.text.chat_template import check_template
 from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from snugllm._server.follower import serve_as_follower
+from snugllm._server.lifecycle import serve
 from snugllm._server.options import ServerOptions
-from snugllm._server.serve import serve
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _FILE: dict[str, Any] = {"metavar": "FILE"}

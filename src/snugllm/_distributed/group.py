@@ -1,12 +1,13 @@
-"""One host's ranks, and its links to other hosts. When any of them fails, all are stopped."""
+"""One host's ranks, and its channels to other hosts. When any of them fails, all are stopped."""
 
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from snugllm._distributed.processes import RankProcess
-from snugllm._distributed.wire import Failed, Link, Message, pack
+from snugllm._distributed.rank_messages import WIRE, Message
 from snugllm._errors import ConfigError
+from snugllm._wire import Channel, Failed
 
 
 class RankError(RuntimeError):
@@ -26,8 +27,8 @@ class Group:
     def __init__(
         self,
         ranks: Sequence[RankProcess],
-        followers: Sequence[Link] = (),
-        leader: Link | None = None,
+        followers: Sequence[Channel] = (),
+        leader: Channel | None = None,
         on_failure: Callable[[Exception], None] | None = None,
     ) -> None:
         self.ranks = ranks
@@ -38,12 +39,12 @@ class Group:
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         threading.Thread(target=self._deliver, args=([*followers, *ranks],), daemon=True).start()
-        for link in (*ranks, *self._hosts):
-            threading.Thread(target=self._watch, args=(link,), daemon=True).start()
+        for channel in (*ranks, *self._hosts):
+            threading.Thread(target=self._watch, args=(channel,), daemon=True).start()
 
     def send(self, message: Message) -> None:
         self._raise_failure()
-        self._outbox.put(pack(message))
+        self._outbox.put(WIRE.pack(message))
 
     def receive(self) -> Message:
         while True:
@@ -59,26 +60,26 @@ class Group:
             with self._stopping:  # nothing is left running by the time that the caller hears of it
                 raise type(self._failure)(*self._failure.args)
 
-    def _deliver(self, links: list[Link]) -> None:
+    def _deliver(self, channels: list[Channel]) -> None:
         while packed := self._outbox.get():
-            for link in links:
-                link.send(packed)
+            for channel in channels:
+                channel.send_packed(packed)
 
-    def _watch(self, link: Link) -> None:
+    def _watch(self, channel: Channel) -> None:
         failure: Exception
         try:
-            while not isinstance(message := link.receive(), Failed):
+            while not isinstance(message := channel.receive(), Failed):
                 self._inbox.put(message)
             failure = (ConfigError if message.is_config_error else RankError)(message.cause)
         except (EOFError, OSError, ValueError) as error:
             if self._failure:
                 return
-            if isinstance(link, RankProcess):
-                failure = RankError(link.cause_of_death())
+            if isinstance(channel, RankProcess):
+                failure = RankError(channel.cause_of_death())
             elif isinstance(error, EOFError):
-                failure = HostLeftError(f"{link.name} has stopped.")
+                failure = HostLeftError(f"{channel.name} has stopped.")
             else:
-                failure = RankError(f"{link.name} cannot be reached: {error}")
+                failure = RankError(f"{channel.name} cannot be reached: {error}")
         farewell = Failed(str(failure), isinstance(failure, ConfigError))
         if self._stop(failure, farewell) and self._on_failure:
             self._on_failure(failure)
@@ -91,7 +92,7 @@ class Group:
             self._failure = failure
             for host in self._hosts:
                 if farewell:
-                    host.send(pack(farewell))
+                    host.send(farewell)
                 host.close()
             for rank in self.ranks:
                 rank.process.kill()  # it holds nothing that needs saving, and may be stuck in a collective

@@ -7,10 +7,13 @@ import socket
 import time
 from dataclasses import fields
 
-from snugllm._distributed.wire import CODEC, Failed, Hello, Link, Welcome, pack
+import msgspec
+
+from snugllm._distributed.rank_messages import WIRE, Hello, Welcome
 from snugllm._errors import ConfigError
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._version import __version__
+from snugllm._wire import Channel, Failed, to_plain
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +37,12 @@ def listen(address: str, port: int) -> socket.socket:
         ) from None
 
 
-def gather_followers(setup: RunnerSetup, store_port: int) -> list[Link]:
+def gather_followers(setup: RunnerSetup, store_port: int) -> list[Channel]:
     """Wait for all other hosts. The port is closed once they have joined."""
     placement = setup.placement
     if placement.hosts == 1:
         return []
-    joined: dict[int, Link] = {}
+    joined: dict[int, Channel] = {}
     deadline = time.monotonic() + _JOIN_PATIENCE_S
     with listen(placement.address, placement.port) as listener:
         logger.info(
@@ -48,35 +51,35 @@ def gather_followers(setup: RunnerSetup, store_port: int) -> list[Link]:
         while missing := _missing(placement.hosts, joined):
             listener.settimeout(max(deadline - time.monotonic(), 0.001))
             try:
-                link = Link(listener.accept()[0], "A host")
+                channel = Channel(listener.accept()[0], WIRE, "A host")
             except TimeoutError:
-                for link in joined.values():
-                    link.close()
+                for channel in joined.values():
+                    channel.close()
                 raise ConfigError(
                     f"Host {missing[0]} did not join in {_JOIN_PATIENCE_S // 60} minutes. "
                     f"Run the same `snugllm serve` there, with --node-rank {missing[0]}."
                 ) from None
-            if host := _admit(link, setup, _missing(placement.hosts, joined)):
-                link.name, joined[host] = f"Host {host}", link
-    for link in joined.values():
-        link.send(pack(Welcome(store_port)))
+            if host := _admit(channel, setup, _missing(placement.hosts, joined)):
+                channel.name, joined[host] = f"Host {host}", channel
+    for channel in joined.values():
+        channel.send(Welcome(store_port))
     return list(joined.values())
 
 
-def join_leader(setup: RunnerSetup) -> tuple[Link, Welcome]:
+def join_leader(setup: RunnerSetup) -> tuple[Channel, Welcome]:
     placement = setup.placement
     logger.info("Joining host 0 on port %d of %s.", placement.port, placement.address)
-    link = Link(_connect(placement.address, placement.port), "Host 0")
-    _keep_watch(link.connection)
-    link.send(pack(Hello(placement.host, _settings(setup))))
+    channel = Channel(_connect(placement.address, placement.port), WIRE, "Host 0")
+    _keep_watch(channel.connection)
+    channel.send(Hello(placement.host, _settings(setup)))
     try:
-        reply = link.receive(_HELLO_BYTES)
+        reply = channel.receive(_HELLO_BYTES)
     except (EOFError, OSError, ValueError):
         reply = Failed("Host 0 hung up before all hosts had joined. See its log, and check master_port.")
     if not isinstance(reply, Welcome):
-        link.close()
+        channel.close()
         raise ConfigError(reply.cause if isinstance(reply, Failed) else "Host 0 gave no welcome.")
-    return link, reply
+    return channel, reply
 
 
 def _connect(address: str, port: int) -> socket.socket:
@@ -93,28 +96,28 @@ def _connect(address: str, port: int) -> socket.socket:
         time.sleep(_RETRY_S)
 
 
-def _missing(hosts: int, joined: dict[int, Link]) -> list[int]:
+def _missing(hosts: int, joined: dict[int, Channel]) -> list[int]:
     """A host that waits says nothing, so one with something to read has left. It may join again."""
-    for host, link in list(joined.items()):
+    for host, channel in list(joined.items()):
         readable = select.poll()
-        readable.register(link.connection, select.POLLIN)
+        readable.register(channel.connection, select.POLLIN)
         if readable.poll(0):
             logger.warning("Host %d has left.", host)
             joined.pop(host).close()
     return [host for host in range(1, hosts) if host not in joined]
 
 
-def _admit(link: Link, setup: RunnerSetup, missing: list[int]) -> int | None:
+def _admit(channel: Channel, setup: RunnerSetup, missing: list[int]) -> int | None:
     """The caller's node rank. A wrong caller is turned away, and the wait goes on."""
-    link.connection.settimeout(_HELLO_PATIENCE_S)
+    channel.connection.settimeout(_HELLO_PATIENCE_S)
     try:
-        hello = link.receive(_HELLO_BYTES)
+        hello = channel.receive(_HELLO_BYTES)
     except (EOFError, OSError, ValueError):
         hello = None
-    if isinstance(hello, Hello) and isinstance(hello.settings, dict):
+    if isinstance(hello, Hello):
         unlike = [name for name, digest in _settings(setup).items() if hello.settings.get(name) != digest]
         if not unlike and hello.node_rank in missing:
-            _keep_watch(link.connection)
+            _keep_watch(channel.connection)
             logger.info("Host %d has joined.", hello.node_rank)
             return hello.node_rank
         cause = (
@@ -123,8 +126,8 @@ def _admit(link: Link, setup: RunnerSetup, missing: list[int]) -> int | None:
             else "Two hosts have the same node_rank. Give each its own."
         )
         logger.warning("A host was turned away. %s", cause)
-        link.send(pack(Failed(cause)))
-    link.close()
+        channel.send(Failed(cause))
+    channel.close()
     return None
 
 
@@ -142,4 +145,5 @@ def _settings(setup: RunnerSetup) -> dict[str, str]:
     placement = settings.pop("placement")
     settings["load_format"] = settings.pop("weights") is None, settings.pop("streamed")
     settings |= {"version": __version__, "nnodes": placement.hosts, "tensor_parallel_size": placement.ranks}
-    return {name: hashlib.sha256(CODEC.encode(value)).hexdigest() for name, value in settings.items()}
+    encode = msgspec.msgpack.Encoder(enc_hook=to_plain, order="deterministic").encode
+    return {name: hashlib.sha256(encode(value)).hexdigest() for name, value in settings.items()}

@@ -11,18 +11,19 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from snugllm._distributed.wire import Link, Place, pack
+from snugllm._distributed.rank_messages import WIRE, Place
 from snugllm._runner.protocol import RunnerSetup
+from snugllm._wire import Channel
 
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
-class RankProcess(Link):
+class RankProcess(Channel):
     """It ends by itself as soon as this side of its socket closes, however that comes about."""
 
     def __init__(self, place: Place, environment: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        super().__init__(ours, f"Rank {place.rank}")
+        super().__init__(ours, WIRE, f"Rank {place.rank}")
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "snugllm._distributed.rank_main", str(theirs.fileno())],
@@ -31,7 +32,7 @@ class RankProcess(Link):
                 pass_fds=[fd for fd in (theirs.fileno(), place.store_socket) if fd is not None],
                 start_new_session=True,  # Ctrl-C is for the engine's process to act on
             )
-        self.send(pack(place))
+        self.send(place)
 
     def cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):

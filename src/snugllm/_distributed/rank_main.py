@@ -11,11 +11,12 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import NoReturn
 
-from snugllm._distributed.wire import Answer, Collect, Failed, Link, Load, Message, Place, Submit, pack
+from snugllm._distributed.rank_messages import WIRE, Answer, Collect, Load, Message, Place, Submit
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._runner.protocol import Runner, RunnerSetup
 from snugllm._step import StepResult, TokenMasks
+from snugllm._wire import Channel, Failed
 
 logger = logging.getLogger("snugllm._distributed.rank_main")  # __name__ is "__main__" here
 
@@ -23,15 +24,15 @@ _PATIENCE = timedelta(minutes=30)  # for a rank that is alive but late, as one w
 _BLAME_DELAY_S = 2.0
 
 
-def main(link: Link) -> None:
-    place = link.receive()
+def main(channel: Channel) -> None:
+    place = channel.receive()
     assert isinstance(place, Place)
     set_up_logging()
     logging.getLogger("snugllm").setLevel(place.log_level)
     commands: SimpleQueue[Message] = SimpleQueue()
-    threading.Thread(target=_listen, args=(link, commands), daemon=True).start()
+    threading.Thread(target=_listen, args=(channel, commands), daemon=True).start()
     try:
-        _obey(commands, link if place.rank == 0 else None, join_ranks(place))
+        _obey(commands, channel if place.rank == 0 else None, join_ranks(place))
     except ConfigError as error:
         failed = Failed(str(error), is_config_error=True)
     except Exception as error:
@@ -39,7 +40,7 @@ def main(link: Link) -> None:
         time.sleep(_BLAME_DELAY_S)
         logger.exception("Rank %d failed.", place.rank)
         failed = Failed(" ".join(f"Rank {place.rank} failed. {type(error).__name__}: {error}".split()))
-    link.send(pack(failed))
+    channel.send(failed)
     threading.Event().wait()  # leaving now would make the others fail too, and hide the cause
 
 
@@ -72,10 +73,10 @@ def join_ranks(place: Place) -> Callable[[RunnerSetup], Runner]:
     return lambda setup: TorchRunner(setup.of_rank(place.rank), DistributedRanks())
 
 
-def _listen(link: Link, commands: SimpleQueue[Message]) -> None:
+def _listen(channel: Channel, commands: SimpleQueue[Message]) -> None:
     try:
         while True:
-            commands.put(link.receive())
+            commands.put(channel.receive())
     except (EOFError, OSError):
         os._exit(0)  # however the engine ended, follow it at once, even from the middle of a collective
     except BaseException:
@@ -84,14 +85,14 @@ def _listen(link: Link, commands: SimpleQueue[Message]) -> None:
 
 
 def _obey(
-    commands: SimpleQueue[Message], answers: Link | None, make_runner: Callable[[RunnerSetup], Runner]
+    commands: SimpleQueue[Message], answers: Channel | None, make_runner: Callable[[RunnerSetup], Runner]
 ) -> NoReturn:
     runner: Runner | None = None
     waits: dict[int, Callable[[], StepResult]] = {}
 
     def answer(number: int, value: int | StepResult) -> None:
         if answers:
-            answers.send(pack(Answer(number, value)))
+            answers.send(Answer(number, value))
 
     while True:
         match commands.get():
@@ -110,4 +111,4 @@ def _obey(
 
 
 if __name__ == "__main__":
-    main(Link(socket.socket(fileno=int(sys.argv[1])), "The engine"))
+    main(Channel(socket.socket(fileno=int(sys.argv[1])), WIRE, "The engine"))

@@ -9,7 +9,7 @@ from typing import Any
 from snugllm._distributed.group import Group, HostLeftError
 from snugllm._distributed.hosts import gather_followers, join_leader, listen
 from snugllm._distributed.processes import start_ranks
-from snugllm._distributed.wire import Answer, Collect, Load, Submit
+from snugllm._distributed.rank_messages import Answer, Collect, Load, Submit
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Step, StepResult, TokenMasks
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from snugllm._config.options import EngineOptions
 from snugllm._distributed.runner import ParallelRunner, start_group
-from snugllm._engine.grammar.matcher import token_masks
+from snugllm._engine.grammar.matcher import GrammarMatcher, token_masks
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._engine.scheduler.scheduler import Limits, Scheduler, Totals
@@ -93,12 +93,13 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._scheduler.requests or self._in_flight)
 
-    def add(self, request: EngineRequest) -> None:
-        """Queue a request, or raise RequestError and change nothing."""
+    def add(self, request: EngineRequest, matcher: GrammarMatcher | None = None) -> None:
+        """Queue a request, or raise RequestError and change nothing. One with a grammar needs its matcher."""
+        assert (request.grammar is None) == (matcher is None)
         if self._closed:
             raise RuntimeError("This engine is closed. Make a new one.")
         validate_request(request, self.limits)
-        self._scheduler.add(request)
+        self._scheduler.add(request, matcher)
 
     def abort(self, request_id: str) -> None:
         """Drop a request, which gives no further output. An id that is unknown or finished is ignored."""

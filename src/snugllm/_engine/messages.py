@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from snugllm._engine.grammar.matcher import GrammarMatcher
+from snugllm._engine.grammar.matcher import Grammar, Thought
 from snugllm._errors import EngineError, GrammarError, ReplyError
 from snugllm._step import Logprobs, Media, Sampling
 
@@ -19,10 +19,9 @@ class EngineRequest:
     max_tokens: int  # at least 1; generation also ends at max_model_len
     sampling: Sampling
     cache_salt: str | None = None
-    matcher: GrammarMatcher | None = (
-        None  # which a compiler must have prepared by the time the engine gets it
-    )
+    grammar: Grammar | None = None
     media: tuple[Media, ...] = ()  # in order, and each followed by at least one token of the prompt
+    thought: Thought | None = None  # which the grammar waits for
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def run_batch(engine: Engine, choices: Sequence[SequenceOutput], use_tqdm: bool 
     with _Progress(len(choices), use_tqdm) as progress, _held_interrupts() as raise_if_interrupted:
         try:
             for choice in choices:
-                engine.add(choice.request)
+                engine.add(choice.request, choice.matcher)
             while unfinished:
                 for output in engine.step():
                     if (owner := unfinished.get(output.request_id)) is None:

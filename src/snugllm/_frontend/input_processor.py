@@ -12,14 +12,14 @@ from typing import Any
 from snugllm._config import hub
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.options import EngineOptions
-from snugllm._engine.grammar.matcher import Grammar, GrammarMatcher, Thought, Vocabulary
+from snugllm._engine.grammar.matcher import Grammar, Thought, Vocabulary
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineRequest
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import RequestError
 from snugllm._frontend.defaults import GenerationDefaults, read_defaults
+from snugllm._frontend.media.media_reader import MediaReader, Prompt
 from snugllm._frontend.media.parts import Attachment
-from snugllm._frontend.media.reader import MediaReader, Prompt
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.markup import Markup, Thinking
 from snugllm._frontend.text.tokenizer import Tokenizer
@@ -138,14 +138,14 @@ class InputProcessor:
             EngineRequest(request_id, token_ids, max_tokens, sampling, media=media), self._limits
         )
         thought = None if grammar is None else self._thought(token_ids)
+        salt = cache_salt and ascii(cache_salt)  # a lone surrogate cannot be sent to another process
 
         choices = []
         for index in range(params.n):
             scores = None if index else params.prompt_logprobs
             own = replace(sampling, seed=seeds.getrandbits(63), prompt_logprobs=scores)
-            matcher = None if grammar is None else GrammarMatcher(grammar, thought)
             request = EngineRequest(
-                f"{request_id}-{index}", token_ids, max_tokens, own, cache_salt, matcher, media
+                f"{request_id}-{index}", token_ids, max_tokens, own, salt, grammar, media, thought
             )
             choices.append(SequenceOutput(request, params, tokenizer, plain_eos, markers))
         return choices

@@ -11,7 +11,7 @@ from hashlib import sha256
 from math import gcd
 
 from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
-from snugllm._kv_cache.slabs import SlabPool, Worth
+from snugllm._kv_cache.slabs import SlabPool
 from snugllm._step import Media
 
 
@@ -102,16 +102,15 @@ class PrefixIndex:
         """Let go of a slab. Once any holder has asked to keep it, it stays among the last to be reused."""
         listing = self._listings.get(slab)
         if listing is None:
-            self._pool.release(slab, Worth.BLANK)
+            self._pool.release(slab, cached=False)
         else:
             listing.kept |= keep
-            self._pool.release(slab, Worth.KEPT if listing.kept else Worth.SHED)
+            self._pool.release(slab, cached=True, kept=listing.kept)
 
-    def forget_slab(self, slab: int) -> None:
-        """A held slab is about to be overwritten."""
-        if listing := self._listings.pop(slab, None):
-            for block_hash in listing.hashes:
-                del self._slabs[listing.group][block_hash]
+    def take(self) -> int:
+        """Hold a slab to overwrite. This is the one place where cached rows are evicted."""
+        self._forget_slab(slab := self._pool.take())
+        return slab
 
     def forget_chain(self, chain: HashChain) -> None:
         """Drop every prefix of these tokens, whichever request wrote its rows."""
@@ -122,8 +121,13 @@ class PrefixIndex:
 
     def clear(self) -> None:
         for slab in list(self._listings):
-            self.forget_slab(slab)
+            self._forget_slab(slab)
             self._pool.write_off(slab)
+
+    def _forget_slab(self, slab: int) -> None:
+        if listing := self._listings.pop(slab, None):
+            for block_hash in listing.hashes:
+                del self._slabs[listing.group][block_hash]
 
     def _unlist(self, slab: int, block_hash: bytes) -> None:
         listing = self._listings[slab]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snugllm._kv_cache.eviction import LruEviction
 from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
 from snugllm._kv_cache.prefix import HashChain, Hit, PrefixIndex
 from snugllm._kv_cache.slabs import SlabPool
@@ -36,7 +37,7 @@ class SlabTables:
     """
 
     def __init__(self, layout: CacheLayout, slabs: int, prefix_caching: bool) -> None:
-        self.pool = SlabPool(slabs)
+        self.pool = SlabPool(slabs, LruEviction())
         self.index = PrefixIndex(layout, self.pool)
         self.prefix_caching = prefix_caching
         self.layout = layout
@@ -92,7 +93,7 @@ class SlabTables:
         # since the runner reads them before it writes anything.
         for g, slabs in enumerate(hit.slabs):
             for source in slabs[whole[g] - first[g] :]:
-                self._copies += source, self._append(table, g, self._take())
+                self._copies += source, self._append(table, g, self.index.take())
         return table
 
     def furthest_end(self, table: SlabTable, start: int, end: int) -> int:
@@ -106,7 +107,7 @@ class SlabTables:
             return False
         for g, group in enumerate(self._groups):
             for _ in range(group.slabs_for(end) - len(table.columns[g])):
-                self._append(table, g, self._take())
+                self._append(table, g, self.index.take())
         table.ready = end + -end % self.index.block_size
         return True
 
@@ -138,11 +139,6 @@ class SlabTables:
 
     def _missing(self, table: SlabTable, end: int) -> int:
         return sum(group.slabs_for(end) - len(table.columns[g]) for g, group in enumerate(self._groups))
-
-    def _take(self) -> int:
-        slab = self.pool.take()
-        self.index.forget_slab(slab)
-        return slab
 
     def _append(self, table: SlabTable, g: int, slab: int) -> int:
         self._updates += g, table.slot, len(table.columns[g]), slab

@@ -8,8 +8,10 @@ from time import monotonic
 from snugllm._engine.messages import EngineOutput
 from snugllm._errors import EngineError, QueueFullError, ReplyError, RequestError, UnavailableError
 from snugllm._frontend.output.sequence import SequenceOutput
-from snugllm._server import limits, wire
+from snugllm._server import limits
+from snugllm._server.engine_messages import WIRE, Abort, Add
 from snugllm._server.metrics import Metrics
+from snugllm._wire import Failed
 
 
 class Job:
@@ -100,10 +102,10 @@ class EngineClient:
 
     def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float) -> Job:
         self.check_room(len(choices))
+        self._writer.write(WIRE.pack(Add.of([choice.request for choice in choices])))
         job = Job(choices, streamed, arrival)
         for index, choice in enumerate(choices):
             self._open[choice.request.request_id] = _Sequence(job, index, choice)
-        self._writer.write(wire.pack(wire.Add([choice.request for choice in choices])))
         return job
 
     def cancel(self, job: Job, error: ReplyError) -> None:
@@ -112,7 +114,7 @@ class EngineClient:
         request_ids = (choice.request.request_id for choice in job.choices)
         if left := [request_id for request_id in request_ids if self._open.pop(request_id, None)]:
             self.metrics.finished["abort"] += len(left)
-            self._writer.write(wire.pack(wire.Abort(left)))
+            self._writer.write(WIRE.pack(Abort(left)))
 
     def close(self, error: ReplyError) -> None:
         """Fail every open request, and refuse all later ones."""
@@ -124,9 +126,9 @@ class EngineClient:
     async def relay(self) -> str | None:
         """Deliver outputs until the engine dies. Returns the cause, if the engine could still name it."""
         try:
-            while not isinstance(message := await wire.receive_async(self._reader), wire.Failed):
+            while not isinstance(message := await WIRE.read(self._reader), Failed):
                 self.metrics.stats, now = message.stats, monotonic()
-                for output in message.outputs():
+                for output in message.outputs:
                     if sequence := self._open.get(output.request_id):  # or else it crossed an abort
                         self._deliver(sequence, output, now)
             return message.cause
@@ -148,7 +150,7 @@ class EngineClient:
             self._count_first_token(sequence, output.queue_seconds, now)
         sequence.last_token_at = now
         if choice.absorb(output):
-            self._writer.write(wire.pack(wire.Abort([output.request_id])))
+            self._writer.write(WIRE.pack(Abort([output.request_id])))
         job.note_change(sequence.index, is_last=choice.finish_reason is not None)
         if choice.finish_reason is not None:
             del self._open[output.request_id]

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -16,11 +15,12 @@ from snugllm._config.options import EngineOptions
 from snugllm._distributed.group import RankError
 from snugllm._engine.engine import Engine, start_runner
 from snugllm._engine.grammar.compiler import GrammarCompiler
-from snugllm._engine.grammar.matcher import Vocabulary, describe_failure
-from snugllm._engine.messages import EngineRequest
+from snugllm._engine.grammar.matcher import CompiledGrammar, GrammarMatcher
+from snugllm._engine.messages import EngineOutput, EngineRequest, Failure
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
-from snugllm._server import wire
+from snugllm._server.engine_messages import WIRE, Abort, Add, Progress, Ready
+from snugllm._wire import Channel, Failed
 
 logger = logging.getLogger("snugllm._server.engine_main")  # __name__ is "__main__" here
 
@@ -29,32 +29,31 @@ _COMPILING_THREADS = 4
 
 @dataclass(frozen=True)
 class _Compiled:
-    """The requests of an earlier Add, whose grammar is now ready."""
+    """Requests that came earlier, and the grammar that they share, or why it cannot be compiled."""
 
     requests: list[EngineRequest]
+    grammar: CompiledGrammar | str
 
 
-Commands = SimpleQueue[wire.Add | wire.Abort | _Compiled | Exception]
+Command = list[EngineRequest] | _Compiled | Abort | Exception
 
 
-def main(connection: socket.socket) -> int:
+def main(server: Channel) -> int:
     set_up_logging()
-    options: EngineOptions = wire.receive(connection)
-    commands: Commands = SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
+    options: EngineOptions = server.receive()
+    commands: SimpleQueue[Command] = SimpleQueue()
+    threading.Thread(target=_listen, args=(server, commands), daemon=True).start()
     try:
         engine = Engine(options, partial(start_runner, on_failure=commands.put))
         config = _cache_config(engine, options)
-        ready = wire.Ready(engine.spec, engine.max_model_len, config, engine.stats(), engine.limits.media)
-        connection.sendall(wire.pack(ready))
-        _run(engine, commands, connection)
+        server.send(Ready(engine.spec, engine.max_model_len, config, engine.stats(), engine.limits.media))
+        _run(engine, commands, server)
     except (ConfigError, RankError) as error:
         cause = str(error)
     except Exception as error:
         logger.exception("The engine failed.")
         cause = f"{type(error).__name__}: {error}"
-    with suppress(OSError):
-        connection.sendall(wire.pack(wire.Failed(" ".join(cause.split()))))
+    server.send(Failed(" ".join(cause.split())))
     return 1
 
 
@@ -71,20 +70,26 @@ def _cache_config(engine: Engine, options: EngineOptions) -> dict[str, str]:
     }
 
 
-def _listen(connection: socket.socket, commands: Commands) -> None:
+def _listen(server: Channel, commands: SimpleQueue[Command]) -> None:
+    def compile_for(requests: list[EngineRequest], source: str) -> None:
+        commands.put(_Compiled(requests, compiler.compile(source)))
+
     try:
         # Making a compiler holds up the interpreter, so it is done while the model loads.
-        vocabulary: Vocabulary | None = wire.receive(connection)
-        compiler = vocabulary and GrammarCompiler(vocabulary)
+        if vocabulary := server.receive().vocabulary:
+            compiler = GrammarCompiler(vocabulary)
         del vocabulary
         compiling = ThreadPoolExecutor(_COMPILING_THREADS)
         while True:
-            commands.put(command := wire.receive(connection))
-            if compiler and _has_grammar(command):
-                if compiler.knows(command.requests[0].matcher):  # it must not queue behind slow ones
-                    _compile(compiler, command.requests, commands)
+            if not isinstance(message := server.receive(), Add):
+                commands.put(message)
+                continue
+            commands.put(requests := message.requests())
+            if grammar := message.first.grammar:
+                if compiler.knows(grammar.source):  # it must not queue behind slow ones
+                    compile_for(requests, grammar.source)
                 else:
-                    compiling.submit(_compile, compiler, command.requests, commands)
+                    compiling.submit(compile_for, requests, grammar.source)
     except (EOFError, OSError):
         # However the server ended, follow it at once, even from the middle of loading weights.
         os._exit(0)
@@ -93,48 +98,42 @@ def _listen(connection: socket.socket, commands: Commands) -> None:
         os._exit(1)
 
 
-def _has_grammar(command: object) -> bool:
-    return isinstance(command, wire.Add) and command.requests[0].matcher is not None
-
-
-def _compile(compiler: GrammarCompiler, requests: list[EngineRequest], commands: Commands) -> None:
-    """A request whose grammar is bad runs all the same, and fails at its first token."""
-    for matcher in filter(None, (request.matcher for request in requests)):
-        try:
-            compiler.prepare(matcher)
-        except BaseException as error:  # which is how a panic in the library arrives
-            matcher.error = describe_failure(str(error))
-    commands.put(_Compiled(requests))
-
-
-def _run(engine: Engine, commands: Commands, connection: socket.socket) -> NoReturn:
+def _run(engine: Engine, commands: SimpleQueue[Command], server: Channel) -> NoReturn:
     compiling: set[str] = set()
     while True:
-        if not engine.has_work:
-            _obey(engine, commands.get(), compiling)
+        outputs = [] if engine.has_work else _obey(engine, commands.get(), compiling)
         while not commands.empty():
-            _obey(engine, commands.get(), compiling)
-        outputs = engine.step() if engine.has_work else []
-        connection.sendall(wire.pack(wire.Progress(outputs, engine.stats())))
+            outputs += _obey(engine, commands.get(), compiling)
+        if engine.has_work:
+            outputs += engine.step()
+        server.send(Progress(outputs, engine.stats()))
 
 
-def _obey(
-    engine: Engine, command: wire.Add | wire.Abort | _Compiled | Exception, compiling: set[str]
-) -> None:
-    if isinstance(command, Exception):
-        raise command
-    if isinstance(command, wire.Abort):
-        compiling.difference_update(command.request_ids)
-        for request_id in command.request_ids:
-            engine.abort(request_id)
-    elif _has_grammar(command):
-        compiling.update(request.request_id for request in command.requests)
-    else:
-        for request in command.requests:
-            if request.matcher is None or request.request_id in compiling:
-                compiling.discard(request.request_id)
-                engine.add(request)  # the server has already made the checks that this makes
+def _obey(engine: Engine, command: Command, compiling: set[str]) -> list[EngineOutput]:
+    """Returns the outputs of requests that fail before they run. The server has made `add`'s checks."""
+    match command:
+        case Exception():
+            raise command
+        case Abort(request_ids):
+            compiling.difference_update(request_ids)
+            for request_id in request_ids:
+                engine.abort(request_id)
+        case list(requests) if requests[0].grammar:
+            compiling.update(request.request_id for request in requests)
+        case list(requests):
+            for request in requests:
+                engine.add(request)
+        case _Compiled(requests, grammar):
+            wanted = [request for request in requests if request.request_id in compiling]
+            compiling.difference_update(request.request_id for request in wanted)
+            if isinstance(grammar, str):
+                failure = Failure("grammar", grammar)
+                return [EngineOutput(r.request_id, [], finish_reason="error", error=failure) for r in wanted]
+            for request in wanted:
+                assert request.grammar is not None
+                engine.add(request, GrammarMatcher(request.grammar, grammar, request.thought))
+    return []
 
 
 if __name__ == "__main__":
-    sys.exit(main(socket.socket(fileno=int(sys.argv[1]))))
+    sys.exit(main(Channel(socket.socket(fileno=int(sys.argv[1])), WIRE)))

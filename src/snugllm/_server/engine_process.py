@@ -9,7 +9,8 @@ from contextlib import suppress
 from snugllm._config.options import EngineOptions
 from snugllm._engine.grammar.matcher import Vocabulary
 from snugllm._errors import ConfigError
-from snugllm._server import wire
+from snugllm._server.engine_messages import WIRE, Grammars, Ready
+from snugllm._wire import Channel, Failed
 
 
 class EngineProcess:
@@ -17,6 +18,7 @@ class EngineProcess:
 
     def __init__(self, options: EngineOptions) -> None:
         self.connection, theirs = socket.socketpair()
+        self._channel = Channel(self.connection, WIRE)
         with theirs:
             self._process = subprocess.Popen(
                 # -P keeps files in the working directory from shadowing modules.
@@ -25,7 +27,7 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must reach only the server, which first drains its requests
             )
-            self.connection.sendall(wire.pack(options))
+        self._channel.send(options)
 
     def __enter__(self) -> "EngineProcess":
         return self
@@ -35,14 +37,13 @@ class EngineProcess:
         self._process.kill()  # it holds nothing that needs saving
         self._process.wait()
 
-    def wait_until_ready(self, vocabulary: Vocabulary | None) -> wire.Ready:
-        with suppress(OSError):  # an engine that has failed already has left its cause to be read
-            self.connection.sendall(wire.pack(vocabulary))
+    def wait_until_ready(self, vocabulary: Vocabulary | None) -> Ready:
+        self._channel.send(Grammars(vocabulary))
         try:
-            message: wire.Ready | wire.Failed = wire.receive(self.connection)
+            message: Ready | Failed = self._channel.receive()
         except (EOFError, OSError):
             raise ConfigError(self.cause_of_death()) from None
-        if isinstance(message, wire.Failed):
+        if isinstance(message, Failed):
             raise ConfigError(message.cause)
         return message
 

@@ -11,9 +11,9 @@ from time import monotonic
 import uvicorn
 
 from snugllm._errors import UnavailableError
-from snugllm._server import wire
 from snugllm._server.app import build_app
 from snugllm._server.engine_client import EngineClient
+from snugllm._server.engine_messages import Ready
 from snugllm._server.engine_process import EngineProcess
 from snugllm._server.metrics import Metrics
 from snugllm._server.options import ServerOptions
@@ -28,7 +28,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none 
 
 
 async def run_http(
-    listener: socket.socket, process: EngineProcess, ready: wire.Ready, prompts: Prompts, model: str
+    listener: socket.socket, process: EngineProcess, ready: Ready, prompts: Prompts, model: str
 ) -> int:
     """Returns the exit status. On a signal, uvicorn lets open requests finish and then raises it again."""
     options = prompts.options

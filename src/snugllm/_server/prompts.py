@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from snugllm._errors import RequestError
 from snugllm._frontend.input_processor import InputProcessor
+from snugllm._frontend.media.media_reader import Prompt
 from snugllm._frontend.media.parts import in_messages
-from snugllm._frontend.media.reader import Prompt
 from snugllm._server.bounded_json import check_size
 from snugllm._server.options import ServerOptions
 from snugllm._server.schemas import Conversation

@@ -4,33 +4,18 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from snugllm._engine.grammar.matcher import GrammarMatcher, Vocabulary, describe_failure
+from snugllm._engine.grammar.matcher import CompiledGrammar, Vocabulary, describe_failure
 
 _CACHED_GRAMMARS = 64
 _MASK_THREADS = 8
-_CLOSERS = '"}],'  # the first of these that JSON allows at some point brings it nearer to its end
-
-
-@dataclass(frozen=True)
-class Compiled:
-    parser: LLMatcher  # at the grammar's start; each sequence advances a copy
-    end_ids: tuple[int, ...]
-    closer_ids: tuple[int, ...]  # of `_CLOSERS`
-    vocab_size: int
-    executor: LLExecutor
-
-    def masks(self, parsers: Sequence[LLMatcher]) -> NDArray[np.uint8]:
-        """A row of bits for each parser, which may follow any grammar of the same compiler."""
-        words = allocate_token_bitmask(len(parsers), self.vocab_size)
-        fill_next_token_bitmask_par(self.executor, [(m, row) for row, m in enumerate(parsers)], words)
-        return words.view(np.uint8)
+_CLOSERS = '"}],'
 
 
 class GrammarCompiler:
@@ -42,7 +27,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._end_ids = vocabulary.end_ids
         self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
-        self._kept: OrderedDict[str, Compiled | str] = OrderedDict()  # by source, the last used last
+        self._kept: OrderedDict[str, CompiledGrammar | str] = OrderedDict()  # by source, the last used last
         self._keeping = threading.Lock()
         self._tokenizer: LLTokenizer | str
         try:
@@ -50,25 +35,26 @@ class GrammarCompiler:
         except ValueError as error:  # the model can still serve requests that have no grammar
             self._tokenizer = describe_failure(f"llguidance cannot read this model's tokenizer ({error})")
 
-    def knows(self, matcher: GrammarMatcher) -> bool:
-        """Whether `prepare` would return at once."""
-        return matcher.grammar.source in self._kept
+    def knows(self, source: str) -> bool:
+        """Whether `compile` would return at once."""
+        return source in self._kept
 
-    def prepare(self, matcher: GrammarMatcher) -> None:
-        """Give the matcher its compiled grammar, or else its error."""
-        source = matcher.grammar.source
-        result = self._kept.get(source) or self._compile(source)
+    def compile(self, source: str) -> CompiledGrammar | str:
+        """The grammar, or else why it cannot be used."""
+        try:
+            result = self._kept.get(source) or self._compile(source)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # which is how a panic in the library arrives
+            result = describe_failure(str(error))
         with self._keeping:
             self._kept[source] = result
             self._kept.move_to_end(source)
             if len(self._kept) > _CACHED_GRAMMARS:
                 self._kept.popitem(last=False)
-        if isinstance(result, str):
-            matcher.error = result
-        else:
-            matcher.compiled = result
+        return result
 
-    def _compile(self, source: str) -> Compiled | str:
+    def _compile(self, source: str) -> CompiledGrammar | str:
         if isinstance(self._tokenizer, str):
             return self._tokenizer
         parser = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -76,4 +62,10 @@ class GrammarCompiler:
         if parser.is_error():
             return describe_failure(parser.get_error())
         closer_ids = tuple(token for closer in _CLOSERS for token in self._tokenizer.greedy_tokenize(closer))
-        return Compiled(parser, self._end_ids, closer_ids, self._tokenizer.vocab_size, self._executor)
+        masks = partial(self._masks, self._tokenizer.vocab_size)
+        return CompiledGrammar(parser, self._end_ids, closer_ids, masks)
+
+    def _masks(self, vocab_size: int, parsers: Sequence[LLMatcher]) -> NDArray[np.uint8]:
+        words = allocate_token_bitmask(len(parsers), vocab_size)
+        fill_next_token_bitmask_par(self._executor, [(m, row) for row, m in enumerate(parsers)], words)
+        return words.view(np.uint8)

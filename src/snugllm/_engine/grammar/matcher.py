@@ -1,6 +1,6 @@
 """Follows one sequence through its grammar. Importing this does not import the grammar library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from time import monotonic, thread_time
@@ -13,10 +13,6 @@ from snugllm._step import TokenMasks
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-    from snugllm._engine.grammar.compiler import Compiled
-
-FAILURE = "The grammar cannot be used"
 
 # Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
 _SLOW_MASK_SECONDS = 0.02
@@ -49,6 +45,15 @@ class Thought:
     has_begun: bool
 
 
+@dataclass(frozen=True)
+class CompiledGrammar:
+    parser: "LLMatcher"  # at the grammar's start; each sequence advances a copy
+    end_ids: tuple[int, ...]
+    closer_ids: tuple[int, ...]  # the first of these that JSON allows brings it nearer to its end
+    # A row of bits for each parser, which may follow any grammar of the same compiler.
+    masks: Callable[[Sequence["LLMatcher"]], NDArray[np.uint8]]
+
+
 class _Phase(Enum):
     MAY_THINK = auto()
     THINKING = auto()
@@ -58,11 +63,11 @@ class _Phase(Enum):
 
 
 class GrammarMatcher:
-    """Plain data until a compiler sets `compiled` or `error`, so it can cross to the engine's process."""
+    """One sequence's place in its grammar."""
 
-    def __init__(self, grammar: Grammar, thought: Thought | None = None) -> None:
+    def __init__(self, grammar: Grammar, compiled: CompiledGrammar, thought: Thought | None = None) -> None:
         self.grammar = grammar
-        self.compiled: Compiled | None = None
+        self.compiled = compiled
         self.error: str | None = None
         self._thought = thought
         self._parser: LLMatcher | None = None
@@ -86,7 +91,6 @@ class GrammarMatcher:
             self._phase = _Phase.THINKING
         elif phase is not _Phase.UNTRIGGERED or token == self.grammar.trigger:
             parser = self._own_parser()
-            assert self.compiled is not None
             if parser.is_accepting() and token in self.compiled.end_ids:
                 self._phase = _Phase.RELEASED
             elif parser.consume_token(token):
@@ -97,7 +101,6 @@ class GrammarMatcher:
 
     def _own_parser(self) -> "LLMatcher":
         """Copied only now, so that a request holds no parser while it waits in the queue."""
-        assert self.compiled is not None
         if self._parser is None:
             self._parser = self.compiled.parser.deep_copy()
         return self._parser
@@ -127,7 +130,6 @@ class GrammarMatcher:
 
     def _eos_redirects(self, mask: NDArray[np.uint8]) -> list[tuple[int, int]]:
         """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
-        assert self.compiled is not None
         if not self.grammar.is_data or self._phase is not _Phase.BOUND:
             return []
         ends, bits = self.compiled.end_ids, mask.data
@@ -161,8 +163,7 @@ def _grammar_masks(matchers: dict[int, GrammarMatcher]) -> list[tuple[int, NDArr
     masks = [(place, matcher._timed_mask()) for place, matcher in matchers.items() if place not in untimed]
     if untimed:
         compiled, start = next(iter(untimed.values())).compiled, monotonic()
-        assert compiled is not None
-        masks += zip(untimed, compiled.masks([g._own_parser() for g in untimed.values()]), strict=True)
+        masks += zip(untimed, compiled.masks([m._own_parser() for m in untimed.values()]), strict=True)
         if monotonic() - start > _SLOW_MASK_SECONDS:
             for matcher in untimed.values():
                 matcher._is_timed = True
@@ -172,4 +173,4 @@ def _grammar_masks(matchers: dict[int, GrammarMatcher]) -> list[tuple[int, NDArr
 def describe_failure(cause: str) -> str:
     """The library's message goes on to quote the grammar, line by line."""
     lines = [line.strip() for line in cause[:4000].splitlines() if "|" not in line[:8] and line.strip(" ^")]
-    return f"{FAILURE}: {' '.join(lines)[:400].rstrip('.')}."
+    return f"The grammar cannot be used: {' '.join(lines)[:400].rstrip('.')}."

@@ -5,6 +5,7 @@ from time import monotonic
 
 import numpy as np
 
+from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, Failure
 from snugllm._kv_cache.prefix import HashChain
 from snugllm._step import Logprobs
@@ -13,10 +14,16 @@ from snugllm._step import Logprobs
 class Request:
     """Progress counts what has been scheduled, which runs up to a step ahead of what has come back."""
 
-    def __init__(self, message: EngineRequest, max_model_len: int, block_size: int) -> None:
+    def __init__(
+        self,
+        message: EngineRequest,
+        max_model_len: int,
+        block_size: int,
+        matcher: GrammarMatcher | None = None,
+    ) -> None:
         self.id = message.request_id
         self.sampling = message.sampling
-        self.matcher = message.matcher
+        self.matcher = matcher
         self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back
         self.media = message.media
         self.chain = HashChain(self.tokens, block_size, message.cache_salt, self.media)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
 from snugllm._engine.scheduler.request import Request
 from snugllm._engine.scheduler.step_builder import Plan, Prefill, StepBuilder
@@ -57,10 +58,10 @@ class Scheduler:
         self._slots = list(reversed(range(limits.max_num_seqs)))
         self._stalled = False  # the head of the queue did not fit, and no slabs have come free since
 
-    def add(self, message: EngineRequest) -> None:
+    def add(self, message: EngineRequest, matcher: GrammarMatcher | None = None) -> None:
         if message.request_id in self.requests:
             raise RequestError(f"Request id {message.request_id!r} is in use. Give each request its own id.")
-        request = Request(message, self._limits.max_model_len, self.tables.index.block_size)
+        request = Request(message, self._limits.max_model_len, self.tables.index.block_size, matcher)
         self.requests[request.id] = request
         self._waiting[request] = None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from snugllm._engine.grammar.matcher import Grammar
+from snugllm._engine.grammar.matcher import Grammar, GrammarMatcher
 from snugllm._errors import GrammarError
 from snugllm._frontend.input_processor import TextFiles
 from snugllm._frontend.output.sequence import SequenceOutput
@@ -28,10 +28,10 @@ class LocalGrammars:
 
     def compile(self, choices: Iterable[SequenceOutput]) -> None:
         for choice in choices:
-            if (matcher := choice.request.matcher) is not None:
-                self._compiler.prepare(matcher)
-                if matcher.error:
-                    raise GrammarError(matcher.error)
+            if (grammar := choice.request.grammar) is not None:
+                if isinstance(compiled := self._compiler.compile(grammar.source), str):
+                    raise GrammarError(compiled)
+                choice.matcher = GrammarMatcher(grammar, compiled, choice.request.thought)
 
     @cached_property
     def _compiler(self) -> "GrammarCompiler":

@@ -1,5 +1,6 @@
 """One sequence of an answer, as it grows."""
 
+from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, FinishReason
 from snugllm._frontend.output.detokenizer import Detokenizer
 from snugllm._frontend.text.tokenizer import Tokenizer
@@ -22,6 +23,7 @@ class SequenceOutput:
         markers: tuple[str, ...] = (),
     ) -> None:
         self.request = request
+        self.matcher: GrammarMatcher | None = None  # for an engine in this process
         self.token_ids: list[int] = []
         self.logprobs: list[LogprobRow] | None = None if params.logprobs is None else []
         self.cached_tokens = 0

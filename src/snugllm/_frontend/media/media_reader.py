@@ -13,7 +13,7 @@ from snugllm._config.options import EngineOptions
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._errors import ContextLengthError, RequestError
 from snugllm._frontend.media.parts import Attachment, Base64
-from snugllm._frontend.media.sources import Sources, decode_base64
+from snugllm._frontend.media.urls import Sources, decode_base64
 from snugllm._step import Media, MediaKind, TowerInputs
 
 _DECODES_AT_ONCE = 4  # the largest image takes about 1 GiB while it is scaled down

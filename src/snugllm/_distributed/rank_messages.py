@@ -1,0 +1,68 @@
+"""What the engine, its ranks and the other hosts tell each other. Tensors go through torch.distributed.
+
+To a rank:        Place once. Then Load, and any number of Submit, TokenMasks and Collect.
+From rank 0:      an Answer to each Load and Collect.
+Between hosts:    Hello and Welcome, and then all that the ranks are told after Load.
+Failed may come from any side, at any time.
+"""
+
+from dataclasses import dataclass
+
+from snugllm._runner.protocol import RunnerSetup
+from snugllm._step import Step, StepResult, TokenMasks
+from snugllm._wire import Failed, Wire
+
+
+@dataclass(frozen=True)
+class Place:
+    """Who a rank is, and where it meets the others."""
+
+    rank: int
+    ranks: int
+    gpu: int | None
+    backend: str  # "nccl" or "gloo"
+    store_host: str
+    store_port: int
+    store_socket: int | None  # rank 0 serves the store, on this inherited socket
+    log_level: int
+
+
+@dataclass(frozen=True)
+class Load:
+    number: int
+    setup: RunnerSetup
+
+
+@dataclass(frozen=True)
+class Submit:
+    number: int
+    step: Step
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Wait for a step that was submitted."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    number: int
+    value: int | StepResult  # to a Load, the number of slabs
+
+
+@dataclass(frozen=True)
+class Hello:
+    node_rank: int
+    settings: dict[str, str]  # a digest of each, by its name
+
+
+@dataclass(frozen=True)
+class Welcome:
+    store_port: int
+
+
+# Those of the handshake come first, so that hosts of different versions can still tell each other so.
+Message = Failed | Hello | Welcome | Place | Load | Submit | TokenMasks | Collect | Answer
+WIRE = Wire(Message)
