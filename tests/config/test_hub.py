@@ -5,7 +5,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from snugllm._config import hub as _hub
@@ -43,13 +43,11 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file} for file in files]
             self.reply(200, body=json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}))
         elif rest[0] == "tree":
-            tree = [
-                {"type": "file", "path": f, "size": len(text), "oid": etag(text)} for f, text in files.items()
-            ]
-            self.reply(200, body=json.dumps(tree))
+            self.reply(404)  # as some mirrors do
         elif name == "gated":
             self.reply(403, {"X-Error-Code": "GatedRepo"})
         else:
+            assert rest[1] == COMMIT  # a branch may move between two files
             text = files["/".join(rest[2:])]
             self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": etag(text)}, text)
 
@@ -147,6 +145,30 @@ def test_offline_mode_uses_the_cache_alone(hub, monkeypatch):
     with pytest.raises(ConfigError, match="Unset HF_HUB_OFFLINE"):
         fetch_all()
     assert not hub.requests
+
+
+@pytest.mark.parametrize("revision", [None, "main", COMMIT])
+def test_a_fetched_model_loads_offline_by_its_name(hub, monkeypatch, revision):
+    folder = _hub.fetch("ours/model", revision, what="weights")
+    _hub._list_files.cache_clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    assert _hub.fetch("ours/model", revision, what="weights") == folder
+    found = huggingface_hub.try_to_load_from_cache("ours/model", "model-1.safetensors", revision=revision)
+    assert found == str(folder / "model-1.safetensors")
+
+
+@pytest.mark.parametrize("down", [False, True])
+def test_any_files_can_be_chosen(hub, down):
+    def choose(files, read):
+        return [name for name in files if name.startswith("original/")]
+
+    folder = _hub.fetch_files("ours/model", None, choose)
+    _hub._list_files.cache_clear()
+    hub.down = down
+
+    assert _hub.fetch_files("ours/model", None, choose) == folder
+    assert [path.read_text() for path in folder.rglob("*.*")] == ["another copy"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The one trained chat model that is small enough to download in a test."""
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -13,10 +14,21 @@ QUESTIONS = ["What is the capital of France?", "Write a haiku about rain.", "Exp
 TOKENS = 24
 
 
+def hub_answers():
+    """Any status is an answer: only a hub that cannot be reached excuses the test."""
+    try:
+        huggingface_hub.model_info(MODEL, timeout=10)
+    except Exception as error:
+        return getattr(error, "response", None) is not None
+    return True
+
+
 def test_greedy_chat_equals_transformers():
     try:
         hub.fetch(MODEL, what="weights")
     except ConfigError as error:
+        if hub_answers():
+            raise
         pytest.skip(str(error))
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     llm = LLM(MODEL, device="cpu", dtype="float32", max_num_batched_tokens=32)

@@ -3,18 +3,22 @@
 import logging
 import os
 import re
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from snugllm._config.model.quantization import MODELOPT_FILE
-from snugllm._config.model.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names, shards_of
+from snugllm._config.model.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names
 from snugllm._errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 Part = Literal["config", "tokenizer", "weights"]
+# Picks from a repository's files. It may read one, through the function that it is given.
+Chooser = Callable[[Collection[str], Callable[[str], Path]], Collection[str]]
 
 _SMALL_FILES = {
     "config": ("config.json", "generation_config.json", "processor_config.json", MODELOPT_FILE),
@@ -28,6 +32,7 @@ _SMALL_FILES = {
 }
 _PATIENT_S = 30.0
 _IMPATIENT_S = 2.0  # where a cached copy can stand in
+_PARALLEL_DOWNLOADS = 8
 
 
 class _Listing(NamedTuple):
@@ -54,15 +59,48 @@ def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: 
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise ConfigError(f"There is no folder {model!r}. Give a model's folder, or a hub name (owner/name).")
 
-    cached = _cached_folder(model, revision, what, download_dir)
-    listing = _list_files(model, revision, _IMPATIENT_S if cached else _PATIENT_S)
-    if isinstance(listing, _Listing):
-        return _download(model, revision, listing, what, download_dir)
-    if cached is None:
-        _list_files.cache_clear()  # the user may put it right and try again
-        raise ConfigError(_explain(listing, model, revision))
-    logger.info("The hub did not list %s, so its cached %s will serve.", model, what)
-    return cached
+    return fetch_files(model, revision, partial(_choose_part, model, what), download_dir)
+
+
+def fetch_files(repo: str, revision: str | None, choose: Chooser, download_dir: str | None = None) -> Path:
+    """A folder with the chosen files of a repository on the hub, all from one commit.
+
+    `choose` raises ConfigError if what it needs is not there. When the hub does not answer, it picks from the
+    files that are cached.
+    """
+    from huggingface_hub import constants
+
+    cache_dir = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
+    # The hub's cache has a folder for each commit, and a file for each branch or tag that names its commit.
+    home = cache_dir / f"models--{repo.replace('/', '--')}"
+    ref = home / "refs" / (revision or "main")
+    cached = _cached_folder(home, ref, choose)
+    listing = _list_files(repo, revision, _IMPATIENT_S if cached else _PATIENT_S)
+    if isinstance(listing, Exception):
+        if cached is None:
+            _list_files.cache_clear()  # the user may put it right and try again
+            raise ConfigError(_explain(listing, repo, revision))
+        logger.info("The hub did not list %s, so its cached files will serve.", repo)
+        return cached
+
+    download = partial(_download, repo, listing.commit, cache_dir)
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(download, choose(listing.files, download)))
+    if revision != listing.commit:
+        _point(ref, listing.commit)
+    return home / "snapshots" / listing.commit
+
+
+def _choose_part(model: str, what: Part, files: Collection[str], read: Callable[[str], Path]) -> list[str]:
+    if what == "weights":
+        names = shard_names(files, read(INDEX_FILE) if INDEX_FILE in files else None)
+    else:
+        names = [name for name in _SMALL_FILES[what] if name in files and _SMALL_FILES[what][0] in files]
+    if not names:
+        refuse_gguf(model, files)
+        needed = "safetensors weights" if what == "weights" else _SMALL_FILES[what][0]
+        raise ConfigError(f"{model!r} has no {needed} on the hub. Use a repository that does.")
+    return names
 
 
 def _check_folder(folder: Path, what: Part) -> None:
@@ -85,43 +123,33 @@ def _list_files(model: str, revision: str | None, timeout: float) -> _Listing | 
     return _Listing(str(info.sha), frozenset(file.rfilename for file in info.siblings or ()))
 
 
-def _download(model: str, revision: str | None, listing: _Listing, what: Part, cache_dir: str | None) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+def _download(repo: str, commit: str, cache_dir: Path, name: str) -> Path:
+    """File by file, since `snapshot_download` needs a route that some mirrors do not serve."""
+    from huggingface_hub import hf_hub_download
 
-    def folder_with(names: Collection[str]) -> Path:
-        if not names:
-            refuse_gguf(model, listing.files)
-            needed = "safetensors weights" if what == "weights" else _SMALL_FILES[what][0]
-            raise ConfigError(f"{model!r} has no {needed} on the hub. Use a repository that does.")
-        paths = [try_to_load_from_cache(model, name, cache_dir, listing.commit) for name in names]
-        if all(isinstance(path, str) for path in paths):
-            return Path(str(paths[0])).parent
-        try:
-            return Path(
-                snapshot_download(model, revision=revision, cache_dir=cache_dir, allow_patterns=list(names))
-            )
-        except Exception as error:
-            raise ConfigError(_explain(error, model, revision)) from error
-
-    if what != "weights":
-        return folder_with([name for name in _SMALL_FILES[what] if name in listing.files])
-    index = folder_with([INDEX_FILE]) / INDEX_FILE if INDEX_FILE in listing.files else None
-    return folder_with(shard_names(listing.files, index))
+    try:
+        return Path(hf_hub_download(repo, name, revision=commit, cache_dir=cache_dir))
+    except Exception as error:
+        raise ConfigError(_explain(error, repo, commit)) from error
 
 
-def _cached_folder(model: str, revision: str | None, what: Part, cache_dir: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _point(ref: Path, commit: str) -> None:
+    """A download by commit leaves no such record, and without it the name finds nothing offline."""
+    with suppress(OSError):  # a full cache may be read-only
+        if not ref.exists() or ref.read_text() != commit:
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f"{ref.name}.{os.getpid()}.tmp")
+            draft.write_text(commit)
+            draft.replace(ref)
 
-    for name in (INDEX_FILE, "model.safetensors") if what == "weights" else _SMALL_FILES[what][:1]:
-        try:
-            path = try_to_load_from_cache(model, name, cache_dir, revision)
-        except ValueError:  # not a valid hub name
-            return None
-        if isinstance(path, str):
-            folder = Path(path).parent
-            # An interrupted download cannot stand in: the hub must be waited for, to finish it.
-            shards = shards_of(folder) if what == "weights" else ()
-            return folder if all((folder / shard).exists() for shard in shards) else None
+
+def _cached_folder(home: Path, ref: Path, choose: Chooser) -> Path | None:
+    """An interrupted download cannot stand in: the hub must be waited for, to finish it."""
+    with suppress(OSError, ValueError):
+        folder = home / "snapshots" / (ref.read_text() if ref.is_file() else ref.name)
+        files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        if files and files.issuperset(choose(files, folder.joinpath)):
+            return folder
     return None
 
 
