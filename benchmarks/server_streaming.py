@@ -22,7 +22,6 @@ from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._server.engine_messages import WIRE, Progress, Ready
 from snugllm._server.http import run_http
 from snugllm._server.options import ServerOptions
-from snugllm._server.prompts import Prompts
 from snugllm._wire import Channel
 
 STATS = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0)
@@ -74,7 +73,7 @@ def main():
 
     options = EngineOptions(flags.model)
     files, spec = TextFiles.load(options), read_spec(hub.fetch(flags.model, what="config"), None)
-    prompts = Prompts(InputProcessor(options, files, spec, spec.max_positions), ServerOptions())
+    processor = InputProcessor(options, files, spec, spec.max_positions)
     words = files.tokenizer.encode("the old river follows a quiet road", add_special_tokens=False)
     ours, theirs = socket.socketpair()
     listener = socket.socket(proto=socket.IPPROTO_TCP)
@@ -87,7 +86,9 @@ def main():
 
     process = SimpleNamespace(connection=ours, cause_of_death=lambda: "The stand-in has finished.")
     start = time.process_time()
-    asyncio.run(run_http(listener, process, Ready(spec, 0, {}, STATS), prompts, flags.model))
+    asyncio.run(
+        run_http(listener, process, Ready(spec, 0, {}, STATS), processor, ServerOptions(), flags.model)
+    )
     print(f"{(time.process_time() - start) / flags.streams / flags.tokens * 1e6:.1f} us of CPU per token")
 
 

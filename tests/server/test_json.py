@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from snugllm._errors import RequestError
 from snugllm._server import bounded_json, limits
-from snugllm._server.reply import long_json, to_json
+from snugllm._server.json_text import long_json, to_json
 
 TRICKY_TEXT = st.text('"\\[]{},é', max_size=6)
 

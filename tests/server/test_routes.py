@@ -269,7 +269,7 @@ def test_metrics_count_what_was_served(server):
 def test_openapi_page_describes_the_requests(server):
     schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
 
-    assert {"messages", "tools", "structured_outputs"} <= schemas["ChatRequest"]["properties"].keys()
+    assert {"messages", "tools", "structured_outputs"} <= schemas["ChatBody"]["properties"].keys()
     assert server.http.get("/docs").status_code == 200
 
 

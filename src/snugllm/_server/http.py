@@ -11,13 +11,13 @@ from time import monotonic
 import uvicorn
 
 from snugllm._errors import UnavailableError
+from snugllm._frontend.input_processor import InputProcessor
 from snugllm._server.app import build_app
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.engine_messages import Ready
 from snugllm._server.engine_process import EngineProcess
 from snugllm._server.metrics import Metrics
 from snugllm._server.options import ServerOptions
-from snugllm._server.prompts import Prompts
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +28,20 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none 
 
 
 async def run_http(
-    listener: socket.socket, process: EngineProcess, ready: Ready, prompts: Prompts, model: str
+    listener: socket.socket,
+    process: EngineProcess,
+    ready: Ready,
+    processor: InputProcessor,
+    options: ServerOptions,
+    model: str,
 ) -> int:
     """Returns the exit status. On a signal, uvicorn lets open requests finish and then raises it again."""
-    options = prompts.options
     name = options.served_model_name[0] if options.served_model_name else model
     metrics = Metrics(name, ready.cache_config, ready.stats)
     reader, writer = await asyncio.open_connection(sock=process.connection)
     engine = EngineClient(reader, writer, metrics, options.max_num_queued_reqs)
     config = uvicorn.Config(
-        build_app(engine, prompts, model),
+        build_app(engine, processor, options, model),
         log_level="warning",
         access_log=False,
         lifespan="off",

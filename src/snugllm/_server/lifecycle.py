@@ -27,7 +27,6 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
         with _reserve_port(server.host, server.port) as listener, EngineProcess(options) as process:
             # The child is busy importing torch and loading weights, so the rest of the start-up is free.
             from snugllm._server.http import run_http
-            from snugllm._server.prompts import Prompts
 
             files = TextFiles.load(options, server.override_generation_config)
             files.media.load_processors()
@@ -36,7 +35,7 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
             markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
             processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
             _listen(listener)
-            return asyncio.run(run_http(listener, process, ready, Prompts(processor, server), options.model))
+            return asyncio.run(run_http(listener, process, ready, processor, server, options.model))
     except KeyboardInterrupt:
         return 0
 

@@ -1,14 +1,13 @@
 """One sequence of an answer, as it grows."""
 
 from snugllm._engine.grammar.matcher import GrammarMatcher
-from snugllm._engine.messages import EngineOutput, EngineRequest, FinishReason
+from snugllm._engine.messages import EngineOutput, EngineRequest, Failure, FinishReason
 from snugllm._frontend.output.detokenizer import Detokenizer
+from snugllm._frontend.output.events import LogprobRow
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._step import Logprobs
 from snugllm.outputs import Logprob
 from snugllm.sampling_params import SamplingParams
-
-LogprobRow = dict[int, Logprob]
 
 
 class SequenceOutput:
@@ -47,15 +46,26 @@ class SequenceOutput:
         )
 
     def absorb(self, output: EngineOutput) -> bool:
-        """Take one step's output. True means that a stop string came, so the request needs aborting."""
+        """Take one step's tokens, up to the first that ends the sequence.
+
+        True means that it has ended though the engine goes on, so the request needs aborting.
+        """
         if not self.token_ids:
             self.cached_tokens, self._prompt_scores = output.cached_tokens, output.prompt_logprobs
-        self.token_ids += output.token_ids
+        count, reason = self._until_end(output)
+        self.token_ids += output.token_ids[:count]
         if self.logprobs is not None and output.logprobs is not None:
-            self.logprobs += self._rows(output.logprobs)
-        if output.finish_reason is not None:
-            self._finish(output)
-        return bool(self._params.stop) and self._find_stop() and output.finish_reason is None
+            self.logprobs += self._rows(output.logprobs)[:count]
+        if reason is not None:
+            self._finish(reason, output.error)
+        if self._params.stop:
+            self._find_stop()
+        return self.finish_reason is not None and output.finish_reason is None
+
+    def take_logprobs(self) -> list[tuple[int, LogprobRow]]:
+        """The tokens not taken yet, each with its row, which the sequence then forgets."""
+        rows, self.logprobs = self.logprobs or [], []
+        return list(zip(self.token_ids[len(self.token_ids) - len(rows) :], rows, strict=True))
 
     @property
     def text(self) -> str:
@@ -75,14 +85,23 @@ class SequenceOutput:
             return None
         return [None, *(() if self._prompt_scores is None else self._rows(self._prompt_scores))]
 
-    def _finish(self, output: EngineOutput) -> None:
-        self.finish_reason = output.finish_reason
-        self.stop_reason = output.error.message if output.error else None
-        if output.finish_reason == "stop":
+    def _until_end(self, output: EngineOutput) -> tuple[int, FinishReason | None]:
+        room = self.request.max_tokens - len(self.token_ids)
+        for count, token in enumerate(output.token_ids[:-1], 1):  # the engine has judged the last one
+            if token in self.request.sampling.stop_token_ids:
+                return count, "stop"
+            if count == room:
+                return count, "length"
+        return len(output.token_ids), output.finish_reason
+
+    def _finish(self, reason: FinishReason, failure: Failure | None) -> None:
+        self.finish_reason = reason
+        self.stop_reason = failure.message if failure else None
+        if reason == "stop":
             self._hides_last_token = not self._params.include_stop_str_in_output
             self.stop_reason = None if self.token_ids[-1] == self._plain_eos else self.token_ids[-1]
 
-    def _find_stop(self) -> bool:
+    def _find_stop(self) -> None:
         assert self._detokenizer is not None
         for token in self.token_ids[self._tokens_in_text : len(self.token_ids) - self._hides_last_token]:
             self._tokens_in_text += 1
@@ -93,8 +112,7 @@ class SequenceOutput:
                     del self.logprobs[len(self.logprobs) - len(self.token_ids) + self._tokens_in_text :]
                 del self.token_ids[self._tokens_in_text :]
                 self.finish_reason, self.stop_reason, self._hides_last_token = "stop", stop, False
-                return True
-        return False
+                return
 
     def _rows(self, scored: Logprobs) -> list[LogprobRow]:
         rows = []

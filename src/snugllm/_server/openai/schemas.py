@@ -1,13 +1,15 @@
 """The bodies of requests. Null means the default, and unknown fields are ignored, as clients expect."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, SkipValidation, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, SkipValidation, StrictInt, model_validator
 
 from snugllm._errors import RequestError
+from snugllm._frontend.chat_request import ChatRequest, Conversation, Tool, ToolChoice
+from snugllm._frontend.input_processor import InputProcessor
 from snugllm._server import limits
+from snugllm._server.bounded_json import check_size
 from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Fields of OpenAI's and vLLM's APIs whose features we lack, each with the values that ask for nothing.
@@ -90,29 +92,16 @@ class ResponseFormat(_Body):
 class FunctionName(_Body):
     name: str = Field(min_length=1, max_length=256)
 
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        if re.search(r'[\s{(<"\\]', name):  # a parser would take these for the end of the name
-            raise RequestError(f"The function name {name!r} may hold no space, quote or bracket.", "tools")
-        return name
-
 
 class FunctionDefinition(FunctionName):
-    description: str = ""
-    parameters: dict[str, Any] = {}
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(_Body):
+class FunctionTool(_Body):
     type: Literal["function"] = "function"
     function: FunctionDefinition
-
-    def for_template(self) -> dict[str, Any]:
-        return {
-            "type": self.type,
-            "function": self.function.model_dump(exclude_unset=True, exclude={"strict"}),
-        }
 
 
 class NamedToolChoice(_Body):
@@ -120,7 +109,7 @@ class NamedToolChoice(_Body):
     function: FunctionName
 
 
-class ModelRequest(_Body):
+class ModelBody(_Body):
     model: str | None = None
 
 
@@ -155,7 +144,7 @@ class _SamplingFields(_Body):
         return body
 
 
-class GenerationRequest(_SamplingFields, ModelRequest):
+class GenerationBody(_SamplingFields, ModelBody):
     """What chats and completions have in common."""
 
     UNSUPPORTED = _UNSUPPORTED | {"mm_processor_kwargs": ({},)}
@@ -166,11 +155,20 @@ class GenerationRequest(_SamplingFields, ModelRequest):
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs | None = None
 
-    def sampling_params(self, model_defaults: Mapping[str, Any]) -> SamplingParams:
+    def has_own_grammar(self) -> bool:
+        return self.structured_outputs is not None and self.structured_outputs.grammar is not None
+
+    def sampling_params(self, processor: InputProcessor) -> SamplingParams:
+        if (self.max_tokens or 0) > processor.max_model_len:
+            raise RequestError(
+                f"max_tokens is {self.max_tokens}, but this model's maximum context length is "
+                f"{processor.max_model_len}. Lower it, or leave it out.",
+                "max_tokens",
+            )
         given = {
             name: value for name in _SamplingFields.model_fields if (value := getattr(self, name)) is not None
         }
-        values = {**model_defaults, **given, "structured_outputs": self._structure()}
+        values = {**processor.default_params, **given, "structured_outputs": self._structure()}
         if self.logit_bias:
             values["logit_bias"] = {
                 token: min(max(bias, -_BIAS_LIMIT), _BIAS_LIMIT) for token, bias in self.logit_bias.items()
@@ -203,7 +201,7 @@ class GenerationRequest(_SamplingFields, ModelRequest):
         raise NotImplementedError
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionBody(GenerationBody):
     # Pydantic would try each form in turn, on what may be a million ids, without letting a stream run.
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     echo: bool = False
@@ -233,30 +231,51 @@ class CompletionRequest(GenerationRequest):
         return values
 
 
-class Conversation(ModelRequest):
+class ConversationBody(ModelBody):
     """What the chat template reads."""
 
     messages: Messages
-    tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
+    tools: list[FunctionTool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
+    def conversation(self) -> Conversation:
+        arguments = ",".join(self._call_arguments()).encode(errors="replace")
+        check_size(arguments, "The JSON in the arguments of tool calls")
+        return Conversation(
+            self.messages,
+            [Tool(**dict(tool.function)) for tool in self.tools],
+            self.reasoning_effort,
+            self.add_generation_prompt,
+            self.continue_final_message,
+            self.chat_template_kwargs,
+            self.mm_processor_kwargs,
+        )
 
-class ChatRequest(GenerationRequest, Conversation):
+    def _call_arguments(self) -> Iterator[str]:
+        """JSON within strings, which the limits on the body did not see."""
+        for message in self.messages:
+            for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+                match call:
+                    case {"function": {"arguments": str(text)}}:
+                        yield text
+
+
+class ChatBody(GenerationBody, ConversationBody):
     UNSUPPORTED = _UNSUPPORTED | {"echo": (False,)}
 
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tool_choice: NamedToolChoice | Literal["none", "auto", "required"] = "auto"
+    tool_choice: NamedToolChoice | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
     @model_validator(mode="after")
-    def _settle(self) -> "ChatRequest":
+    def _settle(self) -> "ChatBody":
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
@@ -271,12 +290,23 @@ class ChatRequest(GenerationRequest, Conversation):
             raise RequestError('tool_choice must be "none", "auto", "required" or a function.', "tool_choice")
         return body
 
+    def chat_request(self, processor: InputProcessor) -> ChatRequest:
+        choice = self.tool_choice
+        return ChatRequest(
+            self.conversation(),
+            self.sampling_params(processor),
+            choice if isinstance(choice, str) else "required",
+            None if isinstance(choice, str) else choice.function.name,
+            self.parallel_tool_calls,
+            self.cache_salt,
+        )
+
     def _with_own_fields(self, values: dict[str, Any]) -> dict[str, Any]:
         # A chat has no default limit on its length.
         return {"max_tokens": None, **values, "logprobs": self.top_logprobs if self.logprobs else None}
 
 
-class TokenizeRequest(Conversation):
+class TokenizeBody(ConversationBody):
     """Either a prompt or messages."""
 
     UNSUPPORTED = {"chat_template": ()}
@@ -287,5 +317,5 @@ class TokenizeRequest(Conversation):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(ModelRequest):
+class DetokenizeBody(ModelBody):
     tokens: list[StrictInt] = Field(fail_fast=True)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from snugllm._engine.grammar.matcher import Grammar
 from snugllm._errors import RequestError
+from snugllm._frontend.chat_request import ChatRequest
 from snugllm._frontend.grammar.sources import Calls, Function, write_grammar
+from snugllm._frontend.prompts import Prompts
 from snugllm._frontend.text.markup import CALL_SYNTAXES, CallSyntax
-from snugllm._server.prompts import Prompts
-from snugllm._server.schemas import ChatRequest, NamedToolChoice
-from snugllm.sampling_params import StructuredOutputsParams
 
 
 @dataclass(frozen=True)
@@ -19,20 +18,20 @@ class ToolUse:
     bans: dict[int, float] = field(default_factory=dict)
 
 
-def plan_tool_use(request: ChatRequest, answer: StructuredOutputsParams | None, prompts: Prompts) -> ToolUse:
-    """`answer` is the form of a reply that calls no tool."""
-    choice, tools = request.tool_choice, [tool.function for tool in request.tools]
+def plan_tool_use(request: ChatRequest, prompts: Prompts) -> ToolUse:
+    choice, tools = request.tool_choice, request.conversation.tools
+    answer = request.params.structured_outputs  # the form of a reply that calls no tool
     syntax, token_id = prompts.processor.markup.calls, prompts.processor.tokenizer.token_id
     opener = token_id(syntax.opener) if syntax else None
     if choice == "none" or (choice == "auto" and not tools):
         bans = {opener: -math.inf} if tools and opener is not None else {}
         return ToolUse(None, None if answer is None else write_grammar(answer), bans)
 
-    if isinstance(choice, NamedToolChoice):
-        tools = [tool for tool in tools if tool.name == choice.function.name]
+    if request.named_tool is not None:
+        tools = [tool for tool in tools if tool.name == request.named_tool]
         if not tools:
             raise RequestError(
-                f"tool_choice names {choice.function.name}, which is not in tools.", "tool_choice"
+                f"tool_choice names {request.named_tool}, which is not in tools.", "tool_choice"
             )
     elif not tools:
         raise RequestError('tool_choice "required" needs at least one tool in tools.', "tool_choice")
@@ -47,8 +46,8 @@ def plan_tool_use(request: ChatRequest, answer: StructuredOutputsParams | None, 
         )
 
     syntax = syntax or CALL_SYNTAXES["hermes"]  # a grammar can make any model write this one
-    functions = [Function(tool.name, tool.parameters, tool.strict) for tool in tools]
-    several = request.parallel_tool_calls and not isinstance(choice, NamedToolChoice)
+    functions = [Function(tool.name, tool.parameters or {}, tool.strict) for tool in tools]
+    several = request.parallel_tool_calls and request.named_tool is None
     calls = Calls(functions, syntax, token_id, several)
     if choice != "auto":
         return ToolUse(syntax, write_grammar(None, calls))
