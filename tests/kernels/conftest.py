@@ -20,24 +20,24 @@ HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu)] if HAS_GPU else ["interpreter"])
-def card(request):
-    """The interpreter gets a small card, so that a few programs fill it."""
+def gpu(request):
+    """The interpreter gets a small GPU, so that a few programs fill it."""
     return GpuInfo.of(torch.device("cuda")) if HAS_GPU else GpuInfo(multiprocessors=3)
 
 
 @pytest.fixture
-def ops(card):
-    return TritonOps(card)
+def ops(gpu):
+    return TritonOps(gpu)
 
 
 @pytest.fixture(params=["triton", "cuda"])
-def either_ops(request, card, monkeypatch):
+def either_ops(request, gpu, monkeypatch):
     """With the portable kernels, and with those in CUDA C++."""
     if request.param == "cuda" and not HAS_GPU:
         if not shutil.which("g++"):
             pytest.skip("emulating the CUDA kernels needs g++")
         monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
-    return TritonOps(card, cuda=request.param == "cuda")
+    return TritonOps(gpu, cuda=request.param == "cuda")
 
 
 @pytest.fixture(autouse=True)

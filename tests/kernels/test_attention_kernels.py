@@ -22,8 +22,8 @@ LAYERS = {
     "32": layer_spec(32),
 }
 # Decode rows, then chunks: fresh and continued, on and off every border.
-SPANS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 3), (5, 119, 11)]
-LONG_SPANS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (5, 3001, 1300)]
+RUNS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 3), (5, 119, 11)]
+LONG_RUNS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (5, 3001, 1300)]
 
 if DEVICE == "cuda":
     CASES = [*itertools.product(LAYERS, FORMATS), *itertools.product(["96", "512 compact"], RARER_FORMATS)]
@@ -42,10 +42,10 @@ def ops(either_ops):
 @pytest.mark.parametrize(("layer", "fmt"), CASES)
 def test_ragged_batches_match_float64(ops, layer, fmt):
     dtype = torch.float16 if fmt == "float16" else torch.bfloat16
-    for spans in [SPANS, LONG_SPANS] if DEVICE == "cuda" else [SPANS]:
-        length = max(start + count for _, start, count in spans)
-        rig = Rig(LAYERS[layer], fmt, len(spans), length, dtype, norms=layer != "64")
-        errors = rig.attention_errors(ops, spans)
+    for runs in [RUNS, LONG_RUNS] if DEVICE == "cuda" else [RUNS]:
+        length = max(start + count for _, start, count in runs)
+        rig = Rig(LAYERS[layer], fmt, len(runs), length, dtype, norms=layer != "64")
+        errors = rig.attention_errors(ops, runs)
         assert all(error < BOUND for error in errors), errors
 
 

@@ -21,7 +21,7 @@ def test_kernels_compile_and_fit(capability):
     done = subprocess.run(command, cwd=REPO / "tests", env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     needs = json.loads(done.stdout.splitlines()[-1])
-    assert {"attend_spans", "_attend_spans", "_attend_items", "_grouped_product", "fused_product"} <= dict(
+    assert {"attend_splits", "_attend_splits", "_attend_items", "_grouped_product", "fused_product"} <= dict(
         needs
     ).keys()
     assert [(name, size) for name, size in needs if size > limit] == []

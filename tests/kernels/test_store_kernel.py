@@ -11,14 +11,14 @@ LAYERS = {
     "96": layer_spec(96, kv_heads=3, q_heads=3),
     "512 compact": layer_spec(512, kv_heads=1, k_eq_v=True),
 }
-SPANS = [(0, 40, 1), (1, 10, 13)]
+RUNS = [(0, 40, 1), (1, 10, 13)]
 
 
 @pytest.mark.parametrize("fmt", [name for name in FORMATS if name != "float32"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_kernel_writes_what_the_reference_writes_and_nothing_else(ops, layer, fmt):
     ours, theirs = (Rig(LAYERS[layer], fmt, 2, 48) for _ in range(2))
-    batch = ours.batch(SPANS)
+    batch = ours.batch(RUNS)
     _, (k, v) = ours.projections(batch)
     k[3], v[3] = 0, 0
     for rig, writer in (ours, ops), (theirs, ReferenceOps()):
@@ -26,7 +26,7 @@ def test_the_kernel_writes_what_the_reference_writes_and_nothing_else(ops, layer
 
     written = int((theirs.pool != 255).sum())
     assert int((ours.pool != theirs.pool).sum()) < written * 0.02  # a code's or a scale's last bit
-    for slot, start, length in SPANS:
+    for slot, start, length in RUNS:
         found, expected = (
             read_rows(r.layer, slot, start, start + length, torch.float64) for r in (ours, theirs)
         )

@@ -23,20 +23,20 @@ if DEVICE == "cuda":
 
 
 @pytest.fixture
-def ops(card, monkeypatch):
+def ops(gpu, monkeypatch):
     if DEVICE == "cuda":
         monkeypatch.setattr(nvrtc, "machine_code", nvrtc.portable_code)
     elif shutil.which("g++"):
         monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
     else:
         pytest.skip("emulating the CUDA kernels needs g++")
-    return TritonOps(GpuInfo(75, card.multiprocessors, 64 * 1024), cuda=True)
+    return TritonOps(GpuInfo(75, gpu.multiprocessors, 64 * 1024), cuda=True)
 
 
 @pytest.mark.parametrize(("spec", "fmt"), CASES)
 def test_attention(ops, spec, fmt):
-    spans = [(0, 0, 1), (1, 203, 1), (2, 0, 5), (3, 100, 35)]
-    errors = Rig(spec, fmt, 4, 204, torch.float16).attention_errors(ops, spans)
+    runs = [(0, 0, 1), (1, 203, 1), (2, 0, 5), (3, 100, 35)]
+    errors = Rig(spec, fmt, 4, 204, torch.float16).attention_errors(ops, runs)
     assert all(error < BOUND for error in errors), errors
 
 

@@ -49,12 +49,12 @@ class Rig:
         if spec.k_eq_v:
             self.v = self.k
 
-    def attend(self, spans, store=True):
-        """Run (slot, start, length) spans. Those of one token must come first."""
-        slots = np.array([slot for slot, _, length in spans for _ in range(length)], np.int32)
-        positions = np.array([start + i for _, start, length in spans for i in range(length)], np.int32)
-        first_rows = np.cumsum([0] + [length for *_, length in spans]).tolist()
-        chunks = [Chunk(slot, row, *rest) for (slot, *rest), row in zip(spans, first_rows, strict=False)]
+    def attend(self, runs, store=True):
+        """Run (slot, start, length) runs. Those of one token must come first."""
+        slots = np.array([slot for slot, _, length in runs for _ in range(length)], np.int32)
+        positions = np.array([start + i for _, start, length in runs for i in range(length)], np.int32)
+        first_rows = np.cumsum([0] + [length for *_, length in runs]).tolist()
+        chunks = [Chunk(slot, row, *rest) for (slot, *rest), row in zip(runs, first_rows, strict=False)]
         long = tuple(chunk for chunk in chunks if chunk.length > 1)
         at = torch.from_numpy(slots), torch.from_numpy(positions)
         batch = InputBatch(torch.zeros(len(slots)), *at, chunks=long)
@@ -72,10 +72,10 @@ class Rig:
             x[..., pair], x[..., other] = point.real, point.imag
         return x
 
-    def check(self, spans):
+    def check(self, runs):
         """Compare each row with the formula, on the rows that the cache holds."""
         queries = self.finished(self.q, self.layer.query_norm)
-        for output, slot, position in zip(*self.attend(spans), strict=True):
+        for output, slot, position in zip(*self.attend(runs), strict=True):
             first = max(position + 1 - (self.spec.window or LENGTH), 0)
             keys, values = (
                 rows.repeat_interleave(self.spec.q_heads // self.spec.kv_heads, dim=1)
@@ -125,10 +125,10 @@ def test_a_basis_is_undone_on_the_way_out(kind):
     assert relative_error(values, rig.finished(rig.v, 1.0, turned=False)[2]) < 0.01
 
 
-def test_spreads_bring_values_within_the_range_of_unscaled_fp8():
+def test_channel_scales_bring_values_within_the_range_of_unscaled_fp8():
     rig = Rig(LAYERS["plain"], "fp8_e4m3")
     rig.v *= 1e4
-    rig.layer = replace(rig.layer, cache=rig.layer.cache.with_spreads(0.01, 200.0), value_norm=False)
+    rig.layer = replace(rig.layer, cache=rig.layer.cache.with_channel_scales(0.01, 200.0), value_norm=False)
     rig.attend([(1, 0, 20)])
     assert relative_error(read_rows(rig.layer, 1, 0, 20, torch.float64)[1].flatten(1), rig.v[1, :20]) < 0.03
 

@@ -20,7 +20,7 @@ LAYERS = {
     "window within a tile": layer_spec(16, window=3),
     "compact": layer_spec(512, q_heads=8, kv_heads=1, k_eq_v=True),
 }
-SPANS = [(0, 0, 1), (1, 7, 1), (2, 16, 1), (3, 203, 1), (4, 54, 1), (5, 119, 19)]
+RUNS = [(0, 0, 1), (1, 7, 1), (2, 16, 1), (3, 203, 1), (4, 54, 1), (5, 119, 19)]
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the rig's tensors are on the GPU")
 
 
@@ -38,15 +38,15 @@ def ops():
 @pytest.mark.parametrize("fmt", FORMATS)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_ragged_batches(ops, layer, fmt):
-    rig = Rig(LAYERS[layer], fmt, len(SPANS), 204, torch.float32, norms=layer != "plain")
-    assert all(error < 1e-5 for error in rig.attention_errors(ops, SPANS))
+    rig = Rig(LAYERS[layer], fmt, len(RUNS), 204, torch.float32, norms=layer != "plain")
+    assert all(error < 1e-5 for error in rig.attention_errors(ops, RUNS))
 
 
 @on_the_cpu
 def test_a_16_bit_model_and_steep_scores(ops):
-    rig = Rig(LAYERS["sliding"], "int8_per_token_head", len(SPANS), 204)
+    rig = Rig(LAYERS["sliding"], "int8_per_token_head", len(RUNS), 204)
     rig.layer.query_norm.mul_(100)
-    assert all(error < 5e-3 for error in rig.attention_errors(ops, SPANS))
+    assert all(error < 5e-3 for error in rig.attention_errors(ops, RUNS))
 
 
 @on_the_cpu

@@ -1,4 +1,4 @@
-"""Compiles a sample of every kernel for a card that is not there, and prints the shared memory each needs.
+"""Compiles a sample of every kernel for a GPU that is not there, and prints the shared memory each needs.
 
     python -m support.compile_for_card CAPABILITY SHARED_MEMORY VARIANT
 
@@ -19,7 +19,7 @@ from snugllm._ops.packed import PackedMatrix
 from support.kernel_rig import Rig, layer_spec
 from support.offline_compile import compiling_for
 
-# Each card takes one of these. The widest rows need the most shared memory, so every card also gets those.
+# Each GPU takes one of these. The widest rows need the most shared memory, so every GPU also gets those.
 VARIANTS = [
     (layer_spec(256, 32, 16, window=1024), "int8_per_token_head"),
     (layer_spec(512, 32, 4, k_eq_v=True), "fp8_per_token_head"),
@@ -34,16 +34,16 @@ def attend(ops, spec, fmt, dtype):
     ops.attend(rig.layer, batch, rig.rope(ops, batch), *rig.projections(batch))
 
 
-def launch_everything(card, variant):
-    dtype = torch.bfloat16 if card.capability >= 80 else torch.float16
-    ops = TritonOps(card, cuda=True)
+def launch_everything(gpu, variant):
+    dtype = torch.bfloat16 if gpu.capability >= 80 else torch.float16
+    ops = TritonOps(gpu, cuda=True)
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
 
     attend(ops, *VARIANTS[variant], dtype)
     attend(ops, *WIDEST, dtype)
-    attend(TritonOps(card, cuda=False), *WIDEST, dtype)
+    attend(TritonOps(gpu, cuda=False), *WIDEST, dtype)
     row, weight = empty(1, 2816), empty(2816)
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
     ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
@@ -53,7 +53,7 @@ def launch_everything(card, variant):
     routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
     rows = (2, 64, 512)[variant]
     experts.run_experts(
-        card, True, empty(rows, 2816), routing.route(card, empty(rows, 4), routed), routed, "silu"
+        gpu, True, empty(rows, 2816), routing.route(gpu, empty(rows, 4), routed), routed, "silu"
     )
     groups = empty(64, 88), empty(64, 88, dtype=torch.uint8)
     ops.linear(
@@ -64,9 +64,9 @@ def launch_everything(card, variant):
 
 if __name__ == "__main__":
     capability, shared_memory, variant = map(int, sys.argv[1:])
-    card = GpuInfo(capability, 68, shared_memory)
-    with compiling_for(card) as precompilation:
-        launch_everything(card, variant)
+    gpu = GpuInfo(capability, 68, shared_memory)
+    with compiling_for(gpu) as precompilation:
+        launch_everything(gpu, variant)
     needs = [(kernel.name, kernel.metadata.shared) for kernel in precompilation.triton_kernels]
     for source, _ in (build.args for build in precompilation.other_builds):
         needs.append(

@@ -29,10 +29,10 @@ def layer_spec(head_dim, q_heads=4, kv_heads=2, window=None, k_eq_v=False, pairs
 
 
 def in_random_bases(cache):
-    """Every head gets a spread and a mirror of its own, if the format takes 8 bits or fewer."""
+    """Every head gets channel scales and a Householder vector of its own, in formats of 8 bits or fewer."""
     if cache.group.format.bits > 8:
         return cache
-    cache = cache.with_spreads(1.0, 1.0)
+    cache = cache.with_channel_scales(1.0, 1.0)
     for basis in cache.key_basis, cache.value_basis:
         basis[:, 0].uniform_(-0.7, 0.7).exp_()
         basis[:, 1] = torch.nn.functional.normalize(torch.randn_like(basis[:, 1]), dim=-1) * 2**0.5
@@ -56,16 +56,16 @@ class Rig:
         self.layer = AttentionLayer(spec, in_random_bases(cache) if bases else cache, 1e-6, *weights, norms)
         self.spec, self.dtype = spec, dtype
 
-    def batch(self, spans):
-        """From (slot, start, length) spans. Those of one token must come first."""
-        slots = np.concatenate([np.full(length, slot, np.int32) for slot, _, length in spans])
+    def batch(self, runs):
+        """From (slot, start, length) runs. Those of one token must come first."""
+        slots = np.concatenate([np.full(length, slot, np.int32) for slot, _, length in runs])
         positions = np.concatenate(
-            [np.arange(start, start + length, dtype=np.int32) for _, start, length in spans]
+            [np.arange(start, start + length, dtype=np.int32) for _, start, length in runs]
         )
-        first_rows = np.cumsum([0] + [length for *_, length in spans]).tolist()
+        first_rows = np.cumsum([0] + [length for *_, length in runs]).tolist()
         chunks = tuple(
             Chunk(slot, row, start, n)
-            for (slot, start, n), row in zip(spans, first_rows, strict=False)
+            for (slot, start, n), row in zip(runs, first_rows, strict=False)
             if n > 1
         )
         columns = np.zeros_like(slots), slots, positions
@@ -85,24 +85,24 @@ class Rig:
     def rope(self, ops, batch):
         return ops.rope_table(batch.positions, torch.tensor(self.spec.rope.frequencies, device=DEVICE), 1.0)
 
-    def fill(self, spans):
+    def fill(self, runs):
         """Write history with the reference ops."""
-        ops, batch = ReferenceOps(), self.batch(spans)
+        ops, batch = ReferenceOps(), self.batch(runs)
         ops.store(self.layer, batch, self.rope(ops, batch), *self.projections(batch)[1])
 
-    def attention_errors(self, ops, spans, blocks=()):
-        """Each span's error against float64 attention over the codes that the kernels stored.
+    def attention_errors(self, ops, runs, blocks=()):
+        """Each run's error against float64 attention over the codes that the kernels stored.
 
-        The last span gets the `blocks`.
+        The last run gets the `blocks`.
         """
-        self.fill([(slot, 0, start) for slot, start, _ in spans if start])
-        batch, oracle = self.batch(spans), ReferenceOps()
+        self.fill([(slot, 0, start) for slot, start, _ in runs if start])
+        batch, oracle = self.batch(runs), ReferenceOps()
         if blocks:
             batch = replace(batch, chunks=(*batch.chunks[:-1], batch.chunks[-1]._replace(blocks=blocks)))
         q, kv = self.projections(batch)
         found = ops.attend(self.layer, batch, self.rope(ops, batch), q, kv)
         expected = oracle.attend(self.layer, batch, self.rope(oracle, batch), q.double(), None)
-        lengths = [length for *_, length in spans]
+        lengths = [length for *_, length in runs]
         return [
             relative_error(*pair) for pair in zip(found.split(lengths), expected.split(lengths), strict=True)
         ]

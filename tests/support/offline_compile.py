@@ -11,12 +11,12 @@ from snugllm._ops.gpu.launch import precompiling
 
 
 @contextmanager
-def compiling_for(card):
+def compiling_for(gpu):
     """Yields a Precompilation, which on exit holds every kernel that was launched inside, compiled."""
     absent_gpu = SimpleNamespace(
-        get_current_device=lambda: card.capability,
+        get_current_device=lambda: gpu.capability,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+        get_current_target=lambda: GPUTarget("cuda", gpu.capability, 32),
     )
     with mock.patch.object(driver, "_active", absent_gpu), precompiling(load=False) as precompilation:
         yield precompilation

@@ -18,8 +18,8 @@ class LayerCache:
     Rows are stored in a *basis* that suits their format. It is linear, so attention can work on the stored
     rows, once the queries are moved into it too:
 
-        y = rotate(row / spread)             # if the format is `rotated`
-        stored = y - (y . mirror) * mirror   # a reflection: the mirror's length is sqrt(2), or else 0
+        y = rotate(row / channel_scales)   # the rotation only if the format is `rotated`
+        stored = y - (y . h) * h           # a reflection: the Householder vector h has length sqrt(2), or 0
 
     A basis must not change while the cache holds rows.
     """
@@ -30,7 +30,7 @@ class LayerCache:
     values: Tensor
     key_scales: Tensor | None  # int32 [slabs, kv heads, slab tokens]; CacheFormat says what the bits mean
     value_scales: Tensor | None
-    key_basis: Tensor | None = None  # float32 [kv heads, 2, row's dims]: the spread, then the mirror
+    key_basis: Tensor | None = None  # float32 [kv heads, 2, row's dims]: the channel scales, then h
     value_basis: Tensor | None = None
 
     @staticmethod
@@ -53,20 +53,20 @@ class LayerCache:
             return LayerCache(group, table, keys, values, None, None)
         scales = sides(pool[:, codes_end : tokens * group.bytes_per_token], fmt.scale_bytes, torch.int32)
         cache = LayerCache(group, table, keys, values, scales[0][..., 0], scales[1][..., 0])
-        return cache.with_spreads(1.0, 1.0) if fmt.calibrated else cache
+        return cache.with_channel_scales(1.0, 1.0) if fmt.calibrated else cache
 
-    def with_spreads(self, key_spread: Tensor | float, value_spread: Tensor | float) -> "LayerCache":
-        """The same rows in new bases, with no mirror. A spread broadcasts to [kv heads, row's dims]."""
+    def with_channel_scales(self, of_keys: Tensor | float, of_values: Tensor | float) -> "LayerCache":
+        """The same rows in new bases, with no reflection. Scales broadcast to [kv heads, row's dims]."""
 
-        def basis(spread: Tensor | float, dims: int) -> Tensor:
+        def basis(scales: Tensor | float, dims: int) -> Tensor:
             result = self.keys.new_zeros((self.group.kv_heads, 2, dims), dtype=torch.float32)
-            result[:, 0] = spread
+            result[:, 0] = scales
             return result
 
         return replace(
             self,
-            key_basis=basis(key_spread, self.group.key_dim),
-            value_basis=basis(value_spread, self.group.value_dim),
+            key_basis=basis(of_keys, self.group.key_dim),
+            value_basis=basis(of_values, self.group.value_dim),
         )
 
 

@@ -1,10 +1,11 @@
 """Fits each head's basis to the model, from one short pass at start-up. No request has any part in it.
 
 Keys lie far off centre, and their mean uses up much of a row's few levels. Subtracting it would harm the
-rows that lack it: the attention sink's, and those that rope has turned away from it. So the mirror turns
-the mean's *direction* onto (1, 1, ..., 1). There, each row's own `low` holds its share at no cost.
+rows that lack it: the attention sink's, and those that rope has turned away from it. So a Householder
+reflection turns the mean's *direction* onto (1, 1, ..., 1). There, each row's `low` holds its share for free.
 
-A score's error is also the least when keys and queries are equally large in every dim. That is the spread.
+A score's error is also the least when keys and queries are equally large in every dim. Channel scales make
+them so.
 """
 
 import math
@@ -22,17 +23,17 @@ from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.ranks import Ranks
 from snugllm._ops.reference.basis import rotate
+from snugllm._ops.reference.cache_rows import stored_dims
 from snugllm._ops.reference.numerics import rms_norm
 from snugllm._ops.reference.rope import Turn, rope_table
-from snugllm._ops.reference.rows import stored_dims
 from snugllm._runner.pool import Pool
 from snugllm._runner.protocol import RunnerSetup
 
 _TOKENS = 128
 # Rope moves the keys' mean, so statistics are taken as if the rows came from contexts of all these lengths.
-# Past its range a mirror only stops helping. A spread could do harm there, so its range has no end.
-_MIRROR_CONTEXTS = 256, 4096
-_SHORTEST_SPREAD_CONTEXT = 512
+# Past its range a reflection only stops helping. Channel scales could do harm, so their range has no end.
+_REFLECTION_CONTEXTS = 256, 4096
+_SHORTEST_SCALING_CONTEXT = 512
 _FLOOR = 0.1  # of the average dim's energy: a dim that is quiet in this pass may be loud in a real text
 
 
@@ -55,10 +56,10 @@ def calibrate(model: Model, caches: tuple[LayerCache, ...], setup: RunnerSetup, 
         assert cache.key_basis is not None and cache.value_basis is not None
         heads = (setup.whole_spec or setup.spec).layers[index].kv_heads
         query_energy = _over_all_readers(moments.query_energy, heads, ranks)
-        spread = (_relative(moments.key_variance) / _relative(query_energy)) ** 0.25
-        cache.key_basis[:, 0] = spread
-        cache.key_basis[:, 1] = _mirror(moments.key_mean / spread, cache.group.format)
-        cache.value_basis[:, 1] = _mirror(moments.value_mean, cache.group.format)
+        channel_scales = (_relative(moments.key_variance) / _relative(query_energy)) ** 0.25
+        cache.key_basis[:, 0] = channel_scales
+        cache.key_basis[:, 1] = _householder_vector(moments.key_mean / channel_scales, cache.group.format)
+        cache.value_basis[:, 1] = _householder_vector(moments.value_mean, cache.group.format)
 
 
 def _over_all_readers(energy: Tensor, heads: int, ranks: Ranks) -> Tensor:
@@ -74,12 +75,12 @@ def _relative(energy: Tensor) -> Tensor:
     return (energy / energy.mean(-1, keepdim=True)).nan_to_num(1.0, 1.0, 1.0).clamp(min=0) + _FLOOR
 
 
-def _mirror(mean: Tensor, fmt: CacheFormat) -> Tensor:
+def _householder_vector(mean: Tensor, fmt: CacheFormat) -> Tensor:
     """Swaps the mean's direction with that of (1, ..., 1) or its opposite: the further, to keep precision."""
     direction = normalize(rotate(mean, fmt), dim=-1).nan_to_num(0.0, 0.0, 0.0)
     ones = torch.where(direction.sum(-1, keepdim=True) < 0, -1.0, 1.0) * mean.shape[-1] ** -0.5
-    mirror: Tensor = normalize(direction + ones, dim=-1) * 2**0.5
-    return mirror
+    vector: Tensor = normalize(direction + ones, dim=-1) * 2**0.5
+    return vector
 
 
 def _observe(model: Model, setup: RunnerSetup) -> dict[int, _Moments]:
@@ -99,8 +100,8 @@ def _observe(model: Model, setup: RunnerSetup) -> dict[int, _Moments]:
 def _token_ids(spec: ModelSpec) -> np.ndarray:
     """Unrelated tokens serve as well as a text, and need no tokenizer. Low ids are the common words."""
     first = max(spec.vocab_size / 256, 1)  # below lie special tokens and single bytes
-    spread_out = first * (spec.vocab_size / first) ** _scattered(_TOKENS)
-    ids: np.ndarray = spread_out.astype(np.int32) % spec.vocab_size
+    log_uniform = first * (spec.vocab_size / first) ** _scattered(_TOKENS)
+    ids: np.ndarray = log_uniform.astype(np.int32) % spec.vocab_size
     if spec.bos_token_id is not None:
         ids[0] = spec.bos_token_id
     return ids
@@ -116,7 +117,7 @@ class _Observer:
 
     def __init__(self, max_positions: int) -> None:
         self.moments: dict[int, _Moments] = {}
-        self._spread_contexts = _SHORTEST_SPREAD_CONTEXT, max_positions
+        self._scaling_contexts = _SHORTEST_SCALING_CONTEXT, max_positions
         self._max_positions = max_positions
         self._turns: dict[object, Turn] = {}
 
@@ -134,7 +135,7 @@ class _Observer:
         def turned(x: Tensor, contexts: tuple[int, int]) -> Tensor:
             return stored_dims(layer, self._turn(spec, contexts, x.device)(x))
 
-        energy = turned(heads(q, layer.query_norm), self._spread_contexts).square().mean(0)
+        energy = turned(heads(q, layer.query_norm), self._scaling_contexts).square().mean(0)
         energy = energy.view(spec.kv_heads, -1, energy.shape[-1]).sum(1)
         if kv is None:
             assert spec.kv_source is not None
@@ -142,8 +143,8 @@ class _Observer:
             return
         keys = heads(kv[0], layer.key_norm)
         self.moments[index] = _Moments(
-            key_mean=turned(keys, _MIRROR_CONTEXTS).mean(0),
-            key_variance=turned(keys, self._spread_contexts).var(0),
+            key_mean=turned(keys, _REFLECTION_CONTEXTS).mean(0),
+            key_variance=turned(keys, self._scaling_contexts).var(0),
             value_mean=heads(kv[1], None, layer.value_norm).mean(0),
             query_energy=energy,
         )

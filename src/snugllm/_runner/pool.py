@@ -41,7 +41,7 @@ class Pool:
         }
         for layer, sides in scales.items():
             if written[layer].group.format.name == "fp8_e4m3":
-                written[layer] = written[layer].with_spreads(*sides)
+                written[layer] = written[layer].with_channel_scales(*sides)
         self.caches = tuple(
             written[index if layer.kv_source is None else layer.kv_source]
             for index, layer in enumerate(setup.spec.layers)

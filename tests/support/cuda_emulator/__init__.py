@@ -48,8 +48,8 @@ def _build(source, name):
 class EmulatedKernel:
     """Stands in for `nvrtc.CudaKernel`."""
 
-    def __init__(self, card, source, name, threads, shared_bytes):
-        assert shared_bytes <= card.shared_memory
+    def __init__(self, gpu, source, name, threads, shared_bytes):
+        assert shared_bytes <= gpu.shared_memory
         self.source, self.name, self.threads = source, name, threads
 
     def __call__(self, blocks, *arguments):

@@ -87,7 +87,7 @@ class AttentionCall:
         self._queries = self._random(len(self._rope), case.q_heads)
 
     def __call__(self) -> torch.Tensor:
-        # A new batch plans its spans anew. Prefill plans on the host, while the GPU does earlier work.
+        # A new batch plans its KV splits anew. Prefill plans on the host, while the GPU does earlier work.
         batch = self._batch if self._batch.chunks else replace(self._batch)
         return self.ops.attend(self.layer, batch, self._rope, self._queries, None)
 

@@ -6,7 +6,7 @@
 #include "lanes.h"
 
 enum { TILE = LANES, ONE_AS_BITS = 0x3F800000 };  // a tile never straddles two slabs
-enum Code { FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };  // in the order of formats.py
+enum Code { FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };  // in the order of cache_formats.py
 
 // One side of a LayerCache. Strides are in bytes.
 typedef struct {
@@ -14,7 +14,7 @@ typedef struct {
     int64_t slab, head, token, scale_slab, scale_head, dims;
 } Side;
 
-// decode.py mirrors this.
+// decode.py declares the same fields.
 typedef struct {
     Side keys, values;
     const int32_t *table;

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu.decode.kv_splits import empty_partials, merge_spans, plan_spans
-from snugllm._ops.gpu.decode.portable import PortableDecode
-from snugllm._ops.gpu.decode.warp import WarpDecode
+from snugllm._ops.gpu.cache_rows import operand_dtype
+from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
+from snugllm._ops.gpu.decode.kv_splits import empty_partials, merge_splits, plan_splits
+from snugllm._ops.gpu.decode.triton_decode import TritonDecode
 from snugllm._ops.gpu.heads import prepare_heads
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.gpu.prefill.native import NativePrefill
+from snugllm._ops.gpu.prefill.cuda_prefill import CudaPrefill
 from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
-from snugllm._ops.gpu.prefill.portable import PortablePrefill
 from snugllm._ops.gpu.prefill.scratch import DevicePass, tile_elements, unpack
-from snugllm._ops.gpu.rows import operand_dtype
+from snugllm._ops.gpu.prefill.triton_prefill import TritonPrefill
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.transfer import upload
 
@@ -21,21 +21,21 @@ SCRATCH_BYTES = 2**28  # or what one head of the longest context needs, if that 
 
 
 class Attention:
-    """With `cuda`, the CUDA C++ kernels serve wherever they support the card and the geometry."""
+    """With `cuda`, the CUDA C++ kernels serve wherever they support the GPU and the geometry."""
 
-    def __init__(self, card: GpuInfo, layer: AttentionLayer, dtype: torch.dtype, cuda: bool) -> None:
+    def __init__(self, gpu: GpuInfo, layer: AttentionLayer, dtype: torch.dtype, cuda: bool) -> None:
         spec, group = layer.spec, layer.cache.group
-        self._card = card
+        self._gpu = gpu
         self._query_group = spec.q_heads // spec.kv_heads
-        self.decode: WarpDecode | PortableDecode = (
-            WarpDecode(card, group, self._query_group)
-            if cuda and WarpDecode.supports(card, group)
-            else PortableDecode(card, group)
+        self.decode: CudaDecode | TritonDecode = (
+            CudaDecode(gpu, group, self._query_group)
+            if cuda and CudaDecode.supports(gpu, group)
+            else TritonDecode(gpu, group)
         )
-        self.prefill: NativePrefill | PortablePrefill = (
-            NativePrefill(card, spec, operand_dtype(group), dtype)
-            if cuda and NativePrefill.supports(card, spec)
-            else PortablePrefill(card, spec)
+        self.prefill: CudaPrefill | TritonPrefill = (
+            CudaPrefill(gpu, spec, operand_dtype(group), dtype)
+            if cuda and CudaPrefill.supports(gpu, spec)
+            else TritonPrefill(gpu, spec)
         )
 
     def __call__(
@@ -49,14 +49,14 @@ class Attention:
         spec, group = layer.spec, layer.cache.group
         # The plan goes first: the decode kernel reads it while the heads are still being prepared.
         if batch.decode_rows:
-            shape = group.window, self.decode.target_spans
-            plan = batch.once(self.decode, lambda: plan_spans(self._card, batch, *shape))
-        queries = prepare_heads(self._card, layer, batch, rope, q, kv)
+            shape = group.window, self.decode.target_splits
+            plan = batch.once(self.decode, lambda: plan_splits(self._gpu, batch, *shape))
+        queries = prepare_heads(self._gpu, layer, batch, rope, q, kv)
         out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:
             partials = empty_partials(plan, spec.q_heads, group.value_dim)
             self.decode(layer, queries.stored_basis, plan, partials)
-            merge_spans(self._card, plan, partials, layer.cache, out)
+            merge_splits(self._gpu, plan, partials, layer.cache, out)
         if batch.chunks:
             self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])
         return out
@@ -76,5 +76,5 @@ class Attention:
 
         scratch = queries.new_empty(capacity * elements)
         for work in batch.once(self.prefill, plan):
-            unpack(self._card, layer, work, scratch)
+            unpack(self._gpu, layer, work, scratch)
             self.prefill(queries, scratch, work, out)

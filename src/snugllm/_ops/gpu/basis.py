@@ -7,12 +7,11 @@ import triton
 import triton.language as tl
 
 from snugllm._ops.gpu.info import padded
-from snugllm._ops.gpu.rotation import rotate, unrotate
 
 
 @triton.jit
 def load_basis(bases, heads, live, DIM: tl.constexpr):
-    """The spread and the mirror of some KV heads. Load them early: they come from main memory."""
+    """Some KV heads' channel scales and Householder vectors. Load them early: they are in main memory."""
     dims = tl.arange(0, padded(DIM))[None, :]
     pointers, mask = bases + heads[:, None] * (2 * DIM) + dims, live[:, None] & (dims < DIM)
     return tl.load(pointers, mask=mask, other=1.0), tl.load(pointers + DIM, mask=mask, other=0.0)
@@ -25,16 +24,17 @@ def load_head_basis(bases, head, DIM: tl.constexpr):
 
 
 @triton.jit
-def _reflect(x, mirror):
-    return x - tl.sum(x * mirror, 1, keep_dims=True) * mirror
+def _reflect(x, householder):
+    return x - tl.sum(x * householder, 1, keep_dims=True) * householder
 
 
 @triton.jit
 def to_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr, QUERIES: tl.constexpr = False):
+    """DIM is the rows' true width: the tile may be padded. Queries gain what keys lose."""
     if basis is not None:
         x = x * basis[0] if QUERIES else x / basis[0]
     if ROTATED:
-        x = rotate(x, DIM)
+        x = _hadamard(x * _signs(x.shape[1], DIM), DIM)
     if basis is not None:
         x = _reflect(x, basis[1])
     return x
@@ -45,7 +45,37 @@ def from_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr):
     if basis is not None:
         x = _reflect(x, basis[1])
     if ROTATED:
-        x = unrotate(x, DIM)
+        x = _hadamard(x, DIM) * _signs(x.shape[1], DIM)
     if basis is not None:
         x *= basis[0]
+    return x
+
+
+@triton.constexpr_function
+def _stages(width):
+    return (width & -width).bit_length() - 1
+
+
+@triton.jit
+def _signs(DIMS: tl.constexpr, WIDTH: tl.constexpr):
+    """`formats.rotation_sign` of each dim, times the factor that keeps lengths unchanged."""
+    mixed = (tl.arange(0, DIMS) + 1).to(tl.uint32) * 0x1E3779B1
+    mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D
+    SIZE: tl.constexpr = 2.0 ** (-0.5 * _stages(WIDTH))
+    return tl.where(mixed >> 31 != 0, -SIZE, SIZE)[None, :]
+
+
+@triton.jit
+def _butterfly(x, DISTANCE: tl.constexpr):
+    """Replace each pair (a, b) that lies DISTANCE apart with (a + b, a - b)."""
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // (2 * DISTANCE), 2, DISTANCE))
+    sums = tl.sum(pairs, 2, keep_dims=True)
+    twice_second = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * 2
+    return tl.reshape(sums - twice_second * pairs, x.shape)
+
+
+@triton.jit
+def _hadamard(x, WIDTH: tl.constexpr):
+    for stage in tl.static_range(_stages(WIDTH)):
+        x = _butterfly(x, 2**stage)
     return x

@@ -1,4 +1,12 @@
-"""One kernel makes attention's inputs of raw projections: norm, rope, basis, quantization and write."""
+"""One kernel makes attention's inputs of raw projections: norm, rope, basis, quantization and write.
+
+    q -> norm -> rope -+-> stored basis -> `Queries.stored_basis`   decode rows
+                       +-----------------> `Queries.plain`          rows of chunks
+    k -> norm -> rope ---> stored basis -> codes -> the cache
+    v -> norm -----------> stored basis -> codes -> the cache
+
+Rope turns PAIRS pairs of dims: dim i with dim i + DISTANCE. A compact row stores only those dims of K.
+"""
 
 from typing import NamedTuple
 
@@ -9,9 +17,9 @@ from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import load_basis, to_stored
+from snugllm._ops.gpu.cache_rows import cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
-from snugllm._ops.gpu.rows import cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.layer_cache import AttentionLayer
 
 _WARP_ELEMENTS = 512
@@ -31,9 +39,8 @@ class Queries(NamedTuple):
 def _load_heads(heads, live, weight, eps, NORM: tl.constexpr, DIM: tl.constexpr):
     """[heads, dims] in float32, normalised if asked, and the factor that did it."""
     dims = tl.arange(0, padded(DIM))
-    x = tl.load(heads[:, None] + dims[None, :], mask=live[:, None] & (dims < DIM)[None, :], other=0.0).to(
-        tl.float32
-    )
+    mask = live[:, None] & (dims < DIM)[None, :]
+    x = tl.load(heads[:, None] + dims[None, :], mask=mask, other=0.0).to(tl.float32)
     factor = tl.full(live.shape, 1.0, tl.float32)
     if NORM:
         factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)
@@ -55,10 +62,8 @@ def _turned(
     mask = live[:, None] & turns[None, :]
     first = tl.load(heads[:, None] + pair[None, :], mask=mask, other=0.0).to(tl.float32)
     second = tl.load(heads[:, None] + DISTANCE + pair[None, :], mask=mask, other=0.0).to(tl.float32)
-    cos, sin = (
-        tl.load(rope + pair, mask=turns, other=0.0),
-        tl.load(rope + PAIRS + pair, mask=turns, other=0.0),
-    )
+    cos = tl.load(rope + pair, mask=turns, other=0.0)
+    sin = tl.load(rope + PAIRS + pair, mask=turns, other=0.0)
     of_first, of_second = tl.where(dims < UPPER, cos, sin), tl.where(dims < UPPER, -sin, cos)
     if weight is not None:
         of_first *= tl.load(weight + pair, mask=turns, other=0.0).to(tl.float32)
@@ -84,6 +89,7 @@ def _prepare_heads(
     """A program takes some query heads of one row, or some KV heads."""
     DIM: tl.constexpr = ROWS.value_dim
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
+    tl.static_assert(PAIRS <= DISTANCE and DISTANCE + PAIRS <= DIM, "rope's pairs lie within a head")
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     await_inputs_alone(PDL)
     rope += row * 2 * PAIRS
@@ -135,6 +141,7 @@ def _move_queries(
     source, live, query_norm, key_norm, rope, eps, key_bases, value_bases, kv_head, stored_basis, head_row,
     ROWS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
 ):  # fmt: skip
+    """Finish a decode row's queries, and move them into the basis of the codes that they will meet."""
     DIM: tl.constexpr = ROWS.value_dim
     COMPACT: tl.constexpr = ROWS.key_dim < DIM
     target = stored_basis + head_row * (ROWS.key_dim + DIM * COMPACT)
@@ -156,6 +163,7 @@ def _write_heads(
     value_scales, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
     DISTANCE: tl.constexpr,
 ):  # fmt: skip
+    """Finish one token's keys and values for some KV heads, and store them."""
     DIM: tl.constexpr = ROWS.value_dim
     live = head < KV_HEADS
     key_basis = None if key_bases is None else load_basis(key_bases, head, live, ROWS.key_dim)
@@ -170,7 +178,7 @@ def _write_heads(
 
 
 def prepare_heads(
-    card: GpuInfo,
+    gpu: GpuInfo,
     layer: AttentionLayer,
     batch: InputBatch,
     rope: Tensor,
@@ -192,7 +200,7 @@ def prepare_heads(
     q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
     launch(
-        card, _prepare_heads, (rows, cdiv(q_heads, q_tile) + cdiv(kv_heads, kv_tile)), q, k, v,
+        gpu, _prepare_heads, (rows, cdiv(q_heads, q_tile) + cdiv(kv_heads, kv_tile)), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
         rope, batch.slots, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
         layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,
@@ -206,14 +214,13 @@ def prepare_heads(
 def _rope_table(positions, frequencies, table, amplitude, PAIRS: tl.constexpr, PDL: tl.constexpr):
     row, pairs = tl.program_id(0), tl.arange(0, padded(PAIRS))
     await_inputs(PDL)
-    angles = tl.load(positions + row).to(tl.float32) * tl.load(
-        frequencies + pairs, mask=pairs < PAIRS, other=0.0
-    )
+    position = tl.load(positions + row).to(tl.float32)
+    angles = position * tl.load(frequencies + pairs, mask=pairs < PAIRS, other=0.0)
     tl.store(table + row * 2 * PAIRS + pairs, tl.cos(angles) * amplitude, mask=pairs < PAIRS)
     tl.store(table + (row * 2 + 1) * PAIRS + pairs, tl.sin(angles) * amplitude, mask=pairs < PAIRS)
 
 
-def rope_table(card: GpuInfo, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+def rope_table(gpu: GpuInfo, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
     table = torch.empty((len(positions), 2, len(frequencies)), dtype=torch.float32, device=positions.device)
-    launch(card, _rope_table, (len(positions),), positions, frequencies, table, amplitude, len(frequencies))
+    launch(gpu, _rope_table, (len(positions),), positions, frequencies, table, amplitude, len(frequencies))
     return table

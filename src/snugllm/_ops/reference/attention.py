@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference.basis import from_stored, to_stored
-from snugllm._ops.reference.rows import (
+from snugllm._ops.reference.cache_rows import (
     Addresses,
     Locations,
     gather_rows,
@@ -131,11 +131,11 @@ def _attend_chunk(
         visible = (torch.arange(first, end) <= last).to(device)
         if window is not None:
             visible.triu_(start - first - window + 1)
-        span = slice(first - origin, end - origin)
+        reach = slice(first - origin, end - origin)
         output[row : row + tile_rows] = scaled_dot_product_attention(
             queries[None, row : row + tile_rows].transpose(1, 2),
-            keys[:, :, span],
-            values[:, :, span],
+            keys[:, :, reach],
+            values[:, :, reach],
             visible,
             scale=layer.spec.score_scale,
             enable_gqa=True,

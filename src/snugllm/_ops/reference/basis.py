@@ -16,15 +16,16 @@ def to_stored(rows: Tensor, fmt: CacheFormat, basis: Tensor | None, *, queries: 
     """Queries gain what keys lose, so that their products stay the same."""
     if basis is None:
         return rotate(rows, fmt)
-    spread, mirror = _parts(basis, rows)
-    return _reflect(rotate(rows * spread if queries else rows / spread, fmt), mirror)
+    channel_scales, householder = _parts(basis, rows)
+    scaled = rows * channel_scales if queries else rows / channel_scales
+    return _reflect(rotate(scaled, fmt), householder)
 
 
 def from_stored(rows: Tensor, fmt: CacheFormat, basis: Tensor | None) -> Tensor:
     if basis is None:
         return rotate(rows, fmt, back=True)
-    spread, mirror = _parts(basis, rows)
-    return rotate(_reflect(rows, mirror), fmt, back=True).mul_(spread)
+    channel_scales, householder = _parts(basis, rows)
+    return rotate(_reflect(rows, householder), fmt, back=True).mul_(channel_scales)
 
 
 def rotate(rows: Tensor, fmt: CacheFormat, *, back: bool = False) -> Tensor:
@@ -38,8 +39,8 @@ def _parts(basis: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
     return cast(basis, rows.dtype).split_with_sizes((1, 1), dim=1)
 
 
-def _reflect(rows: Tensor, mirror: Tensor) -> Tensor:
-    return torch.addcmul(rows, (rows * mirror).sum(-1, keepdim=True), mirror, value=-1)
+def _reflect(rows: Tensor, householder: Tensor) -> Tensor:
+    return torch.addcmul(rows, (rows * householder).sum(-1, keepdim=True), householder, value=-1)
 
 
 @cache

@@ -59,9 +59,9 @@ def _encode_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _encode_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
     least, most = rows.aminmax(dim=-1, keepdim=True)
-    span = most - least
-    unit = (span * (INT4_COVER / 15)).clamp_(min=MIN_SCALE)
-    exact = (rows - least.add_(span, alpha=(1 - INT4_COVER) / 2)).div_(unit)
+    extent = most - least
+    unit = (extent * (INT4_COVER / 15)).clamp_(min=MIN_SCALE)
+    exact = (rows - least.add_(extent, alpha=(1 - INT4_COVER) / 2)).div_(unit)
     codes = exact.round().clamp_(0, 15)
 
     # Least squares would shrink every row a little, and with it every score. The ones serve a constant row.

@@ -12,10 +12,10 @@ from snugllm._ops.interface import Experts, SamplingTensors, SideBranch, TopK
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
+from snugllm._ops.reference.cache_rows import write_rows
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
-from snugllm._ops.reference.rows import write_rows
 from snugllm._ops.reference.sampling import draw, top_k
 
 

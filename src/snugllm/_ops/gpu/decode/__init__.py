@@ -1,5 +1,5 @@
-"""Attention for single rows, read straight from the quantized, paged cache.
+"""Attention for decode rows, read straight from the quantized, paged cache.
 
-Decode is bound by memory, so the contexts are cut into enough *spans* to fill the card. `spans` plans them
-and merges their results. In between, `warp` attends to each span in CUDA C++, or `portable` in Triton.
+Decode is bound by memory, so the contexts are cut into enough *KV splits* to fill the GPU. `kv_splits` plans
+them and merges their results. In between, `cuda_decode` attends to each split, or else `triton_decode`.
 """

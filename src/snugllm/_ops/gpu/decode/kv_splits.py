@@ -1,6 +1,6 @@
-"""Cuts the rows' contexts into spans, and merges what the spans found.
+"""Cuts the rows' contexts into KV splits, and merges what the splits found.
 
-The plan is made on the device, from the lengths there: a CUDA graph fixes only the greatest number of spans.
+The plan is made on the device, from the lengths there: a CUDA graph fixes only the greatest number of splits.
 """
 
 from typing import NamedTuple
@@ -18,21 +18,21 @@ from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.layer_cache import LayerCache
 
 _GRAIN = tl.constexpr(TOKEN_GRAIN)
-_MIN_GRAINS = tl.constexpr(4)  # a shorter span costs more to merge than it saves
+_MIN_GRAINS = tl.constexpr(4)  # a shorter split costs more to merge than it saves
 _BLOCK = tl.constexpr(256)
-# The most spans per row, on average; then how many a merge reads at once, and with how many warps.
+# The most splits per row, on average; then how many a merge reads at once, and with how many warps.
 _MERGE_SHAPES = ((4, 4, 1), (24, 16, 4), (float("inf"), 64, 8))
 
 
-class Spans(NamedTuple):
-    """Spans begin on a multiple of 16 tokens, but for a row's first, which begins where its window does."""
+class KvSplits(NamedTuple):
+    """Splits begin on a multiple of 16 tokens, but for a row's first, which begins where its window does."""
 
-    spans: Tensor  # int32 [entries, 4]: row, slot, start, end. Unused entries are empty, and come last
+    splits: Tensor  # int32 [entries, 4]: row, slot, start, end. Unused entries are empty, and come last
     by_row: Tensor  # int32 [rows, 2]: first entry, number of entries
 
 
 class Partials(NamedTuple):
-    """What each query head found in each span."""
+    """What each query head found in each split."""
 
     means: Tensor  # float32 [entries, heads, head dim], in the basis of the stored codes
     log_sums: Tensor  # float32 [entries, heads]: log2 of the sum of the softmax's terms
@@ -46,65 +46,64 @@ def _extent(position, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def _span_count(grains, spans_per_grain):
-    """A row's share of the spans, by its length. Rounding down keeps equal rows within one wave."""
-    share = (grains * spans_per_grain).to(tl.int32)
+def _split_count(grains, splits_per_grain):
+    """A row's share of the splits, by its length. Rounding down keeps equal rows within one wave."""
+    share = (grains * splits_per_grain).to(tl.int32)
     return tl.maximum(tl.minimum(share, (grains + _MIN_GRAINS - 1) // _MIN_GRAINS), 1)
 
 
 @triton.jit(do_not_specialize=["target", "entries"], do_not_specialize_on_alignment=["slots", "positions"])
-def _plan_spans(slots, positions, spans, by_row, target, entries, WINDOW: tl.constexpr, PDL: tl.constexpr):
+def _plan_splits(slots, positions, splits, by_row, target, entries, WINDOW: tl.constexpr, PDL: tl.constexpr):
     row, rows, block = tl.program_id(0), tl.num_programs(0), tl.arange(0, _BLOCK)
     await_inputs(PDL)
     total = 0
     for base in range(0, rows, _BLOCK):
         _, others = _extent(tl.load(positions + base + block, mask=base + block < rows, other=0), WINDOW)
         total += tl.sum(tl.where(base + block < rows, others, 0))
-    spans_per_grain = (target + 0.5) / total
+    splits_per_grain = (target + 0.5) / total
     first_entry = 0
     for base in range(0, row, _BLOCK):
         _, others = _extent(tl.load(positions + base + block, mask=base + block < row, other=0), WINDOW)
-        first_entry += tl.sum(tl.where(base + block < row, _span_count(others, spans_per_grain), 0))
+        first_entry += tl.sum(tl.where(base + block < row, _split_count(others, splits_per_grain), 0))
 
     position, slot = tl.load(positions + row), tl.load(slots + row)
     first, grains = _extent(position, WINDOW)
-    count = _span_count(grains, spans_per_grain)
+    count = _split_count(grains, splits_per_grain)
     tl.store(by_row + 2 * row, first_entry)
     tl.store(by_row + 2 * row + 1, count)
-    written = tl.where(
-        row == rows - 1, entries - first_entry, count
-    )  # the last row also empties the unused entries
+    # The last row also empties the unused entries.
+    written = tl.where(row == rows - 1, entries - first_entry, count)
     for base in range(0, written, _BLOCK):
         index = base + block
         start = (first // _GRAIN + index * grains // count) * _GRAIN
         end = (first // _GRAIN + (index + 1) * grains // count) * _GRAIN
-        entry, mask = spans + 4 * (first_entry + index), index < written
+        entry, mask = splits + 4 * (first_entry + index), index < written
         tl.store(entry, row, mask=mask)
         tl.store(entry + 1, slot, mask=mask)
         tl.store(entry + 2, tl.maximum(start, first), mask=mask)
         tl.store(entry + 3, tl.where(index < count, tl.minimum(end, position + 1), 0), mask=mask)
 
 
-def plan_spans(card: GpuInfo, batch: InputBatch, window: int | None, target: int) -> Spans:
-    """Cut the decode rows' contexts into about `target` spans of similar length; at least one a row."""
+def plan_splits(gpu: GpuInfo, batch: InputBatch, window: int | None, target: int) -> KvSplits:
+    """Cut the decode rows' contexts into about `target` splits of similar length; at least one a row."""
     rows = batch.decode_rows
     entries = target + rows - 1
     if window is not None:
         entries = min(entries, rows * cdiv(cdiv(window, TOKEN_GRAIN) + 1, _MIN_GRAINS.value))
-    plan = Spans(batch.slots.new_empty((entries, 4)), batch.slots.new_empty((rows, 2)))
-    launch(card, _plan_spans, (rows,), batch.slots, batch.positions, *plan, target, entries, window)
+    plan = KvSplits(batch.slots.new_empty((entries, 4)), batch.slots.new_empty((rows, 2)))
+    launch(gpu, _plan_splits, (rows,), batch.slots, batch.positions, *plan, target, entries, window)
     return plan
 
 
-def empty_partials(plan: Spans, q_heads: int, head_dim: int) -> Partials:
-    shape = (len(plan.spans), q_heads)
+def empty_partials(plan: KvSplits, q_heads: int, head_dim: int) -> Partials:
+    shape = (len(plan.splits), q_heads)
     return Partials(
-        *(plan.spans.new_empty(size, dtype=torch.float32) for size in ((*shape, head_dim), shape))
+        *(plan.splits.new_empty(size, dtype=torch.float32) for size in ((*shape, head_dim), shape))
     )
 
 
 @triton.jit
-def _merge_spans(
+def _merge_splits(
     means, log_sums, by_row, bases, out, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     ROTATED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -127,11 +126,11 @@ def _merge_spans(
     tl.store(target, rounded(merged, out.dtype.element_ty), mask=(dims < DIM)[None, :])
 
 
-def merge_spans(card: GpuInfo, plan: Spans, partials: Partials, cache: LayerCache, out: Tensor) -> None:
+def merge_splits(gpu: GpuInfo, plan: KvSplits, partials: Partials, cache: LayerCache, out: Tensor) -> None:
     """Write each decode row's attention to `out`, in the model's own basis."""
     rows, heads, group = len(plan.by_row), partials.means.shape[1], cache.group
-    block, warps = next(shape for most, *shape in _MERGE_SHAPES if len(plan.spans) <= most * rows)
+    block, warps = next(shape for most, *shape in _MERGE_SHAPES if len(plan.splits) <= most * rows)
     launch(
-        card, _merge_spans, (rows, heads), *partials, plan.by_row, cache.value_basis, out, heads,
+        gpu, _merge_splits, (rows, heads), *partials, plan.by_row, cache.value_basis, out, heads,
         heads // group.kv_heads, group.value_dim, group.format.rotated, block, num_warps=warps,
     )  # fmt: skip

@@ -1,69 +1,29 @@
-// Attends to spans with warps that run on their own: what portable.py computes, at the speed of memory.
+// Attends to KV splits with warps that run on their own: what triton_decode.py computes, at the speed of memory.
 //
-// A warp streams tiles of 16 tokens through its own ring of shared memory, and meets no other warp until the
-// span ends. It loads codes as 16-bit words, masks them into float16 planes in registers (see rows.py), and
-// hands those to the tensor cores with the tokens on the long side. A head too wide for one warp's registers
-// is split between a *team* of two, which add up their scores. A block's teams take the span's tiles in turn.
+// A block takes one split, for up to 8 query heads of one KV head. Each warp streams tiles through its own ring of
+// shared memory, and hands their planes to the tensor cores with the tokens on the long side:
 //
-// warp.py supplies the constants in capitals that are not defined here.
+//     scores [16 tokens x 8 heads] += K   [16 tokens x 16 words] * queries [16 words x 8 heads]
+//     sums   [16 words x 8 heads]  += V^T [16 words x 16 tokens] * weights [16 tokens x 8 heads]
+//
+// Of either result, element i of a lane is row `lane / 4 + 8 * (i / 2)` and head `2 * (lane % 4) + i % 2`.
+//
+// A head too wide for one warp's registers is divided between a *team* of two, which add up their scores.
+// A block's teams take the split's tiles in turn, and meet only when it ends.
+//
+// It follows tiles.cu. cuda_decode.py supplies the constants in capitals that are not defined.
 
-enum Code { BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };
-
-constexpr Code CODE = Code(CODE_INDEX);
-constexpr bool BFLOAT = CODE == BFLOAT16, INTEGER = CODE >= UINT8, COMPACT = KEY_DIM < VALUE_DIM;
-constexpr int PLANES = CODE == UINT4 ? 4 : CODE >= E4M3 ? 2 : 1;
-constexpr int TILE = 16, WARPS = TEAMS * TEAM, HEAD_TILES = (GROUP + 7) / 8;
+constexpr int WARPS = TEAMS * TEAM;
+constexpr int HEAD_TILES = (GROUP + 7) / 8;
+constexpr bool COMPACT = KEY_DIM < VALUE_DIM;  // then V also stands for the dims of K that rope leaves alone
 constexpr int QUERY_DIM = KEY_DIM + (COMPACT ? VALUE_DIM : 0);
-constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr float NO_PEAK = -1e30f, NO_SCORE = -3e38f;
 constexpr float PEAK_SLACK = 6;  // the running peak may lag by this many powers of two, so it seldom moves
 
-// One warp's share of a tile of keys or values. Its rows lie end to end in units of 16 bytes, and each row
-// has its units in an order of its own, so that reading a column of eight meets no bank conflict.
-template <int DIM> struct Side {
-  static constexpr int ROW_BYTES = DIM * 2 / PLANES, DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM, UNITS = BYTES / 16;
-  static constexpr int STEPS = (UNITS + 1) / 2;  // a step is 16 words
-  static constexpr int ORDERS = UNITS % 8 ? UNITS & -UNITS : 8;
-  static constexpr bool REGULAR = 32 % UNITS == 0;  // then a lane's offsets follow from its first ones
-  int first_read, first_write, first_source;
-
-  DEVICE int order(int row) { return row / (8 / ORDERS) % ORDERS; }
-  DEVICE int place(int row, int unit) { return row * BYTES + (unit ^ order(row)) * 16; }
-
-  // Half a step past the row's end repeats the last unit.
-  DEVICE int read_offset(int step, int lane) { return place(lane % 16, min(2 * step + lane / 16, UNITS - 1)); }
-
-  // The shuffles change nothing, but keep the compiler from working these out again for every tile.
-  __device__ __forceinline__ Side(int lane)
-      : first_read(__shfl_sync(ALL_LANES, read_offset(0, lane), lane)),
-        first_write(__shfl_sync(ALL_LANES, place(lane / UNITS, lane % UNITS), lane)),
-        first_source(__shfl_sync(ALL_LANES, lane / UNITS * ROW_BYTES + lane % UNITS * 16, lane)) {}
-
-  // What this lane names for `load_matrices`.
-  __device__ __forceinline__ const char* fragment(const char* tile, int step, int lane) const {
-    return REGULAR ? tile + (first_read ^ step % 4 * 32) + step / 4 * 128 : tile + read_offset(step, lane);
-  }
-
-  __device__ __forceinline__ void copy(char* tile, const char* source, int valid_rows, int lane) const {
-#pragma unroll
-    for (int first = 0; first < TILE * UNITS; first += 32) {
-      if (UNITS % 2 && first + lane >= TILE * UNITS) continue;
-      const int row = REGULAR ? first / UNITS + lane / UNITS : (first + lane) / UNITS, unit = (first + lane) % UNITS;
-      // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
-      const bool real = INTEGER || row < valid_rows;
-      if (REGULAR)
-        copy_async(tile + (first_write ^ order(first / UNITS) * 16) + first * 16, source + unsigned(first_source) + first / UNITS * ROW_BYTES, real);
-      else copy_async(tile + place(row, unit), source + row * ROW_BYTES + unit * 16, real);
-    }
-  }
-};
-using Keys = Side<KEY_DIM>;
-using Values = Side<VALUE_DIM>;
-
-struct Stage {
-  char keys[TILE * Keys::BYTES], values[TILE * Values::BYTES];
-  unsigned scales[2][TILE];
-};
+static_assert(TEAM == 1 || TEAM == 2, "a warp trades scores with one other");
+static_assert(TEAMS < 16, "each team has a named barrier, beside the block's");
+static_assert(Values::DIMS <= 256, "a warp's sums fit in its registers");
+static_assert(Values::DIMS % 4 == 0, "the teams are merged four dims at a time");
 
 struct alignas(128) WarpMemory {
   union {
@@ -73,42 +33,7 @@ struct alignas(128) WarpMemory {
   float4 scores[TEAM > 1 ? 2 : 1][32];  // by the tile's parity, so that one barrier a tile is enough
   float peaks[8], totals[8];
 };
-static_assert(sizeof(WarpMemory) * WARPS <= SHARED_BYTES, "warp.py reserves too little shared memory");
-
-DEVICE unsigned plane_of(unsigned words, int plane) {
-  if (CODE == UINT4) return words >> (plane / 2 * 8) & 0x000f000f << (plane % 2 * 4);
-  if (CODE == UINT8) return plane ? __byte_perm(words, 0, 0x4341) : words & 0x00ff00ff;
-  if (CODE == E5M2) return plane ? words & 0xff00ff00 : __byte_perm(words, 0, 0x2404);
-  if (CODE != E4M3) return words;
-#ifdef NATIVE_FP8
-  return widen_e4m3(__byte_perm(words, 0, 0x3120) >> plane * 16);
-#else
-  words = plane ? words : words << 8;
-  return words & 0x80008000 | words >> 1 & 0x3f803f80;
-#endif
-}
-
-// For the sums of V, plane 2 of 4-bit codes keeps plane 3 above it. That saves a mask, and `finish` takes it out.
-DEVICE unsigned summed_plane(unsigned words, int plane) {
-  if (CODE != UINT4 || plane < 2) return plane_of(words, plane);
-  return __byte_perm(words, 0, 0x4341) & (plane == 2 ? 0xffffffff : 0x00f000f0);
-}
-
-DEVICE constexpr float plane_unit(int plane) {
-#ifndef NATIVE_FP8
-  if (CODE == E4M3) return 0x1p8f;
-#endif
-  return CODE == UINT4 && plane % 2 ? 0x1p20f : INTEGER ? 0x1p24f : 1;
-}
-
-// A value is `code * step + low`.
-struct Scale { float step, low; };
-
-DEVICE Scale scale_of(unsigned bits, bool live) {
-  if (!SCALED || !live) return {1, 0};
-  if (!INTEGER) return {__uint_as_float(bits), 0};
-  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
-}
+static_assert(sizeof(WarpMemory) * WARPS <= SHARED_BYTES, "cuda_decode.py reserves too little shared memory");
 
 // The query heads' dims for one side, held as the second operand of every step and plane.
 template <class S> struct Query {
@@ -131,13 +56,15 @@ template <class S> struct Query {
       }
     }
 #pragma unroll
-    for (int part = 0; INTEGER && part < S::STEPS * PLANES; part++)
+    for (int part = 0; INTEGER && part < S::STEPS * PLANES; part++)  // a product with ones sums the dims
       mma<false>(total, {ONES, ONES, ONES, ONES}, parts[part / PLANES][part % PLANES]);
-    sums[0] = total[0], sums[1] = total[1];
+    sums[0] = total[0];
+    sums[1] = total[1];
   }
 
-  // Element i of `scores` is token lane / 4 + 8 * (i / 2), and head 2 * (lane % 4) + i % 2.
-  __device__ __forceinline__ void score(float (&scores)[4], const S& side, const char* tile, const Scale (&scales)[2], int lane) const {
+  // Adds this side's part of the scores. Scales apply to that small result, never to the tile.
+  __device__ __forceinline__ void score(float (&scores)[4], const S& side, const char* tile, const Scale (&scales)[2],
+                                        int lane) const {
     float dots[2][4] = {};  // two chains, which also keeps the planes of either unit apart
 #pragma unroll
     for (int step = 0; step < S::STEPS; step++) {
@@ -150,7 +77,8 @@ template <class S> struct Query {
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      scores[i] += (dots[0][i] + dots[1][i] * (plane_unit(1) / plane_unit(0))) * (plane_unit(0) * scales[i / 2].step);
+      const float dot = dots[0][i] + dots[1][i] * (plane_unit(1) / plane_unit(0));
+      scores[i] += dot * (plane_unit(0) * scales[i / 2].step);
       if (INTEGER) scores[i] += scales[i / 2].low * sums[i % 2];
     }
   }
@@ -163,14 +91,19 @@ template <class Combine> DEVICE float over_tokens(float x, Combine combine) {
 
 // The online softmax of one warp, for the two heads of each lane.
 struct Softmax {
-  float peaks[2] = {NO_PEAK, NO_PEAK}, weights[2] = {}, lows[2] = {};
+  float peaks[2] = {NO_PEAK, NO_PEAK};
+  float weights[2] = {};  // summed over this lane's tokens, as are the lows
+  float lows[2] = {};
   float sums[Values::STEPS][PLANES][4] = {};
 
-  __device__ __forceinline__ void add(const float (&scores)[4], const Values& side, const char* tile, const Scale (&scales)[2], int lane) {
+  __device__ __forceinline__ void add(const float (&scores)[4], const Values& side, const char* tile,
+                                      const Scale (&scales)[2], int lane) {
     // The 16-bit operand is a probability times V's step. Track the peak of that, so it cannot underflow.
     const float logs[2] = {SCALED ? fast_log2(scales[0].step) : 0, SCALED ? fast_log2(scales[1].step) : 0};
-    const float tops[2] = {fmaxf(scores[0] + logs[0], scores[2] + logs[1]), fmaxf(scores[1] + logs[0], scores[3] + logs[1])};
-    if (__any_sync(ALL_LANES, tops[0] > peaks[0] + PEAK_SLACK || tops[1] > peaks[1] + PEAK_SLACK)) raise_peaks(tops);
+    const float tops[2] = {fmaxf(scores[0] + logs[0], scores[2] + logs[1]),
+                           fmaxf(scores[1] + logs[0], scores[3] + logs[1])};
+    const bool outgrown = tops[0] > peaks[0] + PEAK_SLACK || tops[1] > peaks[1] + PEAK_SLACK;
+    if (__any_sync(ALL_LANES, outgrown)) raise_peaks(tops);
     float operand[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -179,14 +112,16 @@ struct Softmax {
       if (INTEGER) lows[i % 2] += p * scales[i / 2].low;
       operand[i] = p * scales[i / 2].step;
     }
-    const unsigned by_head[2] = {transpose(pack<BFLOAT>(operand[0], operand[1])), transpose(pack<BFLOAT>(operand[2], operand[3]))};
+    const unsigned by_head[2] = {transpose(pack<BFLOAT>(operand[0], operand[1])),
+                                 transpose(pack<BFLOAT>(operand[2], operand[3]))};
 #pragma unroll
     for (int step = 0; step < Values::STEPS; step++) {
       unsigned w[4];
       load_matrices<true>(w, side.fragment(tile, step, lane));
 #pragma unroll
       for (int p = 0; p < PLANES; p++)
-        mma<BFLOAT>(sums[step][p], {summed_plane(w[0], p), summed_plane(w[2], p), summed_plane(w[1], p), summed_plane(w[3], p)}, by_head);
+        mma<BFLOAT>(sums[step][p],
+                    {summed_plane(w[0], p), summed_plane(w[2], p), summed_plane(w[1], p), summed_plane(w[3], p)}, by_head);
     }
   }
 
@@ -195,22 +130,32 @@ struct Softmax {
     for (int h = 0; h < 2; h++) {
       const float peak = over_tokens(fmaxf(tops[h], peaks[h]), [](float a, float b) { return fmaxf(a, b); });
       const float decay = fast_exp2(peaks[h] - peak);
-      peaks[h] = peak, weights[h] *= decay, lows[h] *= decay;
+      peaks[h] = peak;
+      weights[h] *= decay;
+      lows[h] *= decay;
 #pragma unroll
-      for (int part = 0; part < Values::STEPS * PLANES; part++)
-        sums[part / PLANES][part % PLANES][h] *= decay, sums[part / PLANES][part % PLANES][h + 2] *= decay;
+      for (int part = 0; part < Values::STEPS * PLANES; part++) {
+        sums[part / PLANES][part % PLANES][h] *= decay;
+        sums[part / PLANES][part % PLANES][h + 2] *= decay;
+      }
     }
   }
 
-  // Merge the block's teams, and write the span's means and log-sums for `heads` heads.
+  // Merge the block's teams, and write the split's means and log-sums for `heads` heads.
   __device__ __forceinline__ void finish(WarpMemory* memory, float* means, float* log_sums, int heads, int warp, int lane) {
     const auto plus = [](float a, float b) { return a + b; };
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      weights[h] = over_tokens(weights[h], plus), lows[h] = over_tokens(lows[h], plus);
-      if (lane < 4) memory[warp].peaks[2 * lane + h] = peaks[h], memory[warp].totals[2 * lane + h] = weights[h];
+      weights[h] = over_tokens(weights[h], plus);
+      lows[h] = over_tokens(lows[h], plus);
+      if (lane < 4) {
+        memory[warp].peaks[2 * lane + h] = peaks[h];
+        memory[warp].totals[2 * lane + h] = weights[h];
+      }
     }
     __syncthreads();
+
+    // Each warp leaves its sums in its ring, weighted by its share of the whole softmax.
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       const int head = lane % 4 * 2 + h;
@@ -230,6 +175,7 @@ struct Softmax {
       }
     }
     __syncthreads();
+
     for (int at = threadIdx.x * 4; at < heads * VALUE_DIM; at += WARPS * 32 * 4) {
       float4 mean = {};
       for (int other = at % VALUE_DIM / Values::DIMS; other < WARPS; other += TEAM) {
@@ -242,9 +188,10 @@ struct Softmax {
 };
 
 KERNEL(WARPS * 32, BLOCKS_PER_SM)
-attend_spans(const unsigned short* queries, const int4* spans, float* means, float* log_sums, const char* codes,
+attend_splits(const unsigned short* queries, const int4* splits, float* means, float* log_sums, const char* codes,
              const char* scales, const int* table, int table_stride, int slab_bytes, float score_scale) {
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that all lanes agree
   const int team = warp / TEAM, member = warp % TEAM;
   const int entry = blockIdx.x / (KV_HEADS * HEAD_TILES), kv_head = blockIdx.x / HEAD_TILES % KV_HEADS;
   const int heads = min(8, GROUP - int(blockIdx.x % HEAD_TILES) * 8);
@@ -253,13 +200,13 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   Stage* ring = memory[warp].ring;
   const Keys key_side(lane);
   const Values value_side(lane);
-  // The spans and the table are settled before the kernel in heads.py lets this one start.
-  const int4 span = __ldcg(spans + entry);
-  const int row = span.x, slot = span.y, start = span.z, end = span.w;
+  // The splits and the table are settled before the kernel in heads.py lets this one start.
+  const int4 split = __ldcg(splits + entry);
+  const int row = split.x, slot = split.y, start = split.z, end = split.w;
   if (start >= end) return;
   table += (long long)slot * table_stride;
   codes += kv_head * SLAB_TOKENS * (Keys::ROW_BYTES + Values::ROW_BYTES);
-  scales += (kv_head * 2 + lane / 4 % 2) * SLAB_TOKENS * 4 + lane % 4 * 16;
+  scales += (kv_head * 2 + lane / 4 % 2) * SLAB_TOKENS * 4 + lane % 4 * 16;  // four lanes copy each side's
 
   // Copies run STAGES - 1 tiles ahead of the arithmetic, and the table is read one tile ahead of them.
   const int first_tile = (start / TILE + team) * TILE;
@@ -268,11 +215,11 @@ attend_spans(const unsigned short* queries, const int4* spans, float* means, flo
   const auto copy_tile = [&](Stage& stage, int slab) {
     if (ahead < end) {
       const long long base = (long long)slab * slab_bytes;
-      const int place = ahead % SLAB_TOKENS, valid_rows = end - ahead;
+      const int place = ahead % SLAB_TOKENS, written_rows = end - ahead;
       const char* keys = codes + base + place * Keys::ROW_BYTES + member * Keys::BYTES;
       const char* values = codes + base + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES + member * Values::BYTES;
-      key_side.copy(stage.keys, keys, valid_rows, lane);
-      value_side.copy(stage.values, values, valid_rows, lane);
+      key_side.copy(stage.keys, keys, written_rows, lane);
+      value_side.copy(stage.values, values, written_rows, lane);
       if (SCALED && lane < 8) copy_async((char*)stage.scales + lane * 16, scales + base + place * 4, true);
     }
     commit_copies();

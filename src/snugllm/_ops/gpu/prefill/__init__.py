@@ -1,6 +1,6 @@
 """Attention for chunks of many rows.
 
 Prefill is bound by arithmetic, and every query tile would unpack the same codes again. So `scratch` unpacks
-a chunk's context once, to 16 bits, and a flash kernel reads that: `native` in CUDA C++, or `portable` in
-Triton. `passes` divides the work so that the scratch memory stays bounded.
+a chunk's context once, to 16 bits, and a flash kernel reads that: `cuda_prefill`, or else `triton_prefill`.
+`passes` divides the work so that the scratch memory stays bounded.
 """

@@ -1,27 +1,38 @@
-// Flash attention over the scratch memory on Hopper: what portable.py computes, with the tensor cores kept busy.
+// Flash attention over the scratch memory on Hopper: what triton_prefill.py computes, with the tensor cores kept busy.
 //
 // A block stays on its multiprocessor and works through jobs. One thread streams panels of keys and values
 // (see scratch.py) into a ring of slots. Two warpgroups of 64 queries each read every slot, and take turns at
-// the tensor cores, so that one's softmax hides behind the other's products.
+// the tensor cores, so that one's softmax hides behind the other's products:
 //
-// It follows softmax.cu. native.py supplies the constants in capitals that are not defined.
+//     warpgroup 0   | sums 1, scores 2 | softmax 2        | sums 2, scores 3 | softmax 3        |
+//     warpgroup 1   | softmax 1        | sums 1, scores 2 | softmax 2        | sums 2, scores 3 |
+//
+// It follows softmax.cu. cuda_prefill.py supplies the constants in capitals that are not defined.
 
 constexpr int SLOT_BYTES = SLOT_PANELS * PANEL_BYTES;
 constexpr int KEY_SLOTS = PANELS / SLOT_PANELS, VALUE_SLOTS = VALUE_PANELS / SLOT_PANELS;
-constexpr int TURN_BARRIER = 1, QUERY_BARRIER = 3;
+constexpr int TURN_BARRIER = 1, QUERY_BARRIER = 3;  // two named barriers each, one for either warpgroup
+
+static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
+static_assert(PANELS % SLOT_PANELS == 0 && VALUE_PANELS % SLOT_PANELS == 0, "keys and values fill whole slots");
+static_assert(SLOTS >= KEY_SLOTS + VALUE_SLOTS, "the ring holds all that one turn reads");
 
 struct Memory {
   char queries[2][PANELS][PANEL_BYTES];
   char ring[SLOTS][SLOT_BYTES];
   Barrier filled[SLOTS], drained[SLOTS];
 };
-static_assert(sizeof(Memory) <= SHARED_BYTES, "native.py reserves too little shared memory");
+static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
 
+// A place in the ring. The parity tells one lap from the next.
 struct Cursor {
   int slot = 0, parity = 0;
 
   __device__ __forceinline__ void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
+    if (++slot == SLOTS) {
+      slot = 0;
+      parity ^= 1;
+    }
   }
 };
 
@@ -60,6 +71,7 @@ struct Reader : Softmax {
     commit_copies();
   }
 
+  // Waits for the next slot, and gives its address in the units of a descriptor.
   __device__ __forceinline__ unsigned open_slot() {
     memory.filled[cursor.slot].wait(cursor.parity);
     begin_products();
@@ -71,6 +83,7 @@ struct Reader : Softmax {
     memory.drained[held].arrive_if(thread % 32 == 0);
   }
 
+  // A slot is released one slot late, so that the tensor cores always have products queued.
   __device__ __forceinline__ void close_slot(bool first_of_turn) {
     commit_products();
     if (!first_of_turn) release_held<1>();
@@ -124,7 +137,7 @@ struct Reader : Softmax {
     start_scores(true);
     end_turn();
     for (int tile = job.first_tile; tile < job.end_tile - 1; tile++) {
-      soften(job, tile, score_scale);
+      exponentiate(job, tile, score_scale);
       take_turn();
       start_sums();
       start_scores(false);
@@ -134,7 +147,7 @@ struct Reader : Softmax {
 
   // The last tile is apart so that the next job's queries can be on their way meanwhile.
   __device__ __forceinline__ void finish(const Job& job, float score_scale, unsigned short* out) {
-    soften(job, job.end_tile - 1, score_scale);
+    exponentiate(job, job.end_tile - 1, score_scale);
     take_turn();
     start_sums();
     end_turn();
@@ -147,7 +160,10 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
              unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   Memory& memory = *(Memory*)shared_memory;
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  if (threadIdx.x < SLOTS) memory.filled[threadIdx.x].expect_threads(1), memory.drained[threadIdx.x].expect_threads(8);
+  if (threadIdx.x < SLOTS) {
+    memory.filled[threadIdx.x].expect_threads(1);   // the one that copies
+    memory.drained[threadIdx.x].expect_threads(8);  // one of each reading warp
+  }
   publish_writes();
   __syncthreads();
   await_inputs();
@@ -160,7 +176,8 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     }
   } else {
     grow_registers<232>();
-    queries += first_head * GROUP * DIM, out += first_head * GROUP * DIM;
+    queries += first_head * GROUP * DIM;
+    out += first_head * GROUP * DIM;
     Reader reader{{}, memory, warpgroup, int(threadIdx.x % 128)};
     if (warpgroup == 1) reader.pass_turn();
     reader.request_queries(Job(items, blockIdx.x, heads), queries);

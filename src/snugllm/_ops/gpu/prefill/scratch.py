@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
+from snugllm._ops.gpu.cache_rows import cache_arguments, locate, read_side
 from snugllm._ops.gpu.info import GpuInfo, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill import passes
-from snugllm._ops.gpu.rows import cache_arguments, locate, read_side
 from snugllm._ops.layer_cache import AttentionLayer
 
 TILE = tl.constexpr(passes.TILE)
@@ -87,12 +87,12 @@ def _unpack(
         tl.store(target, rounded(key, dtype), mask=dims < DIM)
 
 
-def unpack(card: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
+def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
     """Tokens past a context's end become zeros."""
     spec = layer.spec
     tokens = min(_PROGRAM_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
     launch(
-        card, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
+        gpu, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
         layer.key_norm, layer.cache.key_basis, layer.cache.value_basis, work.heads.start,
         **cache_arguments(layer.cache), TOKENS=tokens, PAIRS=spec.rope.pairs,
         DISTANCE=spec.rope.pair_distance,

@@ -1,12 +1,27 @@
 // What the CUDA flash kernels share: their jobs, and the online softmax in a thread's registers.
+//
+// A tile is 64 tokens, and a *panel* is 64 dims of a tile's keys or values: see scratch.py. For each tile,
+//
+//     scores [queries x 64 tokens]  = sum over the panels of  Q [queries x 64 dims] * K^T [64 dims x 64 tokens]
+//     sums   [queries x 64 dims]   += for each panel,  weights [queries x 64 tokens] * V [64 tokens x 64 dims]
+//
+// A head whose sums overflow the registers is done in PARTS, each of which scores all of K.
 
-constexpr int TILE = 64, PANEL_BYTES = TILE * 128, PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
+constexpr int TILE = 64, PANEL_BYTES = TILE * 128;
+constexpr int PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
 constexpr int TILE_BYTES = 2 * PANELS * PANEL_BYTES;
 constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr float PEAK_SLACK = 6;  // the running peak may lag by this many powers of two, so it seldom moves
+constexpr unsigned MINUS_INFINITY = 0xff800000;
+
+static_assert(DIM % 16 == 0, "a product takes 16 dims at a time");
+static_assert(PANELS % PARTS == 0, "the parts are equally wide");
+static_assert(VALUE_PANELS <= 4, "a part's sums fit in the registers");
+static_assert(Q_HEADS % GROUP == 0, "every KV head serves as many query heads");
 
 // See `Pass` in passes.py.
 struct alignas(16) Item { int first_row, first_query, length, first_token, first_tile, end_tile, unused[2]; };
+static_assert(sizeof(Item) == 8 * sizeof(int), "an item is a row of `Pass.items`");
 
 // A work item, for one KV head and one part of V's dims.
 struct Job : Item {
@@ -33,7 +48,8 @@ DEVICE float over_quad(float x, bool sum) {
 
 // A warp holds 16 queries, and each thread parts of two: `query()` and `query() + 8`.
 struct Softmax {
-  // 16 x 64 results, each as eight of `mma`'s side by side.
+  // 16 x 64 results, each as eight of `mma`'s side by side. Element i is query `i / 2 % 2`, and the column
+  // `i / 4 * 8 + i % 2` from this thread's first.
   float scores[32], sums[VALUE_PANELS][32];
   unsigned weights[TILE / 16][4];
   float peaks[2], totals[2];
@@ -43,35 +59,50 @@ struct Softmax {
 
   __device__ __forceinline__ void begin(const Job& job, const int* lookahead) {
 #pragma unroll
-    for (int q = 0; q < 2; q++)
-      peaks[q] = -1e30f, totals[q] = 0, ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
+    for (int q = 0; q < 2; q++) {
+      peaks[q] = -1e30f;
+      totals[q] = 0;
+      ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
+    }
 #pragma unroll
     for (int i = 0; i < VALUE_PANELS * 32; i++) sums[i / 32][i % 32] = 0;
   }
 
-  // Turns `scores` into `weights`. Element i is query `i / 2 % 2`, and column `i / 4 * 8 + i % 2` from this thread's first.
-  __device__ __forceinline__ void soften(const Job& job, int tile, float score_scale) {
+  // Hides the tokens that lie after a query, or behind its window. Most tiles have none.
+  __device__ __forceinline__ void mask(const Job& job, int tile) {
     const int first = tile * TILE - job.first_token;
-    if (first + TILE - 1 > job.token(0) || (WINDOW && job.token(QUERIES - 1) - first >= WINDOW)) {
+    const bool meets_diagonal = first + TILE - 1 > job.token(0);
+    if (meets_diagonal || (WINDOW && job.token(QUERIES - 1) - first >= WINDOW)) {
       const int column = first + threadIdx.x % 4 * 2;
       const int ages[2] = {job.token(query()) + ahead[0] - column, job.token(query() + 8) + ahead[1] - column};
 #pragma unroll
-      for (int i = 0; i < 32; i++)
-        if (unsigned(ages[i / 2 % 2] - (i / 4 * 8 + i % 2)) >= (WINDOW ? WINDOW + ahead[i / 2 % 2] : 1u << 31))
-          scores[i] = __int_as_float(0xff800000);
+      for (int i = 0; i < 32; i++) {
+        const unsigned age = ages[i / 2 % 2] - (i / 4 * 8 + i % 2);  // a later token's wraps around
+        if (age >= (WINDOW ? WINDOW + ahead[i / 2 % 2] : 1u << 31)) scores[i] = __int_as_float(MINUS_INFINITY);
+      }
     }
+  }
+
+  __device__ __forceinline__ void raise_peaks(const float (&tops)[2], float score_scale) {
+#pragma unroll
+    for (int q = 0; q < 2; q++) {
+      const float peak = fmaxf(over_quad(tops[q], false) * score_scale, peaks[q]);
+      const float decay = fast_exp2(peaks[q] - peak);
+      peaks[q] = peak;
+      totals[q] *= decay;
+#pragma unroll
+      for (int i = 0; i < VALUE_PANELS * 16; i++) sums[i / 16][i % 16 / 2 * 4 + q * 2 + i % 2] *= decay;
+    }
+  }
+
+  // Turns `scores` into `weights`.
+  __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale) {
+    mask(job, tile);
     float tops[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < 32; i++) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], scores[i]);
-    if (__any_sync(ALL_LANES, tops[0] * score_scale > peaks[0] + PEAK_SLACK || tops[1] * score_scale > peaks[1] + PEAK_SLACK)) {
-#pragma unroll
-      for (int q = 0; q < 2; q++) {
-        const float peak = fmaxf(over_quad(tops[q], false) * score_scale, peaks[q]), decay = fast_exp2(peaks[q] - peak);
-        peaks[q] = peak, totals[q] *= decay;
-#pragma unroll
-        for (int i = 0; i < VALUE_PANELS * 16; i++) sums[i / 16][i % 16 / 2 * 4 + q * 2 + i % 2] *= decay;
-      }
-    }
+    const bool outgrown = tops[0] * score_scale > peaks[0] + PEAK_SLACK || tops[1] * score_scale > peaks[1] + PEAK_SLACK;
+    if (__any_sync(ALL_LANES, outgrown)) raise_peaks(tops, score_scale);
 #pragma unroll
     for (int pair = 0; pair < 16; pair++) {
       const float low = fast_exp2(scores[2 * pair] * score_scale - peaks[pair % 2]);
@@ -109,7 +140,8 @@ struct Softmax {
       const int bit = 1 + swap / 2, low = swap % 2 * (3 - bit);
       const bool upper = threadIdx.x & bit;
       const unsigned received = __shfl_xor_sync(ALL_LANES, upper ? words[low] : words[low + bit], bit);
-      words[low] = upper ? received : words[low], words[low + bit] = upper ? words[low + bit] : received;
+      words[low] = upper ? received : words[low];
+      words[low + bit] = upper ? words[low + bit] : received;
     }
   }
 };

@@ -1,9 +1,13 @@
 // Flash attention over the scratch memory on Turing, whose tensor cores Triton does not use.
 //
 // With 64 KiB of shared memory, a block holds only the panel it works on and the next. Queries come from the
-// caches again for every tile. It follows softmax.cu, and native.py supplies the constants in capitals.
+// caches again for every tile. It follows softmax.cu, and cuda_prefill.py supplies the constants in capitals.
 
 constexpr int THREADS = QUERIES * 2, PANEL_UNITS = PANEL_BYTES / 16;
+
+static_assert(QUERIES % 16 == 0, "each warp takes 16 queries");
+static_assert(PANEL_UNITS % THREADS == 0, "all threads copy as much of a panel");
+static_assert(2 * PANEL_BYTES <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
 
 // Brings a job's panels in, one ahead of the arithmetic: Turing can only copy through registers.
 struct Panels {
@@ -79,7 +83,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
       panels.request(panel + 1 < PANELS ? keys + (panel + 1) * PANEL_BYTES : values);
       add_scores(softmax, own, current, panel * 64);
     }
-    softmax.soften(job, tile, score_scale);
+    softmax.exponentiate(job, tile, score_scale);
 #pragma unroll
     for (int panel = 0; panel < VALUE_PANELS; panel++) {
       const char* current = panels.receive();

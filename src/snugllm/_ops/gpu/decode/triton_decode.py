@@ -1,22 +1,15 @@
-"""Attends to spans in Triton: any head size, any card, and the interpreter."""
+"""Attends to splits in Triton: any head size, any GPU, and the interpreter."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from snugllm._kv_cache.layout import GroupLayout
-from snugllm._ops.gpu.decode.kv_splits import Partials, Spans
+from snugllm._ops.gpu.cache_rows import cache_arguments, load_side, locate
+from snugllm._ops.gpu.codec import MIN_SCALE, is_integer, plane_of, plane_unit
+from snugllm._ops.gpu.decode.kv_splits import KvSplits, Partials
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, dot, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.gpu.rows import (
-    MIN_SCALE,
-    cache_arguments,
-    is_integer,
-    load_side,
-    locate,
-    plane_of,
-    plane_unit,
-)
 from snugllm._ops.layer_cache import AttentionLayer
 
 _DEPTH = tl.constexpr(16)  # the shortest sum that a dot accepts
@@ -49,20 +42,20 @@ def _scores(words, step, low, query, query_sum, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _attend_spans(
-    queries, spans, means, log_sums, score_scale, keys, values, key_scales, value_scales, table, table_stride,
-    ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+def _attend_splits(
+    queries, splits, means, log_sums, score_scale, keys, values, key_scales, value_scales, table,
+    table_stride, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """One span, for the query heads of one KV head. Tokens lie on the long side of both dots."""
+    """One split, for the query heads of one KV head. Tokens lie on the long side of both dots."""
     COMPACT: tl.constexpr = ROWS.key_dim < ROWS.value_dim
     QUERY_DIM: tl.constexpr = ROWS.key_dim + ROWS.value_dim * COMPACT
     HEADS: tl.constexpr = padded(GROUP, 8)
     WORDS: tl.constexpr = ROWS.value_dim // ROWS.planes
-    span, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    split, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     await_inputs(PDL)
-    row, slot = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
-    start, end = tl.load(spans + 4 * span + 2), tl.load(spans + 4 * span + 3)
+    row, slot = tl.load(splits + 4 * split), tl.load(splits + 4 * split + 1)
+    start, end = tl.load(splits + 4 * split + 2), tl.load(splits + 4 * split + 3)
     if start >= end:
         return
     table += slot * table_stride
@@ -108,7 +101,7 @@ def _attend_spans(
         sums = updated
 
     total, low = tl.sum(weights, 0), tl.sum(lows, 0)
-    entries = span * KV_HEADS * GROUP + q_heads
+    entries = split * KV_HEADS * GROUP + q_heads
     tl.store(log_sums + entries, peak + tl.log2(total), mask=live_heads)
     words = tl.arange(0, padded(WORDS, _DEPTH))[:, None]
     for plane in tl.static_range(ROWS.planes):
@@ -117,20 +110,20 @@ def _attend_spans(
         tl.store(target, mean, mask=(words < WORDS) & live_heads[None, :])
 
 
-class PortableDecode:
-    """The Triton kernel, shaped for one group and card."""
+class TritonDecode:
+    """The Triton kernel, shaped for one group and GPU."""
 
-    def __init__(self, card: GpuInfo, group: GroupLayout) -> None:
-        self._card = card
+    def __init__(self, gpu: GpuInfo, group: GroupLayout) -> None:
+        self._gpu = gpu
         self._tile = 32 if group.value_dim > 256 or group.format.bits > 8 else 64
-        if card.shared_memory < 128 * 1024:
+        if gpu.shared_memory < 128 * 1024:
             self._tile //= 2
-        self.target_spans = max(1, 4 * card.multiprocessors // group.kv_heads)
+        self.target_splits = max(1, 4 * gpu.multiprocessors // group.kv_heads)
 
-    def __call__(self, layer: AttentionLayer, queries: Tensor, plan: Spans, partials: Partials) -> None:
+    def __call__(self, layer: AttentionLayer, queries: Tensor, plan: KvSplits, partials: Partials) -> None:
         spec = layer.spec
         launch(
-            self._card, _attend_spans, (len(plan.spans) * spec.kv_heads,),
-            queries, plan.spans, *partials, spec.score_scale * LOG2_E, **cache_arguments(layer.cache),
+            self._gpu, _attend_splits, (len(plan.splits) * spec.kv_heads,),
+            queries, plan.splits, *partials, spec.score_scale * LOG2_E, **cache_arguments(layer.cache),
             KV_HEADS=spec.kv_heads, GROUP=spec.q_heads // spec.kv_heads, TILE=self._tile, num_stages=3,
         )  # fmt: skip

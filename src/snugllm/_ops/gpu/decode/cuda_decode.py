@@ -7,10 +7,11 @@ from torch import Tensor
 
 from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.decode.kv_splits import Partials, Spans
+from snugllm._ops.gpu.decode.kv_splits import KvSplits, Partials
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.layer_cache import AttentionLayer
 
+_FILES = "tiles.cu", "warp.cu"
 _CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4")  # in the order of the kernel's enum
 _WARP_DIMS = 256  # the most of a head that one warp's registers hold
 _WARPS_PER_SM = 12  # leaves each thread 168 registers
@@ -38,36 +39,36 @@ def _shared_bytes(group: GroupLayout, query_group: int, shape: WarpShape) -> int
     return shape.teams * team * cdiv(max(ring, means) + team * 512 + 64, 128) * 128
 
 
-def _blocks_per_sm(card: GpuInfo, group: GroupLayout, query_group: int, shape: WarpShape) -> int:
+def _blocks_per_sm(gpu: GpuInfo, group: GroupLayout, query_group: int, shape: WarpShape) -> int:
     per_block = _shared_bytes(group, query_group, shape) + _RESERVED_PER_BLOCK
     return min(
-        (card.shared_memory + _RESERVED_PER_BLOCK) // per_block, _WARPS_PER_SM // (shape.teams * _team(group))
+        (gpu.shared_memory + _RESERVED_PER_BLOCK) // per_block, _WARPS_PER_SM // (shape.teams * _team(group))
     )
 
 
-def choose_shape(card: GpuInfo, group: GroupLayout, query_group: int) -> WarpShape:
-    """The widest block that fits and still pays: fewer spans mean less to merge."""
+def choose_shape(gpu: GpuInfo, group: GroupLayout, query_group: int) -> WarpShape:
+    """The widest block that fits and still pays: fewer splits mean less to merge."""
     widest = 6 if group.value_dim == _WARP_DIMS or (_team(group) > 1 and group.format.bits == 4) else 4
-    stages = 2 if card.capability >= 80 else 1  # Turing cannot copy in the background
+    stages = 2 if gpu.capability >= 80 else 1  # Turing cannot copy in the background
     shapes = [WarpShape(teams, stages) for teams in (6, 4, 3, 2, 1) if teams <= widest]
-    return next(shape for shape in shapes if _blocks_per_sm(card, group, query_group, shape))
+    return next(shape for shape in shapes if _blocks_per_sm(gpu, group, query_group, shape))
 
 
-class WarpDecode:
-    """The CUDA kernel, compiled for one group and card."""
+class CudaDecode:
+    """The CUDA kernel, compiled for one group and GPU."""
 
     @staticmethod
-    def supports(card: GpuInfo, group: GroupLayout) -> bool:
+    def supports(gpu: GpuInfo, group: GroupLayout) -> bool:
         team = _team(group)
         whole_copies = all(
             group.format.code_bytes(dim) % (16 * team) == 0 for dim in (group.key_dim, group.value_dim)
         )
-        return card.capability >= 75 and group.format.code in _CODES and team <= 2 and whole_copies
+        return gpu.capability >= 75 and group.format.code in _CODES and team <= 2 and whole_copies
 
-    def __init__(self, card: GpuInfo, group: GroupLayout, query_group: int) -> None:
-        shape = choose_shape(card, group, query_group)
+    def __init__(self, gpu: GpuInfo, group: GroupLayout, query_group: int) -> None:
+        shape = choose_shape(gpu, group, query_group)
         shared_bytes = _shared_bytes(group, query_group, shape)
-        blocks_per_sm = _blocks_per_sm(card, group, query_group, shape)
+        blocks_per_sm = _blocks_per_sm(gpu, group, query_group, shape)
         constants = {
             "CODE_INDEX": _CODES.index(group.format.code),
             "SCALED": int(group.format.scaled),
@@ -82,17 +83,17 @@ class WarpDecode:
             "BLOCKS_PER_SM": blocks_per_sm,
             "SHARED_BYTES": shared_bytes,
         }
-        source = nvrtc.source_of([Path(__file__).with_name("warp.cu")], constants)
+        source = nvrtc.source_of([Path(__file__).with_name(name) for name in _FILES], constants)
         self._kernel = nvrtc.CudaKernel(
-            card, source, "attend_spans", shape.teams * _team(group) * 32, shared_bytes
+            gpu, source, "attend_splits", shape.teams * _team(group) * 32, shared_bytes
         )
-        self._blocks_per_span = group.kv_heads * cdiv(query_group, 8)
-        self.target_spans = max(1, blocks_per_sm * card.multiprocessors // self._blocks_per_span)
+        self._blocks_per_split = group.kv_heads * cdiv(query_group, 8)
+        self.target_splits = max(1, blocks_per_sm * gpu.multiprocessors // self._blocks_per_split)
 
-    def __call__(self, layer: AttentionLayer, queries: Tensor, plan: Spans, partials: Partials) -> None:
+    def __call__(self, layer: AttentionLayer, queries: Tensor, plan: KvSplits, partials: Partials) -> None:
         cache = layer.cache
         self._kernel(
-            len(plan.spans) * self._blocks_per_span, queries, plan.spans, *partials, cache.keys,
+            len(plan.splits) * self._blocks_per_split, queries, plan.splits, *partials, cache.keys,
             cache.key_scales, cache.table, cache.table.stride(0),
             cache.keys.stride(0) * cache.keys.element_size(), layer.spec.score_scale * LOG2_E,
         )  # fmt: skip

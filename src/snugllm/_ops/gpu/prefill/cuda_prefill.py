@@ -20,28 +20,28 @@ def _panels_and_parts(spec: LayerSpec) -> tuple[int, int]:
     return panels, cdiv(panels, _VALUE_PANELS)
 
 
-def _hopper_ring(card: GpuInfo, panels: int, parts: int) -> dict[str, int]:
+def _hopper_ring(gpu: GpuInfo, panels: int, parts: int) -> dict[str, int]:
     """The ring takes all the shared memory that the queries leave."""
     slot_panels = 1 if panels // parts % 2 else 2
-    slots = ((card.shared_memory - _BARRIER_BYTES) // _PANEL_BYTES - 2 * panels) // slot_panels
+    slots = ((gpu.shared_memory - _BARRIER_BYTES) // _PANEL_BYTES - 2 * panels) // slot_panels
     shared_bytes = (2 * panels + slots * slot_panels) * _PANEL_BYTES + _BARRIER_BYTES
     return {"SLOT_PANELS": slot_panels, "SLOTS": slots, "SHARED_BYTES": shared_bytes}
 
 
-class NativePrefill:
-    """The card's CUDA kernel, compiled for one geometry."""
+class CudaPrefill:
+    """The GPU's CUDA kernel, compiled for one geometry."""
 
     @staticmethod
-    def supports(card: GpuInfo, spec: LayerSpec) -> bool:
+    def supports(gpu: GpuInfo, spec: LayerSpec) -> bool:
         panels, parts = _panels_and_parts(spec)
-        return card.capability in (75, 90) and parts <= 2 and panels % parts == 0
+        return gpu.capability in (75, 90) and parts <= 2 and panels % parts == 0
 
-    def __init__(self, card: GpuInfo, spec: LayerSpec, operands: torch.dtype, results: torch.dtype) -> None:
-        self._card, self._spec = card, spec
+    def __init__(self, gpu: GpuInfo, spec: LayerSpec, operands: torch.dtype, results: torch.dtype) -> None:
+        self._gpu, self._spec = gpu, spec
         panels, self._parts = _panels_and_parts(spec)
-        if card.hopper:
+        if gpu.hopper:
             self.item_queries, threads, files = 128, 384, ["hopper.cuh", "softmax.cu", "hopper.cu"]
-            constants = _hopper_ring(card, panels, self._parts)
+            constants = _hopper_ring(gpu, panels, self._parts)
         else:
             self.item_queries, threads, files = 64, 128, ["softmax.cu", "turing.cu"]
             constants = {"SHARED_BYTES": 2 * _PANEL_BYTES}
@@ -56,11 +56,11 @@ class NativePrefill:
             "QUERIES": self.item_queries,
         }
         source = nvrtc.source_of([Path(__file__).with_name(name) for name in files], constants)
-        self._kernel = nvrtc.CudaKernel(card, source, "attend_items", threads, constants["SHARED_BYTES"])
+        self._kernel = nvrtc.CudaKernel(gpu, source, "attend_items", threads, constants["SHARED_BYTES"])
 
     def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
         jobs = len(work.items) * len(work.heads) * self._parts
-        blocks = min(jobs, self._card.multiprocessors) if self._card.hopper else jobs
+        blocks = min(jobs, self._gpu.multiprocessors) if self._gpu.hopper else jobs
         self._kernel(
             blocks, queries, scratch, work.items, work.lookahead, out, work.heads.start, len(work.heads),
             len(work.tiles), jobs, self._spec.score_scale * LOG2_E,

@@ -1,4 +1,4 @@
-"""Flash attention over the scratch memory in Triton: any head size, any card, and the interpreter."""
+"""Flash attention over the scratch memory in Triton: any head size, any GPU, and the interpreter."""
 
 import triton
 import triton.language as tl
@@ -57,11 +57,11 @@ def _attend_items(
     )
 
 
-class PortablePrefill:
-    """The Triton kernel, with the largest tiles that the card's shared memory holds."""
+class TritonPrefill:
+    """The Triton kernel, with the largest tiles that the GPU's shared memory holds."""
 
-    def __init__(self, card: GpuInfo, spec: LayerSpec) -> None:
-        self._card, self._spec = card, spec
+    def __init__(self, gpu: GpuInfo, spec: LayerSpec) -> None:
+        self._gpu, self._spec = gpu, spec
         dims = next_power_of_2(spec.head_dim)
         self._value_dims = min(dims, _MOST_VALUE_DIMS)
         shapes = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (64, 16, 2), (32, 16, 2), (16, 16, 1))
@@ -69,14 +69,14 @@ class PortablePrefill:
             (queries, tokens, stages)
             for queries, tokens, stages in shapes
             if 2 * (queries * (dims + tokens) + stages * tokens * (dims + self._value_dims))
-            < card.shared_memory
+            < gpu.shared_memory
         )
 
     def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
         spec = self._spec
         jobs = len(work.items) * len(work.heads) * cdiv(spec.head_dim, self._value_dims)
         launch(
-            self._card, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out,
+            self._gpu, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out,
             work.heads.start, len(work.heads), len(work.tiles), spec.score_scale * LOG2_E, spec.q_heads,
             spec.q_heads // spec.kv_heads, spec.head_dim, spec.window, self.item_queries, self._tokens,
             self._value_dims, num_stages=self._stages, num_warps=8 if self.item_queries > 64 else 4,

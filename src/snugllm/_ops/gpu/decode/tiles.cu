@@ -1,0 +1,112 @@
+// Tiles of the cache's rows: how they reach shared memory, and how their codes become the tensor cores' operands.
+//
+// cuda_decode.py supplies the constants in capitals that are not defined here.
+
+enum Code { BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };
+
+constexpr Code CODE = Code(CODE_INDEX);
+constexpr bool BFLOAT = CODE == BFLOAT16;  // planes of every other code are float16
+constexpr bool INTEGER = CODE >= UINT8;
+constexpr int PLANES = CODE == UINT4 ? 4 : CODE >= E4M3 ? 2 : 1;  // codes in a 16-bit word: see codec.py
+constexpr int TILE = 16;                                          // tokens: the long side of an `mma`
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+static_assert(SLAB_TOKENS % TILE == 0, "a tile lies in one slab");
+static_assert(SCALED || !INTEGER, "integer codes need a step and a low");
+
+// One plane of two words, as two float16 in units of `plane_unit`.
+DEVICE unsigned plane_of(unsigned words, int plane) {
+  if (CODE == UINT4) return (words >> plane / 2 * 8) & (0x000f000f << plane % 2 * 4);
+  if (CODE == UINT8) return plane ? __byte_perm(words, 0, 0x4341) : words & 0x00ff00ff;
+  if (CODE == E5M2) return plane ? words & 0xff00ff00 : __byte_perm(words, 0, 0x2404);
+  if (CODE != E4M3) return words;
+#ifdef NATIVE_FP8
+  return widen_e4m3(__byte_perm(words, 0, 0x3120) >> plane * 16);
+#else
+  words = plane ? words : words << 8;
+  return (words & 0x80008000) | (words >> 1 & 0x3f803f80);  // the sign stays, and the exponent gains a bit
+#endif
+}
+
+// For the sums of V, plane 2 of 4-bit codes keeps plane 3 above it. That saves a mask, and is subtracted at the end.
+DEVICE unsigned summed_plane(unsigned words, int plane) {
+  if (CODE != UINT4 || plane < 2) return plane_of(words, plane);
+  return __byte_perm(words, 0, 0x4341) & (plane == 2 ? 0xffffffff : 0x00f000f0);
+}
+
+// A code's value, divided by the float16 that `plane_of` makes of it.
+DEVICE constexpr float plane_unit(int plane) {
+#ifndef NATIVE_FP8
+  if (CODE == E4M3) return 0x1p8f;
+#endif
+  return CODE == UINT4 && plane % 2 ? 0x1p20f : INTEGER ? 0x1p24f : 1;
+}
+
+// A value is `code * step + low`.
+struct Scale { float step, low; };
+
+DEVICE Scale scale_of(unsigned bits, bool live) {
+  if (!SCALED || !live) return {1, 0};
+  if (!INTEGER) return {__uint_as_float(bits), 0};
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}
+
+// One warp's share of a tile of keys or values. In shared memory its rows lie end to end, in units of 16 bytes.
+// They are swizzled, so that reading one unit of eight rows meets no bank conflict:
+//
+//     row 0   | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 |      unit u lies at u ^ swizzle(row)
+//     row 1   | 1 | 0 | 3 | 2 | 5 | 4 | 7 | 6 |
+//     row 2   | 2 | 3 | 0 | 1 | 6 | 7 | 4 | 5 |      a *step* is two units: the 16 words of one `mma`
+template <int DIM> struct Side {
+  static constexpr int ROW_BYTES = DIM * 2 / PLANES;  // in the cache
+  static constexpr int DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM;
+  static constexpr int UNITS = BYTES / 16, STEPS = (UNITS + 1) / 2;
+  static constexpr int SWIZZLES = UNITS % 8 ? UNITS & -UNITS : 8;
+  static constexpr bool REGULAR = 32 % UNITS == 0;  // then a lane's offsets follow from its first ones
+  static_assert(BYTES % 16 == 0, "a warp's share of a row is whole units");
+
+  int first_read, first_write, first_source;
+
+  DEVICE int swizzle(int row) { return row / (8 / SWIZZLES) % SWIZZLES; }
+  DEVICE int place(int row, int unit) { return row * BYTES + (unit ^ swizzle(row)) * 16; }
+
+  // Half a step past the row's end repeats the last unit.
+  DEVICE int read_offset(int step, int lane) { return place(lane % 16, min(2 * step + lane / 16, UNITS - 1)); }
+
+  // The shuffles change nothing, but keep the compiler from working these out again for every tile.
+  __device__ __forceinline__ Side(int lane)
+      : first_read(__shfl_sync(ALL_LANES, read_offset(0, lane), lane)),
+        first_write(__shfl_sync(ALL_LANES, place(lane / UNITS, lane % UNITS), lane)),
+        first_source(__shfl_sync(ALL_LANES, lane / UNITS * ROW_BYTES + lane % UNITS * 16, lane)) {}
+
+  // What this lane names for `load_matrices`.
+  __device__ __forceinline__ const char* fragment(const char* tile, int step, int lane) const {
+    return REGULAR ? tile + (first_read ^ step % 4 * 32) + step / 4 * 128 : tile + read_offset(step, lane);
+  }
+
+  // Starts the tile's copy, 32 units at a time.
+  __device__ __forceinline__ void copy(char* tile, const char* source, int written_rows, int lane) const {
+#pragma unroll
+    for (int first = 0; first < TILE * UNITS; first += 32) {
+      if (UNITS % 2 && first + lane >= TILE * UNITS) continue;
+      const int row = REGULAR ? first / UNITS + lane / UNITS : (first + lane) / UNITS;
+      // Unwritten float codes may be NaN, which a zero weight would not hide. Integer codes are always finite.
+      const bool real = INTEGER || row < written_rows;
+      if (REGULAR) {
+        char* target = tile + (first_write ^ swizzle(first / UNITS) * 16) + first * 16;
+        copy_async(target, source + unsigned(first_source) + first / UNITS * ROW_BYTES, real);
+      } else {
+        const int unit = (first + lane) % UNITS;
+        copy_async(tile + place(row, unit), source + row * ROW_BYTES + unit * 16, real);
+      }
+    }
+  }
+};
+using Keys = Side<KEY_DIM>;
+using Values = Side<VALUE_DIM>;
+
+// One tile, as a warp holds it.
+struct Stage {
+  char keys[TILE * Keys::BYTES], values[TILE * Values::BYTES];
+  unsigned scales[2][TILE];  // of keys, then of values
+};
