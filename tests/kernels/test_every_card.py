@@ -1,4 +1,4 @@
-"""The kernels compile for every generation of card, in shapes that fit its shared memory."""
+"""The kernels compile for every generation of GPU, in shapes that fit its shared memory."""
 
 import json
 import os
