@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
-from snugllm._distributed.processes import RankProcess
 from snugllm._distributed.rank_messages import WIRE, Message
 from snugllm._errors import ConfigError
+from snugllm._process import ChildProcess
 from snugllm._wire import Channel, Failed
 
 
@@ -26,7 +26,7 @@ class Group:
 
     def __init__(
         self,
-        ranks: Sequence[RankProcess],
+        ranks: Sequence[ChildProcess],
         followers: Sequence[Channel] = (),
         leader: Channel | None = None,
         on_failure: Callable[[Exception], None] | None = None,
@@ -74,7 +74,7 @@ class Group:
         except (EOFError, OSError, ValueError) as error:
             if self._failure:
                 return
-            if isinstance(channel, RankProcess):
+            if isinstance(channel, ChildProcess):
                 failure = RankError(channel.cause_of_death())
             elif isinstance(error, EOFError):
                 failure = HostLeftError(f"{channel.name} has stopped.")
@@ -95,9 +95,8 @@ class Group:
                     host.send(farewell)
                 host.close()
             for rank in self.ranks:
-                rank.process.kill()  # it holds nothing that needs saving, and may be stuck in a collective
+                rank.process.kill()  # all at once, before any is waited for
             for rank in self.ranks:
-                rank.process.wait()
                 rank.close()
             self._outbox.put(None)
             self._inbox.put(None)

@@ -4,50 +4,22 @@ import fcntl
 import ipaddress
 import logging
 import os
-import signal
 import socket
 import struct
-import subprocess
 import sys
 from contextlib import suppress
 
 from snugllm._distributed.rank_messages import WIRE, Place
+from snugllm._process import ChildProcess
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._wire import Channel
 
+_MAIN = "snugllm._distributed.rank_main"
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
-
-
-class RankProcess(Channel):
-    """It ends by itself as soon as this side of its socket closes, however that comes about."""
-
-    def __init__(self, place: Place, environment: dict[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        super().__init__(ours, WIRE, f"Rank {place.rank}")
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "snugllm._distributed.rank_main", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[fd for fd in (theirs.fileno(), place.store_socket) if fd is not None],
-                start_new_session=True,  # Ctrl-C is for the engine's process to act on
-            )
-        self.send(place)
-
-    def cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(timeout=0.5)
-        status = self.process.returncode
-        if status == -signal.SIGKILL:
-            return f"{self.name} was killed. The usual cause is that its host ran out of memory."
-        if status is not None and status < 0:
-            return f"{self.name} ended on a signal: {signal.strsignal(-status)}."
-        return f"{self.name} ended" + ("." if status is None else f" with status {status}.")
 
 
 def start_ranks(
     setup: RunnerSetup, own_address: str, store: tuple[str, int], store_socket: int | None = None
-) -> list[RankProcess]:
+) -> list[ChildProcess]:
     """`own_address` is where other ranks reach this host."""
     placement, local_ranks = setup.placement, setup.placement.local_ranks
     environment = _environment(own_address, local_ranks)
@@ -66,7 +38,9 @@ def start_ranks(
             store_socket=None if rank else store_socket,
             log_level=max(level, logging.WARNING) if local_rank else level,
         )
-        processes.append(RankProcess(place, environment))
+        fds = [] if place.store_socket is None else [place.store_socket]
+        processes.append(ChildProcess(_MAIN, WIRE, f"Rank {rank}", environment, fds))
+        processes[-1].send(place)
     return processes
 
 

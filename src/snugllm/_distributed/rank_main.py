@@ -2,8 +2,6 @@
 
 import logging
 import os
-import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from typing import NoReturn
 from snugllm._distributed.rank_messages import WIRE, Answer, Collect, Load, Message, Place, Submit
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
+from snugllm._process import parent_channel
 from snugllm._runner.protocol import Runner, RunnerSetup
 from snugllm._step import StepResult, TokenMasks
 from snugllm._wire import Channel, Failed
@@ -111,4 +110,4 @@ def _obey(
 
 
 if __name__ == "__main__":
-    main(Channel(socket.socket(fileno=int(sys.argv[1])), WIRE, "The engine"))
+    main(parent_channel(WIRE))

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from snugllm._engine.grammar.matcher import CompiledGrammar, GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, Failure
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
+from snugllm._process import parent_channel
 from snugllm._server.engine_messages import WIRE, Abort, Add, Progress, Ready
 from snugllm._wire import Channel, Failed
 
@@ -136,4 +136,4 @@ def _obey(engine: Engine, command: Command, compiling: set[str]) -> list[EngineO
 
 
 if __name__ == "__main__":
-    sys.exit(main(Channel(socket.socket(fileno=int(sys.argv[1])), WIRE)))
+    sys.exit(main(parent_channel(WIRE)))

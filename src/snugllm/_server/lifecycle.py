@@ -6,7 +6,7 @@ import resource
 import signal
 import socket
 import ssl
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
@@ -24,7 +24,7 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
     _check_tls(server)
     _allow_many_connections()
     try:
-        with _reserve_port(server.host, server.port) as listener, EngineProcess(options) as process:
+        with _reserve_port(server.host, server.port) as listener, closing(EngineProcess(options)) as process:
             # The child is busy importing torch and loading weights, so the rest of the start-up is free.
             from snugllm._server.http import run_http
 

@@ -10,26 +10,9 @@ from prometheus_client.registry import Collector
 
 from snugllm._engine.messages import EngineStats
 
-_SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.0075,
-    0.01,
-    0.015,
-    0.02,
-    0.03,
-    0.04,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    0.75,
-)
-_LONG_SECONDS = (1, 1.5, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 120, 240, 480, 960, 1920)
-_TIMES = (*_SECONDS, *_LONG_SECONDS)
+_MILLISECONDS = (1, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 250, 500, 750)
+_SECONDS = (1, 1.5, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 120, 240, 480, 960, 1920)
+_TIMES = (*(ms / 1000 for ms in _MILLISECONDS), *_SECONDS)
 _COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _LABELS = ("engine", "model_name")
 
