@@ -6,10 +6,11 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any, NamedTuple
 
-from snugllm._config.keywords import engine_options
+from snugllm._config.options import EngineOptions
+from snugllm._config.vllm_options import read_options
 from snugllm._engine.engine import Engine
 from snugllm._errors import RequestError
 from snugllm._frontend.batch import ProgressBar, run_batch
@@ -44,7 +45,7 @@ class LLM:
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         set_up_logging()
-        settings = engine_options(fspath(model), options)
+        settings = EngineOptions(**read_options({"model": model, **options}, EngineOptions)[0])
         files = TextFiles.load(settings)
         self._engine = Engine(settings)
         weakref.finalize(self, self._engine.close).atexit = False

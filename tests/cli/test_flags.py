@@ -1,17 +1,15 @@
 """How the command reads its flags."""
 
-from dataclasses import fields
-
 import pytest
 from support.paths import REPO
 
 from snugllm import __version__
 from snugllm._cli import main
-from snugllm._cli.engine_flags import FLAGS
+from snugllm._cli.flags import ENGINE_FLAGS
 from snugllm._cli.parsing import flag, size
-from snugllm._cli.serve import SERVER_FLAGS
+from snugllm._config.declaration import declared
 from snugllm._config.options import EngineOptions
-from snugllm._config.vllm_options import LACKING, UNNEEDED_SWITCHES, UNNEEDED_VALUES
+from snugllm._config.vllm_options import VLLM_OPTIONS
 from snugllm._server.options import ServerOptions
 
 
@@ -28,8 +26,16 @@ def served(monkeypatch):
     return read
 
 
-def test_every_engine_option_is_a_flag():
-    assert {"model", *FLAGS} == {field.name for field in fields(EngineOptions)}
+def test_every_option_is_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+
+    shown = capsys.readouterr().out
+    assert [name for name in (*ENGINE_FLAGS, *declared(ServerOptions)) if flag(name) not in shown] == []
+
+
+def test_the_table_of_vllms_options_holds_none_of_ours():
+    assert not VLLM_OPTIONS.keys() & (declared(EngineOptions) | declared(ServerOptions))
 
 
 def test_flags_left_out_keep_their_defaults(served):
@@ -75,7 +81,7 @@ def test_sizes(text, value):
         ("serve a/b --tool-call-parser mistral", "hermes"),
         ("serve a/b --chat-template absent.jinja", "--chat-template"),
         ("serve a/b --chat-template {%if%}", "not valid Jinja"),
-        ("serve a/b --api-key=", "--api-key is empty"),
+        ("serve a/b --api-key=", "--api-key must be"),
         ("serve a/b --ssl-keyfile key.pem", "--ssl-certfile"),
         ("serve a/b --ssl-certfile absent.pem", "TLS files"),
         ("chat --url localhost", "--url"),
@@ -110,9 +116,9 @@ def test_flags_that_tune_nothing_here_share_one_notice(served, caplog):
     assert all(name in notice for name in ("--async-scheduling", "--block-size", "--compilation-config"))
 
 
-@pytest.mark.parametrize("name", LACKING)
+@pytest.mark.parametrize("name", [name for name, row in VLLM_OPTIONS.items() if row.harmless])
 def test_flag_for_a_feature_we_lack_is_refused_by_name(name, served, capsys):
-    is_switch = any(value is False for value in LACKING[name])
+    is_switch = VLLM_OPTIONS[name].kind is bool
 
     assert main(["serve", "a/b", flag(name), *([] if is_switch else ["7"])]) == 1
 
@@ -122,13 +128,12 @@ def test_flag_for_a_feature_we_lack_is_refused_by_name(name, served, capsys):
 
 
 def test_docs_list_every_flag():
-    docs = "".join((REPO / "docs" / page).read_text("utf-8") for page in ("cli.md", "server.md"))
-    names = (*FLAGS, *SERVER_FLAGS, *LACKING, *UNNEEDED_SWITCHES, *UNNEEDED_VALUES)
+    docs = "".join(page.read_text("utf-8") for page in (REPO / "docs").glob("*.md"))
+    names = (*ENGINE_FLAGS, *declared(ServerOptions), *VLLM_OPTIONS)
 
     assert [name for name in names if f"`{flag(name)}`" not in docs] == []
     others = docs.partition("## vLLM's other flags")[2].partition("\n## ")[0]
-    assert [name for name in FLAGS if f"`{flag(name)}`" in others] == []
-    assert SERVER_FLAGS.keys() == {field.name for field in fields(ServerOptions)}
+    assert [name for name in ENGINE_FLAGS if f"`{flag(name)}`" in others] == []
 
 
 def test_command_line_outranks_the_config_file(served, tmp_path):
@@ -169,4 +174,4 @@ def test_mistake_in_the_config_file_is_named(text, named, tmp_path, capsys):
 def test_key_can_come_from_vllms_variable(served, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "hidden")
 
-    assert [served(line)[1].api_key for line in ("a/b", "a/b --api-key k")] == [["hidden"], ["k"]]
+    assert [served(line)[1].api_key for line in ("a/b", "a/b --api-key k")] == [("hidden",), ("k",)]

@@ -194,11 +194,11 @@ def test_more_ranks_than_gpus_are_refused(toy_model, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("-tp 0", "tensor_parallel_size must be an integer of at least 1"),
+        ("-tp 0", "--tensor-parallel-size must be an integer of at least 1"),
         ("-tp 2 --nnodes 2", "need master_addr"),
         ("-tp 3 --nnodes 2 --master-addr 127.0.0.1", "multiple of nnodes"),
         ("--node-rank 1", "below nnodes"),
-        ("--master-port 70000", "master_port"),
+        ("--master-port 70000", "--master-port"),
         ("--headless", "--node-rank"),
     ],
 )

@@ -151,7 +151,7 @@ def test_text_is_answered_while_many_images_are_awaited(server, site):
         ([IMAGE] * 60, {"multi_modal_data": {"image": [picture()] * 60}}, "max_model_len"),
         ([BOS], {"multi_modal_data": {"video": []}}, "'image' or 'audio'"),
         ([BOS], {"mm_processor_kwargs": {"max_soft_tokens": 100}}, "one of 70, 140"),
-        ([BOS], {"mm_processor_kwargs": {"do_resize": False}}, "has one setting"),
+        ([BOS], {"mm_processor_kwargs": {"do_resize": False}}, "settings are: max_soft_tokens"),
     ],
 )
 def test_a_bad_prompt(llm, ids, fields, cause):

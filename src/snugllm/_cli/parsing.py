@@ -70,18 +70,8 @@ def size(text: str) -> int:
     return int(Decimal(number) * factor)
 
 
-def length(text: str) -> int | str:
-    return "auto" if text in ("auto", "-1") else size(text)
-
-
-def json_or_pairs(text: str) -> dict[str, Any]:
-    """A JSON object, or `image=4,audio=1` as older scripts have it."""
+def json_or_pairs(text: str) -> Any:
+    """JSON, or `image=4,audio=1` as older scripts have it."""
     if re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", text):
         return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}
-    return json_object(text)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json_or_text(text), dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return value
+    return json_or_text(text)

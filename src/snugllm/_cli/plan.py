@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from snugllm._cli.engine_flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
+from snugllm._cli.flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
 from snugllm._config import hub
 from snugllm._config.cache_formats import FORMAT_CHOICES, FORMATS

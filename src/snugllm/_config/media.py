@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from snugllm._config.media_options import SOFT_TOKEN_CHOICES, counts_per_prompt, soft_tokens
+from snugllm._config.media_options import SOFT_TOKEN_CHOICES
 from snugllm._config.model.fields import Fields
 from snugllm._config.options import EngineOptions
-from snugllm._errors import ConfigError
 from snugllm._step import MediaKind
 
 INSTALL = "pip install 'snugllm[media]'"
@@ -67,8 +66,7 @@ class MediaSpec:
 
 
 def read_media_spec(folder: Path, options: EngineOptions) -> MediaSpec:
-    counts = counts_per_prompt(options.limit_mm_per_prompt)
-    soft_tokens(options.mm_processor_kwargs, _DEFAULT_SOFT_TOKENS, ConfigError)
+    counts = vars(options.limit_mm_per_prompt)
     config = Fields.read(folder / "config.json")
     model_type = config.text("model_type")
     if model_type == "gemma3n":
@@ -112,12 +110,14 @@ def read_media_spec(folder: Path, options: EngineOptions) -> MediaSpec:
     if images.flag("do_normalize"):
         raise images.invalid("do_normalize", "false, as Gemma 4 scales its pixels itself")
     usual_tokens = images.count("max_soft_tokens", _DEFAULT_SOFT_TOKENS)
+    if (soft_tokens := options.mm_processor_kwargs.max_soft_tokens or usual_tokens) not in SOFT_TOKEN_CHOICES:
+        raise images.invalid("max_soft_tokens", f"one of {SOFT_TOKEN_CHOICES}")
     return MediaSpec(
         modalities,
         refusals,
         unified=model_type == "gemma4_unified",
         pad_token_id=text.count("pad_token_id", 0, least=0),
-        soft_tokens=soft_tokens(options.mm_processor_kwargs, usual_tokens, ConfigError),
+        soft_tokens=soft_tokens,
         extractor=processor.section("feature_extractor").values,
     )
 

@@ -1,44 +1,35 @@
-"""Checks the options that concern media, whatever the model."""
+"""The settings inside the two mapping-valued options for media."""
 
-import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from snugllm._errors import ConfigError
-from snugllm._step import MediaKind
+from snugllm._config.declaration import Options, option
+from snugllm._errors import ConfigError, RequestError
 
 SOFT_TOKEN_CHOICES = (70, 140, 280, 560, 1120)  # the image sizes that Gemma 4 was trained on
-_DEFAULT_COUNT = 64
 
 
-def counts_per_prompt(limits: object) -> dict[MediaKind, int]:
-    """Reads `limit_mm_per_prompt`. Scripts for vLLM also list video, which no request can bring here."""
-    limits = {} if limits is None else limits
-    if not isinstance(limits, Mapping) or not limits.keys() <= {"image", "audio", "video"}:
-        raise ConfigError(
-            f'limit_mm_per_prompt must be like {{"image": 4, "audio": 0}}, not {reprlib.repr(limits)}.'
-        )
-    counts = {
-        kind: limit.get("count", _DEFAULT_COUNT) if isinstance(limit, Mapping) else limit
-        for kind, limit in limits.items()
-    }
-    for kind, count in counts.items():
-        if type(count) is not int or count < 0:
-            raise ConfigError(
-                f"limit_mm_per_prompt must give {kind} a count of 0 or more, not {reprlib.repr(count)}."
-            )
-    return {"image": counts.get("image", _DEFAULT_COUNT), "audio": counts.get("audio", _DEFAULT_COUNT)}
+def _count(limit: Any) -> Any:
+    """vLLM also takes {"count": 4, "width": 512}, whose other keys only guide its memory profiling."""
+    return limit.get("count") if isinstance(limit, Mapping) else limit
 
 
-def soft_tokens(settings: object, default: int, error: type[ValueError]) -> int:
-    """Reads `mm_processor_kwargs`, the engine's or a request's: the most tokens that an image becomes."""
-    settings = {} if settings is None else settings
-    if not isinstance(settings, Mapping) or not settings.keys() <= {"max_soft_tokens"}:
-        raise error(
-            f'mm_processor_kwargs has one setting, as in {{"max_soft_tokens": 560}}. '
-            f"Give that in place of {reprlib.repr(settings)}."
-        )
-    count = settings.get("max_soft_tokens", default)
-    if type(count) is not int or count not in SOFT_TOKEN_CHOICES:
-        choices = ", ".join(map(str, SOFT_TOKEN_CHOICES))
-        raise error(f"max_soft_tokens must be one of {choices}, not {reprlib.repr(count)}.")
-    return count
+@dataclass(frozen=True)
+class MediaCounts(Options):
+    image: int = option(64, "the most images in a prompt", least=0, settle=_count)
+    audio: int = option(64, "the most sounds in a prompt", least=0, settle=_count)
+    video: int = option(0, "a request with a video is refused, whatever this is", least=0, settle=_count)
+
+
+@dataclass(frozen=True)
+class ImageSettings(Options):
+    max_soft_tokens: int | None = option(None, "the most tokens for an image", choices=SOFT_TOKEN_CHOICES)
+
+
+def requested_soft_tokens(settings: object) -> int | None:
+    """From a request's own `mm_processor_kwargs`."""
+    try:
+        return ImageSettings.from_mapping("mm_processor_kwargs", settings or {}).max_soft_tokens
+    except ConfigError as error:
+        raise RequestError(str(error)) from None

@@ -1,114 +1,177 @@
 """The engine's options, under vLLM's names and with its defaults."""
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 from snugllm._config.cache_formats import FORMAT_CHOICES
+from snugllm._config.declaration import Options, option
 from snugllm._config.format_mix import FormatMix, read_skip_layers
+from snugllm._config.media_options import ImageSettings, MediaCounts
 from snugllm._config.model.quantization import QUANTIZATION_CHOICES
 from snugllm._config.model.spec import ModelSpec
 from snugllm._errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-DTYPE_CHOICES = ("auto", "half", "float16", "bfloat16", "float", "float32")
-LOAD_FORMAT_CHOICES = ("auto", "safetensors", "runai_streamer", "dummy")
-DEVICE_CHOICES = ("auto", "cpu", "cuda")
-RUNTIME_CHOICES = ("auto", "torch", "jax")
-
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _DEFAULT_SEQS = {"cuda": 256, "tpu": 256, "cpu": 64}
 _DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "tpu": 8192, "cpu": 1024}
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    """Checks itself when made, and settles on one spelling: `dtype="half"` reads back as "float16"."""
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")  # scripts also pass torch.bfloat16 itself
+    return {"half": "float16", "float": "float32"}.get(name, name)
 
-    model: str
-    tokenizer: str | None = None
-    dtype: str = "auto"
-    quantization: str | None = None  # checked against the checkpoint; "fp8" quantizes a plain one
-    kv_cache_dtype: str = "auto"
-    kv_cache_dtype_sliding: str | None = None  # these two replace `kv_cache_dtype` in one kind of layer
-    kv_cache_dtype_global: str | None = None
-    kv_cache_dtype_skip_layers: Sequence[int | str] = ()  # indices and kinds of layers that stay unquantized
-    max_model_len: int | Literal["auto"] | None = None  # "auto" or -1 is the longest that the cache holds
-    max_num_seqs: int | None = None  # the default depends on the device
-    max_num_batched_tokens: int | None = None  # likewise
-    gpu_memory_utilization: float = 0.92
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    attention_config: Mapping[str, Any] | None = None
-    attention_backend: str | None = None  # also filled in from `attention_config`
-    load_format: str = "auto"
-    skip_tokenizer_init: bool = False
-    seed: int = 0
-    revision: str | None = None
-    download_dir: str | None = None
-    disable_log_stats: bool = False
-    generation_config: str = "auto"  # "auto" is the model's own file, "vllm" is none, and else a folder
-    max_logprobs: int = 20  # -1 is the whole vocabulary
-    device: str = "auto"
-    runtime: str = "auto"  # "auto" is jax on a TPU host, and else torch
-    compact_kv_rows: bool = True
-    # The values that are not switches are checked where they are read, in _media.
-    language_model_only: bool = False
-    limit_mm_per_prompt: Mapping[str, Any] | None = None
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    disable_chunked_mm_input: bool = False
-    allowed_media_domains: Sequence[str] | None = None
-    allowed_local_media_path: str | None = None
-    tensor_parallel_size: int = 1  # ranks, over all hosts
-    nnodes: int = 1
-    node_rank: int = 0
-    master_addr: str | None = None
-    master_port: int = 29501
+
+def _method_name(method: object) -> str | None:
+    name = str(method).lower().replace("compressed_", "compressed-")
+    return None if name == "none" else name
+
+
+def _upper(name: Any) -> Any:
+    return name.upper() if isinstance(name, str) else name
+
+
+@dataclass(frozen=True)
+class AttentionConfig(Options):
+    backend: str | None = option(None, "the same as attention_backend", settle=_upper)
+
+
+@dataclass(frozen=True)
+class EngineOptions(Options):
+    model: str = option(MISSING, "a folder, or a name on the Hugging Face hub")
+
+    # The cache
+    kv_cache_dtype: str = option(
+        "auto",
+        "the cache's format; auto is the model's dtype, or fp8 where the checkpoint declares it",
+        choices=FORMAT_CHOICES,
+    )
+    kv_cache_dtype_sliding: str | None = option(
+        None, "another format for the layers with a sliding window", choices=FORMAT_CHOICES
+    )
+    kv_cache_dtype_global: str | None = option(
+        None, "another format for the layers with no window", choices=FORMAT_CHOICES
+    )
+    kv_cache_dtype_skip_layers: Sequence[str] = option(
+        (),
+        "the layers whose cache is not quantized: indices, sliding_window or full_attention",
+        settle=read_skip_layers,
+        metavar="LAYER",
+    )
+    kv_cache_memory_bytes: int | None = option(None, "the cache's size, such as 512M or 15.18GiB", least=1)
+    gpu_memory_utilization: float = option(
+        0.92, "the share of the GPU to use; the cache gets what the model leaves of it", least=1e-6, most=1
+    )
+    enable_prefix_caching: bool = option(True, "reuse the cache of prompts that begin alike")
+    compact_kv_rows: bool = option(True, "where keys and values share a projection, store only what differs")
+
+    # Scheduling
+    max_model_len: int | Literal["auto"] | None = option(
+        None,
+        "the most tokens in a prompt and its answer, by default the model's; auto is all the cache holds",
+        least=2,
+        words=("auto",),
+        settle=lambda length: "auto" if length == -1 else length,
+    )
+    max_num_seqs: int | None = option(
+        None, "the most sequences in one step: by default 256 on a GPU, and 64 on a CPU", least=1
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "the most tokens in one step: by default 8,192 on a GPU, and 1,024 on a CPU", least=1
+    )
+
+    # The weights
+    dtype: str = option(
+        "auto",
+        "of weights and activations; auto is 16 bits on a GPU, and float32 on a CPU with the memory for it",
+        choices=("auto", "bfloat16", "float16", "float32"),
+        settle=_dtype_name,
+    )
+    quantization: str | None = option(
+        None,
+        "fp8 quantizes a 16-bit checkpoint at load; a quantized one needs no flag, and is checked against it",
+        choices=QUANTIZATION_CHOICES,
+        settle=_method_name,
+        short="-q",
+    )
+    load_format: str = option(
+        "auto",
+        "how the weights are read; dummy makes random ones",
+        choices=("auto", "safetensors", "runai_streamer", "dummy"),
+    )
+    revision: str | None = option(None, "a branch, tag or commit of the model on the hub")
+    download_dir: str | None = option(
+        None, "where downloads go, in place of the Hugging Face cache", metavar="FOLDER"
+    )
+
+    # The device
+    device: str = option("auto", "where the model runs", choices=("auto", "cpu", "cuda"))
+    runtime: str = option(
+        "auto", "auto is jax on a TPU host, and else torch", choices=("auto", "torch", "jax")
+    )
+    attention_backend: str | None = option(
+        None, "TRITON_ATTN or TORCH_SDPA; by default, the best that the device runs", settle=_upper
+    )
+    attention_config: AttentionConfig = option(AttentionConfig(), 'the same, as {"backend": NAME}')
+    enforce_eager: bool = option(False, "run without CUDA graphs")
+
+    # Text and sampling
+    tokenizer: str | None = option(None, "the folder or hub name of another tokenizer than the model's")
+    skip_tokenizer_init: bool = option(
+        False, "load no tokenizer: prompts must be token ids, and answers have no text"
+    )
+    generation_config: str = option(
+        "auto",
+        "where sampling defaults come from: auto (the model), vllm (neutral values) or a folder",
+        metavar="SOURCE",
+    )
+    max_logprobs: int = option(
+        20, "the most alternatives per token that a request may ask for; -1 is no limit", least=-1
+    )
+    seed: int = option(0, "for dummy weights, and for requests that bring no seed", least=0, most=2**63 - 1)
+    disable_log_stats: bool = option(False, "log no throughput figures")
+
+    # Images and audio
+    language_model_only: bool = option(
+        False, "take no images or audio, and leave their towers' memory to the cache"
+    )
+    limit_mm_per_prompt: MediaCounts = option(
+        MediaCounts(),
+        'the most of each in a prompt, like {"image": 4, "audio": 0}, by default 64; 0 leaves its tower out',
+    )
+    mm_processor_kwargs: ImageSettings = option(
+        ImageSettings(), 'the most tokens for an image, like {"max_soft_tokens": 560}'
+    )
+    disable_chunked_mm_input: bool = option(
+        False, "run every image and sound in one step, even where it could be cut"
+    )
+    allowed_media_domains: Sequence[str] = option(
+        (), "the only hosts that images and audio may be fetched from", metavar="HOST"
+    )
+    allowed_local_media_path: str | None = option(
+        None, "the only folder that file:// URLs may name", settle=lambda path: path or None, metavar="FOLDER"
+    )
+
+    # Several GPUs
+    tensor_parallel_size: int = option(
+        1, "the GPUs that the model is split among, over all hosts", least=1, short="-tp"
+    )
+    nnodes: int = option(1, "the hosts that those GPUs are in", least=1, short="-n")
+    node_rank: int = option(0, "which of them this is; host 0 takes the requests", least=0, short="-r")
+    master_addr: str | None = option(None, "host 0's address, on a network that you trust", metavar="ADDRESS")
+    master_port: int = option(29501, "where host 0 waits for the others", least=1, most=65535)
 
     def __post_init__(self) -> None:
-        self._settle_spellings()
-        for name in ("model", "generation_config"):
-            _check_text(name, getattr(self, name))
-        for name in ("tokenizer", "revision", "download_dir"):
-            if getattr(self, name) is not None:
-                _check_text(name, getattr(self, name))
-        for name in ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
-            if getattr(self, name) is not None:
-                _check_integer(name, getattr(self, name), least=1)
-        for name in (
-            "enable_prefix_caching",
-            "enforce_eager",
-            "skip_tokenizer_init",
-            "disable_log_stats",
-            "compact_kv_rows",
-            "language_model_only",
-            "disable_chunked_mm_input",
-        ):
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        _check_choice("dtype", self.dtype, DTYPE_CHOICES)
-        _check_choice("kv_cache_dtype", self.kv_cache_dtype, FORMAT_CHOICES)
-        for name in ("kv_cache_dtype_sliding", "kv_cache_dtype_global"):
-            if getattr(self, name) is not None:
-                _check_choice(name, getattr(self, name), FORMAT_CHOICES)
-        if self.quantization is not None:
-            _check_choice("quantization", self.quantization, tuple(QUANTIZATION_CHOICES))
-        _check_choice("load_format", self.load_format, LOAD_FORMAT_CHOICES)
-        _check_choice("device", self.device, DEVICE_CHOICES)
-        _check_choice("runtime", self.runtime, RUNTIME_CHOICES)
-        _check_integer("max_logprobs", self.max_logprobs, least=-1)
-        if self.max_model_len not in (None, "auto"):
-            _check_integer("max_model_len", self.max_model_len, least=2, alternative=', or "auto"')
-        if not _is_integer(self.seed) or not 0 <= self.seed < 2**63:
-            raise ConfigError(f"seed must be an integer from 0 to 2**63 - 1, not {self.seed!r}.")
-        share = self.gpu_memory_utilization
-        if not (_is_integer(share) or isinstance(share, float)) or not 0 < share <= 1:
-            raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        super().__post_init__()
         self._check_hosts()
+        backends = {self.attention_backend, self.attention_config.backend} - {None}
+        if len(backends) > 1:
+            raise ConfigError(
+                "attention_backend and attention_config name different backends. Give only one."
+            )
+        object.__setattr__(self, "attention_backend", next(iter(backends), None))
 
     @property
     def fixed_model_len(self) -> int | None:
@@ -128,10 +191,6 @@ class EngineOptions:
         return min(seqs, tokens), tokens
 
     def _check_hosts(self) -> None:
-        for name, least in ("tensor_parallel_size", 1), ("nnodes", 1), ("node_rank", 0), ("master_port", 1):
-            _check_integer(name, getattr(self, name), least)
-        if self.master_port >= 2**16:
-            raise ConfigError(f"master_port must be at most 65535, not {self.master_port}.")
         if self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"node_rank must be below nnodes, which is {self.nnodes}, not {self.node_rank}."
@@ -141,30 +200,8 @@ class EngineOptions:
                 f"tensor_parallel_size counts the ranks of all hosts, so it must be a multiple of nnodes, "
                 f"which is {self.nnodes}, not {self.tensor_parallel_size}."
             )
-        if self.master_addr is not None:
-            _check_text("master_addr", self.master_addr)
-        elif self.nnodes > 1:
+        if self.master_addr is None and self.nnodes > 1:
             raise ConfigError("Several hosts need master_addr: an address of the one with node_rank 0.")
-
-    def _settle_spellings(self) -> None:
-        def settle(name: str, value: object) -> None:
-            object.__setattr__(self, name, value)
-
-        for name in ("model", "tokenizer", "download_dir", "generation_config"):
-            if isinstance(getattr(self, name), os.PathLike):
-                settle(name, os.fspath(getattr(self, name)))
-        for name, default in (("enable_prefix_caching", True), ("seed", 0)):
-            if getattr(self, name) is None:
-                settle(name, default)
-        dtype = str(self.dtype).removeprefix("torch.")  # scripts also pass torch.bfloat16 itself
-        settle("dtype", _DTYPE_ALIASES.get(dtype, dtype))
-        if isinstance(self.quantization, str):
-            name = self.quantization.lower().replace("compressed_", "compressed-")
-            settle("quantization", None if name == "none" else name)
-        if self.max_model_len == -1:
-            settle("max_model_len", "auto")
-        settle("kv_cache_dtype_skip_layers", read_skip_layers(self.kv_cache_dtype_skip_layers))
-        settle("attention_backend", _backend(self.attention_config, self.attention_backend))
 
 
 def resolve_max_model_len(options: EngineOptions, spec: ModelSpec) -> int:
@@ -185,46 +222,7 @@ def resolve_formats(options: EngineOptions, spec: ModelSpec) -> FormatMix:
         "fp8" if calibrated and options.kv_cache_dtype == "auto" else options.kv_cache_dtype,
         options.kv_cache_dtype_sliding,
         options.kv_cache_dtype_global,
-        tuple(map(str, options.kv_cache_dtype_skip_layers)),
+        tuple(options.kv_cache_dtype_skip_layers),
     )
     mix.check(spec)
     return mix
-
-
-def _backend(config: object, backend: object) -> str | None:
-    """The backend that either of its two options names."""
-    if config is None:
-        config = {}
-    if not isinstance(config, Mapping):
-        raise ConfigError(f'attention_config must be like {{"backend": "TRITON_ATTN"}}, not {config!r}.')
-    for key in config:
-        if key != "backend":
-            raise ConfigError(f'attention_config has no setting {key!r}. Only "backend" is supported.')
-    names = {
-        _check_text("attention_backend", name).upper()
-        for name in (config.get("backend"), backend)
-        if name is not None
-    }
-    if len(names) > 1:
-        raise ConfigError("attention_backend and attention_config name different backends. Give only one.")
-    return names.pop() if names else None
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
-
-
-def _check_integer(name: str, value: Any, least: int, alternative: str = "") -> None:
-    if not _is_integer(value) or value < least:
-        raise ConfigError(f"{name} must be an integer of at least {least}{alternative}, not {value!r}.")
-
-
-def _check_text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not value:
-        raise ConfigError(f"{name} must be a non-empty string, not {value!r}.")
-    return value
-
-
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"Unknown {name} {value!r}. Use one of: {', '.join(choices)}.")

@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snugllm._cli.engine_flags import FLAGS, add_engine_flags, read_engine_flags
+from snugllm._cli.flags import add_engine_flags, add_option_flags, read_engine_flags
 from snugllm._cli.parsing import size
 from snugllm._config import hub
 from snugllm._config.cache_formats import FORMAT_CHOICES
 from snugllm._config.model.reader import read_spec
+from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
 
 _KERNEL_FORMATS = ["bfloat16", "int8_per_token_head", "fp8_per_token_head", "int4_per_token_head"]
@@ -39,15 +40,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             action="store_true",
             help="make no text of the answers",
         )
-        add_engine_flags(engine, FLAGS)
+        add_engine_flags(engine)
 
     kernels = benchmarks.add_parser("kernels", help="attention on Gemma 4's and Phi-3's shapes; needs a GPU")
     kernels.add_argument(
         "--kv-cache-dtype", nargs="+", choices=FORMAT_CHOICES, default=_KERNEL_FORMATS, metavar="FORMAT",
         help=f"(default: {' '.join(_KERNEL_FORMATS)})",
     )  # fmt: skip
-    text, reading = FLAGS["compact_kv_rows"]
-    kernels.add_argument("--compact-kv-rows", default=True, help=text, **reading)
+    add_option_flags(kernels, "engine", EngineOptions, ["compact_kv_rows"])
     for benchmark in latency, throughput, kernels:
         benchmark.add_argument("--json", action="store_true", help="print JSON in place of the table")
         benchmark.add_argument(
@@ -64,7 +64,7 @@ def run(flags: dict[str, Any]) -> int:
     if file is not None and (file.is_dir() or not file.parent.is_dir()):
         raise ConfigError(f"--output-json cannot write {str(file)!r}. Name a file in a folder that exists.")
     if benchmark == "kernels":
-        report = _kernels(flags["kv_cache_dtype"], flags["compact_kv_rows"])
+        report = _kernels(flags["kv_cache_dtype"], flags.get("compact_kv_rows", True))
     else:
         report = _engine(benchmark, flags)
     if file is not None:

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from snugllm._cli.check.recall import DEPTHS, make_quiz
 from snugllm._cli.check.report import Report, Result
 from snugllm._cli.check.texts import SAMPLE, read_documents, sequences_of
-from snugllm._cli.engine_flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
+from snugllm._cli.flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
 from snugllm._config import hub
 from snugllm._config.cache_formats import FORMATS

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugllm._config.media import Modality, read_media_spec
-from snugllm._config.media_options import soft_tokens
+from snugllm._config.media_options import requested_soft_tokens
 from snugllm._config.options import EngineOptions
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._errors import ContextLengthError, RequestError
@@ -59,7 +59,7 @@ class MediaReader:
         max_length: int,
     ) -> Prompt:
         """`settings` are the request's `mm_processor_kwargs`, and `salt` is its `cache_salt`."""
-        image_tokens = soft_tokens(settings, limits.spec.soft_tokens, RequestError)
+        image_tokens = requested_soft_tokens(settings) or limits.spec.soft_tokens
         if not attachments:
             return Prompt(token_ids)
         counts = Counter(attachment.kind for attachment in attachments)
