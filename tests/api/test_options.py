@@ -1,12 +1,14 @@
 """The options of `LLM` and `SamplingParams`, and the defaults that a model brings."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.toy import ids_of, only, save_toy_model
 
 from snugllm import LLM, SamplingParams
+from snugllm._frontend.defaults import read_eos_ids
 
 SMALL = {"device": "cpu", "kv_cache_memory_bytes": 2**22}
 
@@ -45,6 +47,16 @@ def test_defaults_can_come_from_elsewhere_or_nowhere(tmp_path):
 
     assert defaults("vllm") == SamplingParams()
     assert defaults(tmp_path) == SamplingParams(top_p=0.5)
+
+
+def test_stop_ids_come_from_the_generation_config_first(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 8}}')
+    assert read_eos_ids(tmp_path, None) == (8,)
+    (tmp_path / "config.json").write_text('{"eos_token_id": 7, "text_config": {"eos_token_id": 8}}')
+    assert read_eos_ids(tmp_path, None) == (7,)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 106, 50]}')
+    assert read_eos_ids(tmp_path, None) == (1, 106, 50)
+    assert read_eos_ids(tmp_path, SimpleNamespace(eos_token_id=106)) == (106, 1, 50)
 
 
 def test_bad_generation_config_is_named(tmp_path):

@@ -95,12 +95,6 @@ def test_windows(tmp_path, fields, windows):
     assert [layer.window for layer in spec.layers] == windows
 
 
-def test_stop_ids_come_from_the_generation_config_first(tmp_path):
-    assert spec_of(tmp_path, MINIMAL | {"model_type": "llama", "eos_token_id": 7}).eos_token_ids == (7,)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 106, 50]}')
-    assert read_spec(tmp_path).eos_token_ids == (1, 106, 50)
-
-
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snugllm._errors import ConfigError, RequestError
-from snugllm._frontend.text.tokenizer import read_json
+from snugllm._frontend.text.tokenizer import Tokenizer, read_json
 from snugllm.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"
@@ -23,7 +23,6 @@ _PARAM_NAMES = {
 @dataclass(frozen=True)
 class GenerationDefaults:
     params: Mapping[str, Any]  # under SamplingParams' names; only those that the file sets
-    eos_token_ids: tuple[int, ...]
     suppressed_token_ids: tuple[int, ...]
 
 
@@ -32,8 +31,7 @@ def read_defaults(
 ) -> GenerationDefaults:
     """`source` says where sampling defaults come from: "auto" (the model), "vllm" (nowhere) or a folder.
 
-    `overrides` stand in for entries of the file. The token ids are always the model's own, since it
-    cannot end an answer without them.
+    `overrides` stand in for entries of the file. The suppressed tokens are always the model's own.
     """
     own = model_folder / _FILE
     params: dict[str, Any] = {}
@@ -45,7 +43,19 @@ def read_defaults(
             f"override_generation_config takes {', '.join(_PARAM_NAMES)}, but not {unknown[0]}."
         )
     params |= _read_params(overrides or {}, "override_generation_config")
-    return GenerationDefaults(params, _read_ids(own, "eos_token_id"), _read_ids(own, "suppress_tokens"))
+    return GenerationDefaults(params, _read_ids(read_json(own), "suppress_tokens", own))
+
+
+def read_eos_ids(model_folder: Path, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """The ids that end an answer: the tokenizer's own, and then the model's.
+
+    generation_config.json outranks config.json, since Gemma 4's lists an id that config.json lacks.
+    """
+    config = read_json(model_folder / "config.json")
+    places = read_json(model_folder / _FILE), config, config.get("text_config")
+    listed = next(filter(None, (_read_ids(place, "eos_token_id", model_folder) for place in places)), ())
+    own = () if tokenizer is None or tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+    return tuple(token for token in dict.fromkeys((*own, *listed)) if token >= 0)
 
 
 def _file_in(folder: str) -> Path:
@@ -65,8 +75,8 @@ def _read_params(config: Mapping[str, Any], place: object) -> dict[str, Any]:
     return params
 
 
-def _read_ids(path: Path, key: str) -> tuple[int, ...]:
-    value = read_json(path).get(key)
+def _read_ids(config: object, key: str, path: Path) -> tuple[int, ...]:
+    value = config.get(key) if isinstance(config, Mapping) else None
     ids = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(token, int) for token in ids):
         raise ConfigError(f"In {path}, {key} must hold token ids, not {value!r}.")

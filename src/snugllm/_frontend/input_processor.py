@@ -17,7 +17,7 @@ from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineRequest
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import RequestError
-from snugllm._frontend.defaults import GenerationDefaults, read_defaults
+from snugllm._frontend.defaults import GenerationDefaults, read_defaults, read_eos_ids
 from snugllm._frontend.media.media_reader import MediaReader, Prompt
 from snugllm._frontend.media.parts import Attachment
 from snugllm._frontend.output.sequence import SequenceOutput
@@ -36,6 +36,7 @@ class TextFiles:
     tokenizer: Tokenizer | None
     defaults: GenerationDefaults
     media: MediaReader
+    eos_ids: tuple[int, ...]
 
     @classmethod
     def load(cls, options: EngineOptions, overrides: Mapping[str, Any] | None = None) -> "TextFiles":
@@ -44,19 +45,14 @@ class TextFiles:
         media = MediaReader(folder, options)
         if defaults.params:
             logger.info("Sampling defaults from generation_config.json: %s", defaults.params)
-        if options.skip_tokenizer_init:
-            return cls(None, defaults, media)
-        source = options.tokenizer or options.model
-        revision = options.revision if source == options.model else None
-        folder = hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir)
-        return cls(Tokenizer(folder), defaults, media)
+        tokenizer = None if options.skip_tokenizer_init else _load_tokenizer(options)
+        return cls(tokenizer, defaults, media, read_eos_ids(folder, tokenizer))
 
     def vocabulary(self) -> Vocabulary | None:
         """What grammars are compiled for."""
         if self.tokenizer is None:
             return None
-        listed = dict.fromkeys((self.tokenizer.eos_token_id, *self.defaults.eos_token_ids))
-        end_ids = tuple(token for token in listed if token is not None and token < len(self.tokenizer))
+        end_ids = tuple(token for token in self.eos_ids if token < len(self.tokenizer))
         return Vocabulary(self.tokenizer.to_json(), end_ids)
 
 
@@ -83,10 +79,7 @@ class InputProcessor:
             spec.vocab_size, max_model_len, options.max_logprobs, media or MediaLimits()
         )
         self._media = files.media
-
-        tokenizer_eos = self._tokenizer.eos_token_id if self._tokenizer is not None else None
-        listed = (tokenizer_eos, *(files.defaults.eos_token_ids or spec.eos_token_ids))
-        self._eos_ids = [token for token in listed if token is not None and token in self._vocabulary]
+        self._eos_ids = [token for token in files.eos_ids if token in self._vocabulary]
         self._banned = {t: -math.inf for t in files.defaults.suppressed_token_ids if t in self._vocabulary}
 
     @property
@@ -179,6 +172,12 @@ class InputProcessor:
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
         )
+
+
+def _load_tokenizer(options: EngineOptions) -> Tokenizer:
+    source = options.tokenizer or options.model
+    revision = options.revision if source == options.model else None
+    return Tokenizer(hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir))
 
 
 def _as_token_ids(prompt: Iterable[Any]) -> list[int]:

@@ -107,7 +107,6 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
         activation=_ACTIVATIONS[config.choice(activation_field, tuple(_ACTIVATIONS), "silu")],
         tied_head=whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         checkpoint_dtype=_read_dtype(whole, default=_read_dtype(config, default="float32")),
-        eos_token_ids=tuple(id_ for id_ in _read_eos(folder, whole, config) if 0 <= id_ < vocab_size),
         bos_token_id=next((id_ for id_ in config.token_ids("bos_token_id") if 0 <= id_ < vocab_size), None),
         qkv_bias=biased or family == "qwen2",
         output_bias=biased,
@@ -122,14 +121,6 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
 
 def _read_dtype(config: Fields, default: str) -> str:
     return config.choice("dtype" if "dtype" in config else "torch_dtype", _DTYPES, default)
-
-
-def _read_eos(folder: Path, *configs: Fields) -> tuple[int, ...]:
-    """generation_config.json comes first: Gemma 4's lists a stop id that config.json lacks."""
-    generation = folder / "generation_config.json"
-    if generation.exists():
-        configs = (Fields.read(generation), *configs)
-    return next((config.token_ids("eos_token_id") for config in configs if "eos_token_id" in config), ())
 
 
 def _read_layers(

@@ -73,7 +73,6 @@ class ModelSpec:
     activation: Activation
     tied_head: bool
     checkpoint_dtype: str  # "bfloat16", "float16" or "float32"
-    eos_token_ids: tuple[int, ...] = ()
     bos_token_id: int | None = None
     logit_cap: float | None = None
     qkv_bias: bool = False
