@@ -93,7 +93,7 @@ def drain(scheduler: Scheduler) -> Iterator[Sample]:
             in_flight.append(plan)
         if len(in_flight) == 2 or not plan:
             oldest = in_flight.popleft()
-            scheduler.update(oldest, StepResult(np.zeros(len(oldest.sampled), np.int32)))
+            scheduler.update(oldest, StepResult(np.zeros((len(oldest.sampled), 1), np.int32)))
         if plan:
             yield Sample(thread_time() - began, len(plan.step.slots), len(plan.step.token_ids))
 

@@ -2,6 +2,9 @@
 
 A running request has a *slot*: its row in the runner's slab tables and sampling state. Both live on the
 device and a Step carries only their changes, so its size does not grow with the context.
+
+A step may check k *drafts* for each request, which then advances by 1 to 1 + k tokens. The next step is
+planned before the host knows by how many. So the true lengths live on the device, and the host has bounds.
 """
 
 from collections.abc import Mapping
@@ -15,10 +18,12 @@ Ints = NDArray[np.int32]
 MediaKind = Literal["image", "audio"]
 TowerInputs = tuple[NDArray[Any], NDArray[Any]]  # patches and their places, or frames and their mask
 
-# Stands for the token that this slot sampled last, which may not have reached the host yet.
+# Stands for the token that this slot sampled last, and its position. Neither may have reached the host yet.
 LAST_SAMPLED = -1
-# Sampled in place of a token where the logits were not finite.
-BAD_LOGITS = -2
+# In a result, in place of a token:
+BAD_LOGITS = -2  # the logits were not finite
+REJECTED = -3  # the draft in this row was wrong, or one before it
+NO_DRAFT = -4  # the drafter had no guess for this row
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,15 @@ class Step:
     """
 
     slots: Ints
-    starts: Ints
+    starts: Ints  # a lower bound, where the chunk is LAST_SAMPLED
     counts: Ints
     samples: NDArray[np.bool_]  # whether a token is sampled after the chunk
-    token_ids: Ints  # all chunks end to end. Only a chunk's first may be LAST_SAMPLED
+    token_ids: Ints  # all chunks end to end. Only a chunk of one may be LAST_SAMPLED
     # Rows of (group, slot, column, slab), no cell twice. A position's column is position // slab_tokens.
-    table_updates: Ints
-    slab_copies: Ints  # rows of (source, target); all sources are read before any target is written
+    table_updates: Ints = field(default_factory=lambda: np.zeros((0, 4), np.int32))
+    # Rows of (source, target). All sources are read before any target is written.
+    slab_copies: Ints = field(default_factory=lambda: np.zeros((0, 2), np.int32))
+    drafts: int = 0  # how many the runner guesses and checks after each chunk. Then all are LAST_SAMPLED
     arrivals: tuple[Arrival, ...] = ()
     scorings: tuple[PromptScoring, ...] = ()
     # A grammar's mask follows from the token before, so sampling must wait until the runner is given them.
@@ -100,7 +107,7 @@ class Step:
 class TokenMasks:
     """The only tokens that some of a step's samples may be."""
 
-    rows: Ints  # counted among the chunks that sample
+    rows: Ints  # cells of the result's `token_ids`, counted row by row
     bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
     # Rows of (row of `bits`, token, heir). The heir's logit rises to that of the token, which is not allowed.
     eos_redirects: Ints
@@ -119,6 +126,6 @@ class Logprobs:
 class StepResult:
     """What a Step produced."""
 
-    token_ids: Ints  # one for each chunk that samples, in order
-    logprobs: Logprobs | None = None  # a row for each of those, as wide as the widest request, if any asked
+    token_ids: Ints  # [chunks that sample, 1 + drafts]: a chunk's new tokens, then REJECTED or NO_DRAFT
+    logprobs: Logprobs | None = None  # a row for each of those cells, as wide as the widest request asks
     scorings: tuple[Logprobs, ...] = ()  # one for each of the step's scorings

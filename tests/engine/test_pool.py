@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 
+import numpy as np
 import pytest
 import torch
 from support.engines import engine_options, fill_pool, generate, on_both_runners, open_engine, spare_jax
@@ -12,7 +13,6 @@ from snugllm import LLM, SamplingParams
 from snugllm._engine.startup import plan_setup
 from snugllm._kv_cache.capacity import budget_for
 from snugllm._kv_cache.layout import NULL_SLAB
-from snugllm._runner.rows import Rows
 
 INT8 = "int8_per_token_head"
 NAN_BYTE = 0xFF  # NaN in every float type, and so in every scale
@@ -24,10 +24,13 @@ def record_writes(runner, monkeypatch):
 
     def recording(step):
         wait = submit(step)
-        rows, digest = Rows.of(step), sha256()
+        slots, digest = step.slots.repeat(step.counts), sha256()
+        positions = np.concatenate(
+            [np.arange(*run) for run in zip(step.starts, step.starts + step.counts, strict=True)]
+        )
         for cache in runner.pool.caches:
-            columns, offsets = divmod(rows.positions, cache.group.slab_tokens)
-            slabs = cache.table[rows.slots.tolist(), columns.tolist()].long()
+            columns, offsets = divmod(positions, cache.group.slab_tokens)
+            slabs = cache.table[slots.tolist(), columns.tolist()].long()
             for plane in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
                 if plane is not None:
                     digest.update(plane[slabs, :, offsets.tolist()].cpu().numpy().tobytes())

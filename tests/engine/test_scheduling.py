@@ -15,6 +15,7 @@ from support.engines import (
     on_both_runners,
     open_engine,
 )
+from support.graphs import give_graphs
 from support.random_models import VOCAB_SIZE, WINDOW, oracle_logits, random_tokens, save_random_model
 
 from snugllm._engine.messages import EngineRequest
@@ -38,35 +39,16 @@ def test_prompts_around_and_far_past_the_window_alone_and_batched(model, device,
     assert_like_the_oracle(alone + batched, model.oracle, device)
 
 
-class EagerGraphs:
-    """Stands in for CUDA graphs of up to six decode rows."""
-
-    most_picks = 6
-
-    def __init__(self, runner):
-        self.runner, self.replays = runner, []
-        with torch.inference_mode():
-            runner.picker.load_padding(self.most_picks)
-            runner.picker.run(self.most_picks, greedy=False)
-
-    def suit(self, rows):
-        return len(rows) <= 6
-
-    def run(self, rows):
-        self.replays.append(rows.positions.tolist())
-        return self.runner._run_eagerly(rows.take(np.arange(len(rows))), None)
-
-    def pick(self, hidden, slots, positions, greedy):
-        self.runner.picker.load(hidden, slots, positions, padded_to=self.most_picks)
-        return self.runner.picker.run(self.most_picks, greedy)[: len(slots)]
-
-
 def test_a_graph_takes_the_rows_that_go_on_through_kv_shared_layers(kv_shared):
     prompts = [random_tokens(n, seed=n) for n in (30, 3, 90, 20, 8, 41)]
-    with open_engine(kv_shared.folder, "cpu", overlap=True, max_num_batched_tokens=64) as engine:
-        graphs = engine.runner.graphs = EagerGraphs(engine.runner)
+    with open_engine(
+        kv_shared.folder, "cpu", overlap=True, max_num_seqs=6, max_num_batched_tokens=64
+    ) as engine:
+        graphs = give_graphs(engine.runner)
+        graphs.load = Mock(wraps=graphs.load)
         answers = generate(engine, prompts, 6)
-    assert graphs.replays[0] == [0, 1, 2, 29]
+    first = graphs.load.call_args_list[0].args[0]
+    assert (first.starts.tolist(), first.counts.tolist()) == ([0, 29], [3, 1])
     assert_like_the_oracle(answers, kv_shared.oracle, "cpu")
 
 
@@ -94,10 +76,10 @@ def test_a_graph_picks_the_tokens_that_the_sampler_does(tmp_path, device):
         return found
 
     with open_engine(tmp_path, device, overlap=True, enable_prefix_caching=False) as engine:
-        graphs = engine.runner.graphs = engine.runner.graphs or EagerGraphs(engine.runner)
+        graphs = give_graphs(engine.runner)
         graphs.pick = Mock(wraps=graphs.pick)
         assert tokens(engine, logprobs=None) == tokens(engine, logprobs=1)
-    picks = [(len(slots), greedy) for (_, slots, _, greedy), _ in graphs.pick.call_args_list]
+    picks = [(len(slots), greedy) for (_, slots, greedy), _ in graphs.pick.call_args_list]
     assert picks == [pick for pick in [(4, False), (3, False), (2, True), (1, True)] for _ in range(4)]
 
 

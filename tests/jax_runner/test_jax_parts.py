@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from support.sampling import sample_at
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._jax import codec
@@ -60,7 +61,7 @@ def masks_of(allowed, eos_redirects=()):
     )
 
 
-def slot(sampler, requests):
+def admit(sampler, requests):
     for index in range(ROWS):
         sampler.admit(Arrival(index, requests[index % len(requests)], PROMPT, len(PROMPT) - 1))
     return sampler
@@ -73,7 +74,7 @@ def pick(sampler, logits, position, masks=None):
 @pytest.fixture(scope="module")
 def sampler():
     def start():
-        sampler = slot(Sampler(mesh_for("cpu", 1), ROWS + 1, VOCAB), [Sampling(temperature=1, min_tokens=1)])
+        sampler = admit(Sampler(mesh_for("cpu", 1), ROWS + 1, VOCAB), [Sampling(temperature=1, min_tokens=1)])
         token_ids = sampler.sample(logits_at(0), SLOTS, SLOTS, masks_of({0: [0]}, [(0, 1, 0)]))
         sampler.score(logits_at(0), token_ids, ROWS, 0)
         return sampler
@@ -81,35 +82,40 @@ def sampler():
     return rehearsed(start)
 
 
-def test_biases_penalties_masks_and_bequests_pick_what_torchs_do(sampler):
+def test_biases_penalties_masks_and_eos_redirects_pick_what_torchs_do(sampler):
     requests = [Sampling(**adjustment) for adjustment in ADJUSTMENTS]
-    oracle = slot(TorchSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
-    slot(sampler, requests)
+    oracle = admit(TorchSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
+    admit(sampler, requests)
     masks = masks_of({4: [1, 2], 5: range(40, 90), 7: range(6, 200)}, [(1, 3, 77), (1, 4, 78)])
     for position in range(4, 40):
         logits, own = logits_at(position), masks if position % 3 == 0 else None
-        expected, _ = oracle.sample(torch.tensor(logits), SLOTS, SLOTS * 0 + position, own)
+        expected, _ = sample_at(oracle, torch.tensor(logits), SLOTS, SLOTS * 0 + position, own)
         assert pick(sampler, logits, position, own).tolist() == expected.tolist()
 
 
 def test_masks_of_other_passes_rows_are_passed_over(sampler):
     masks = masks_of({-1: [20], 2: [30, 31], ROWS: [40]}, [(0, 3, 30), (1, 3, 31), (2, 3, 30)])
     best = logits_at(0)[0].argmax()
-    assert pick(slot(sampler, [Sampling()]), logits_at(0), 4, masks).tolist() == [best, best, 31, *[best] * 5]
+    assert pick(admit(sampler, [Sampling()]), logits_at(0), 4, masks).tolist() == [
+        best,
+        best,
+        31,
+        *[best] * 5,
+    ]
 
 
 @pytest.mark.parametrize(
-    "knobs",
+    "settings",
     [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.3}, {"top_k": 9, "top_p": 0.8, "min_p": 0.1}],
     ids=str,
 )
-def test_draws_follow_the_distribution(sampler, knobs):
-    request, logits = Sampling(temperature=1.3, **knobs), logits_at(0)
+def test_draws_follow_the_distribution(sampler, settings):
+    request, logits = Sampling(temperature=1.3, **settings), logits_at(0)
     order = np.argsort(-logits[0])
     weights = np.exp((logits[0, order] - logits.max()) / request.temperature)
     weights *= (weights >= request.min_p) & (np.arange(VOCAB) < (request.top_k or VOCAB))
     weights *= weights.cumsum() - weights < request.top_p * weights.sum()
-    slot(sampler, [replace(request, seed=2**63 + row) for row in range(ROWS)])
+    admit(sampler, [replace(request, seed=2**63 + row) for row in range(ROWS)])
 
     draws = np.concatenate([pick(sampler, logits, position) for position in range(300)])
 
@@ -120,9 +126,9 @@ def test_draws_follow_the_distribution(sampler, knobs):
 
 def test_a_draw_depends_on_its_seed_and_position_alone(sampler):
     one, other = Sampling(temperature=2, seed=1), Sampling(temperature=2, seed=1 + 2**32)
-    slot(sampler, [one, other, Sampling(temperature=1, top_p=0.5), one])
+    admit(sampler, [one, other, Sampling(temperature=1, top_p=0.5), one])
     draws = np.array([pick(sampler, logits_at(0), position) for position in range(20)]).T.tolist()
-    slot(sampler, [one])
+    admit(sampler, [one])
     assert (
         [pick(sampler, logits_at(0), position)[6] for position in range(20)]
         == draws[0]
@@ -134,7 +140,7 @@ def test_a_draw_depends_on_its_seed_and_position_alone(sampler):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_nan_or_no_token_left_fails_only_its_own_row(sampler, temperature):
     usual, logits = Sampling(temperature=temperature, top_k=3), logits_at(0)
-    slot(sampler, [usual] * 7 + [replace(usual, logit_bias=dict.fromkeys(range(VOCAB), -np.inf))])
+    admit(sampler, [usual] * 7 + [replace(usual, logit_bias=dict.fromkeys(range(VOCAB), -np.inf))])
     logits[2, 100] = np.nan
     assert np.flatnonzero(pick(sampler, logits, 4) == BAD_LOGITS).tolist() == [2, 7]
 

@@ -92,14 +92,20 @@ def test_the_top_k_are_the_start_of_a_stable_sort(ops, dtype, count):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_uniforms_are_the_references(ops):
+    seeds = torch.tensor([0, 1, -1, -(2**63), 2**63 - 1, 12345], device=DEVICE)
+    positions = torch.tensor([0, 1, 2, 262_143, 77, 5], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(*both(ops, "uniforms", seeds, positions))
+
+
 @pytest.mark.parametrize("width", [1, 64, 201, 300])
 def test_draws_are_the_references(ops, width):
     values, ids = (draw(24, 320, dtype=torch.float32) * 3).sort(descending=True)
     values[1, 5:] = -float("inf")
     temperature, top_k, top_p, min_p, uniform = torch.rand(5, 24, 1, dtype=torch.float64, device=DEVICE)
     top_p[:8], min_p[::2], uniform[2], uniform[4] = 1, 0, 0, 1 - 2**-40
-    knobs = SamplingTensors(temperature * 4, (top_k * width).ceil(), top_p, min_p / 4, uniform)
-    given = values[:, :width], ids[:, :width], knobs
+    sampling = SamplingTensors(temperature * 4, (top_k * width).ceil(), top_p, min_p / 4, uniform)
+    given = values[:, :width], ids[:, :width], sampling
     assert ops.draw(*given).tolist() == ReferenceOps().draw(*given).tolist()
 
 

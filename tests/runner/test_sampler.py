@@ -5,11 +5,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from support.sampling import sample_at
 
 from snugllm._ops.reference import ReferenceOps
 from snugllm._runner.sampling import sampler as sampler_module
-from snugllm._runner.sampling.draws import uniforms
 from snugllm._runner.sampling.logits import best
+from snugllm._runner.sampling.rows import SampleRows
 from snugllm._runner.sampling.sampler import Sampler
 from snugllm._step import BAD_LOGITS, Arrival, Sampling
 
@@ -49,6 +50,15 @@ def logits_at(position, dtype=torch.bfloat16, vocab=VOCAB):
     return logits.to(dtype)
 
 
+def splitmix(seed, position):
+    def scramble(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    return (scramble((scramble(seed) + position * 0x9E3779B97F4A7C15) % 2**64) >> 24) / 2**40
+
+
 def oracle(raw, sampling, generated, cap):
     x = raw.double().numpy()
     x = np.tanh(x / cap) * cap if cap else x
@@ -71,7 +81,7 @@ def oracle(raw, sampling, generated, cap):
         shares = weights[order] / weights[order].sum()
         order = order[shares.cumsum() - shares < sampling.top_p]
     mass = weights[order].cumsum()
-    (uniform,) = uniforms(np.array([sampling.seed], np.uint64), np.array([len(PROMPT) + len(generated)]))
+    uniform = splitmix(sampling.seed, len(PROMPT) + len(generated))
     return order[(mass > uniform * mass[-1]).argmax()]
 
 
@@ -85,7 +95,7 @@ def ops_on(device):
     return TritonOps(GpuInfo.of(torch.device(device)))
 
 
-def seated(requests, device, cap=CAP, vocab=VOCAB):
+def admitted(requests, device, cap=CAP, vocab=VOCAB):
     sampler = Sampler(len(requests), vocab, cap, torch.device(device), ops_on(device))
     for slot, sampling in enumerate(requests):
         sampler.admit(Arrival(slot, sampling, np.array(PROMPT, np.int32), len(PROMPT)))
@@ -94,7 +104,7 @@ def seated(requests, device, cap=CAP, vocab=VOCAB):
 
 def sample(sampler, logits, slots, position):
     slots = np.array(slots, np.int32)
-    token_ids, report = sampler.sample(logits, slots, np.full(len(slots), position, np.int32))
+    token_ids, report = sample_at(sampler, logits, slots, np.full(len(slots), position, np.int32))
     return token_ids.tolist(), report and report.collect()
 
 
@@ -109,7 +119,7 @@ def generate(sampler, slots, steps, device, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize(("dtype", "cap"), [(torch.bfloat16, CAP), (torch.float32, None)])
 def test_every_parameter_matches_a_sort_based_oracle(device, dtype, cap):
-    outputs = generate(seated(REQUESTS, device, cap), range(len(REQUESTS)), range(16), device, dtype)
+    outputs = generate(admitted(REQUESTS, device, cap), range(len(REQUESTS)), range(16), device, dtype)
     for sampling, tokens in zip(REQUESTS, outputs, strict=True):
         expected = [oracle(logits_at(len(PROMPT) + n, dtype), sampling, tokens[:n], cap) for n in range(16)]
         assert tokens == expected, sampling
@@ -117,16 +127,29 @@ def test_every_parameter_matches_a_sort_based_oracle(device, dtype, cap):
 
 def test_tokens_do_not_depend_on_the_batch(device, monkeypatch):
     slots = list(range(len(REQUESTS)))
-    together = generate(seated(REQUESTS, device), slots, range(8), device)
-    sampler = seated(REQUESTS, device)
+    together = generate(admitted(REQUESTS, device), slots, range(8), device)
+    sampler = admitted(REQUESTS, device)
     assert [generate(sampler, [slot], range(8), device)[0] for slot in slots] == together
     monkeypatch.setattr(sampler_module, "_SLICE_LOGITS", 2 * VOCAB)
-    assert generate(seated(REQUESTS, device), slots[::-1], range(8), device)[::-1] == together
+    assert generate(admitted(REQUESTS, device), slots[::-1], range(8), device)[::-1] == together
+
+
+def test_rows_after_drafts_get_the_tokens_of_later_steps_whatever_the_hosts_bound(device):
+    slots, width = np.arange(len(REQUESTS), dtype=np.int32), 5
+    expected = generate(admitted(REQUESTS, device), slots, range(2 * width), device)
+    sampler, fed = admitted(REQUESTS, device), torch.tensor([[PROMPT[-1], *own] for own in expected]).int()
+    for first in 0, width:
+        positions = len(PROMPT) + first + torch.arange(width, dtype=torch.int32).repeat(len(slots), 1)
+        logits = torch.stack([logits_at(position) for position in positions.flatten().tolist()])
+        ran = fed[:, first : first + width].to(device), positions.to(device) - 1
+        token_ids, _ = sampler.sample(logits.to(device), SampleRows.of(slots, slots * 0 + len(PROMPT), *ran))
+        sampler.record(slots, token_ids.view(-1, width))
+        assert token_ids.view(-1, width).tolist() == [own[first : first + width] for own in expected]
 
 
 def test_preemption_onto_a_used_slot_changes_nothing(device):
     slots = list(range(len(REQUESTS)))
-    sampler = seated(REQUESTS, device)
+    sampler = admitted(REQUESTS, device)
     whole = generate(sampler, slots, range(10), device)
     moved = slots[7:] + slots[:7]
     for slot, sampling, tokens in zip(moved, REQUESTS, whole, strict=True):
@@ -145,7 +168,7 @@ def test_draws_follow_the_distribution(device, top_k, varying):
     seeds, positions = (slots, slots * 0 + 9) if varying == "seed" else (slots * 0, slots + 9)
     requests = [Sampling(temperature=0.5, top_k=top_k, seed=seed) for seed in seeds.tolist()]
     counts = Counter(
-        seated(requests, device, None, vocab).sample(logits.to(device), slots, positions)[0].tolist()
+        sample_at(admitted(requests, device, None, vocab), logits.to(device), slots, positions)[0].tolist()
     )
     assert set(counts) == set(tokens)
     chi_square = sum((counts[t] - draws * p) ** 2 / (draws * p) for t, p in zip(tokens, shares, strict=True))
@@ -157,17 +180,17 @@ def test_logits_that_are_not_finite_fail_only_their_own_row(device, damage):
     slots = range(len(REQUESTS))
     requests = [replace(sampling, logprobs=2) for sampling in REQUESTS]
     logits = logits_at(0).to(device).repeat(len(slots), 1)
-    healthy = sample(seated(requests, device), logits, slots, 4)[0]
+    healthy = sample(admitted(requests, device), logits, slots, 4)[0]
     tokens = slice(None) if damage.startswith("all") else 4321
     logits[::2, tokens] = torch.nan if "NaN" in damage else -torch.inf if "minus" in damage else torch.inf
-    damaged = sample(seated(requests, device), logits, slots, 4)[0]
+    damaged = sample(admitted(requests, device), logits, slots, 4)[0]
     assert set(damaged[::2]) == {BAD_LOGITS}
     assert damaged[1::2] == healthy[1::2]
 
 
 def test_banning_every_token_fails_the_row(device):
     requests = [replace(method, logit_bias=dict.fromkeys(range(VOCAB), -np.inf)) for method in METHODS]
-    assert generate(seated(requests, device), range(len(requests)), [0], device) == [[BAD_LOGITS]] * len(
+    assert generate(admitted(requests, device), range(len(requests)), [0], device) == [[BAD_LOGITS]] * len(
         requests
     )
 
@@ -180,7 +203,7 @@ def test_logprobs_are_of_the_capped_raw_logits(device):
     ]
     logits = torch.stack([logits_at(row, torch.float32) for row in range(3)])
     expected = ((logits.double() / CAP).tanh() * CAP).log_softmax(-1)
-    sampler = seated(requests, device)
+    sampler = admitted(requests, device)
     tokens, report = sample(sampler, logits.to(device), range(3), 4)
     assert tokens[0] == 77
     for row in 0, 2:

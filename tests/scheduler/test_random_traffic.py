@@ -34,7 +34,7 @@ def random_request(rng, earlier):
 
 def check_outputs(outputs, prompt, options, answer):
     reason = "stop" if answer[-1] in options["stop_token_ids"] else "length"
-    assert [output.finish_reason for output in outputs] == [None] * (len(answer) - 1) + [reason]
+    assert [output.finish_reason for output in outputs] == [None] * (len(outputs) - 1) + [reason]
     assert outputs[0].cached_tokens < len(prompt)
     scores = expected_scores(prompt + answer)
     if options["logprobs"] is None:
@@ -50,7 +50,7 @@ def check_outputs(outputs, prompt, options, answer):
         assert outputs[0].prompt_logprobs.values[:, 0].tolist() == scores[: len(prompt) - 1]
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=180, derandomize=True, deadline=None, database=None)
 @given(
     layout=layouts,
     spare_slabs=st.sampled_from([0, 0, 1, 3, 10, 60]),
@@ -58,12 +58,15 @@ def check_outputs(outputs, prompt, options, answer):
     tokens=st.sampled_from([3, 16, 50, 400]),
     caching=st.sampled_from([True, True, False]),
     overlap=st.sampled_from([True, True, False]),
+    drafts=st.sampled_from([(), (), (1,), (2, 4), (8,)]),
     seed=st.integers(0, 2**32),
 )
-def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, caching, overlap, seed):
+def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, caching, overlap, drafts, seed):
     rng = random.Random(seed)
     slabs = layout.slabs_per_request(MAX_LEN) + 1 + spare_slabs
-    sim = Simulation(layout, slabs, MAX_LEN, seqs=seqs, tokens=tokens, caching=caching, overlap=overlap)
+    sim = Simulation(
+        layout, slabs, MAX_LEN, seqs=seqs, tokens=tokens, caching=caching, overlap=overlap, drafts=drafts
+    )
     conversations, requests, aborted = [[]], {}, {}
     for name in map(str, range(12)):
         prompt, options, answer = requests[name] = random_request(rng, conversations)
@@ -74,7 +77,7 @@ def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, ca
         if sim.scheduler.requests and rng.random() < 0.15:
             victim = rng.choice(list(sim.scheduler.requests))
             sim.scheduler.abort(victim)
-            aborted[victim] = len(sim.outputs[victim])
+            aborted[victim] = len(sim.generated(victim))
         if rng.random() < 0.03:
             sim.tables.index.clear()
     sim.drain()
@@ -85,4 +88,4 @@ def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, ca
             check_outputs(sim.outputs[name], prompt, options, answer)
     stats = sim.scheduler.stats()
     assert (stats.running, stats.waiting, stats.slabs_held) == (0, 0, 0)
-    assert stats.generated_tokens == sum(len(outputs) for outputs in sim.outputs.values())
+    assert stats.generated_tokens == sum(len(sim.generated(name)) for name in requests)

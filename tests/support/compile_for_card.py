@@ -48,8 +48,9 @@ def launch_everything(gpu, variant):
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
     ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
     ops.top_k(empty(1, 501, 64), 64)
-    knobs = SamplingTensors(*empty(5, 1, 1, dtype=torch.float64))
-    ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), knobs)
+    sampling = SamplingTensors(*empty(5, 1, 1, dtype=torch.float64))
+    ops.uniforms(empty(1, dtype=torch.int64), empty(1, dtype=torch.int32))
+    ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), sampling)
     routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
     rows = (2, 64, 512)[variant]
     experts.run_experts(

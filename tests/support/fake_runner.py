@@ -1,10 +1,12 @@
 """A runner with no model, whose pool records which prefix wrote each row. Any wrong read fails a test."""
 
+import random
+
 import numpy as np
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout, GroupLayout
-from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Logprobs, StepResult
+from snugllm._step import BAD_LOGITS, LAST_SAMPLED, REJECTED, Logprobs, StepResult
 
 VOCAB = 50
 POISON = VOCAB - 1  # never sampled; where `poisonous`, every row from it onwards is NaN
@@ -80,6 +82,7 @@ class FakeRunner:
         self.steps = []
         self.outstanding = 0
         self.closed = False
+        self._random = random.Random(0)
 
     @classmethod
     def from_setup(cls, setup):
@@ -105,7 +108,9 @@ class FakeRunner:
         assert step.counts.min() > 0 and (np.diff(step.counts) >= 0).all()
         assert step.counts.sum() == len(step.token_ids)
         self._prepare(step)
-        chunks = list(zip(step.slots.tolist(), step.starts.tolist(), step.counts.tolist(), strict=True))
+        if step.drafts:
+            return self._check_drafts(step)
+        chunks = list(zip(step.slots.tolist(), self._true_starts(step), step.counts.tolist(), strict=True))
         written = []
         for (slot, start, _), ids in zip(
             chunks, np.split(step.token_ids, np.cumsum(step.counts)), strict=False
@@ -128,7 +133,39 @@ class FakeRunner:
             end = start + len(scoring.targets)
             assert end <= start + count and scoring.targets.tolist() == self.tokens[slot][start + 1 : end + 1]
             scorings.append(_logprobs(scoring.targets, self.digests[slot][start:end]))
-        return StepResult(np.array(sampled, np.int32), _logprobs(sampled, digests), tuple(scorings))
+        return StepResult(np.array(sampled, np.int32)[:, None], _logprobs(sampled, digests), tuple(scorings))
+
+    def _true_starts(self, step):
+        firsts, starts = step.token_ids[step.counts.cumsum() - step.counts], step.starts.tolist()
+        for chunk in np.flatnonzero(firsts == LAST_SAMPLED):
+            bound, starts[chunk] = starts[chunk], len(self.tokens[step.slots[chunk]])
+            assert bound <= starts[chunk]
+        return starts
+
+    def _check_drafts(self, step):
+        """A random number of each request's drafts are right. The wrong ones' rows are written too."""
+        assert step.token_ids.tolist() == [LAST_SAMPLED] * len(step.slots) and not step.arrivals
+        width, written, rows, scored = 1 + step.drafts, [], [], []
+        chunks = list(zip(step.slots.tolist(), self._true_starts(step), strict=True))
+        for slot, start in chunks:
+            self._read(slot, start - 1, start)  # as a drafter does
+            right = self._random.randint(0, step.drafts)
+            for draft in range(width):
+                self._feed(slot, start + draft, [LAST_SAMPLED])
+                self.last_sampled[slot] = (_next_token(self.digests[slot][-1]) + (draft >= right)) % POISON
+            written += self._write(slot, start, start + width)
+            scored += self.digests[slot][start:]
+            rows.append(
+                [*map(_next_token, scored[-width:][: 1 + right]), *[REJECTED] * (step.drafts - right)]
+            )
+        assert len(set(written)) == len(written), "a slab has two writers"
+        for (slot, start), row in zip(chunks, rows, strict=True):
+            assert self._read(slot, start, start + width)
+            kept = width - row.count(REJECTED)
+            del self.tokens[slot][start + kept :], self.digests[slot][start + kept :]
+            self.last_sampled[slot] = row[kept - 1]
+        token_ids = np.array(rows, np.int32)
+        return StepResult(token_ids, _logprobs(token_ids.ravel(), scored))
 
     def _prepare(self, step):
         for arrival in step.arrivals:
@@ -194,4 +231,17 @@ class NullRunner:
     """Samples token 0 at once, for tests at sizes where only the bookkeeping matters."""
 
     def submit(self, step):
-        return lambda: StepResult(np.zeros(step.samples.sum(), np.int32))
+        return lambda: StepResult(np.zeros((step.samples.sum(), 1), np.int32))
+
+
+class RandomDraftCounts:
+    """A policy that changes its mind in every step."""
+
+    def __init__(self, counts):
+        self._counts, self._random = counts, random.Random(0)
+
+    def choose(self, requests, most):
+        return self._random.choice([0, *(count for count in self._counts * 2 if count <= most)])
+
+    def observe(self, step, result, seconds):
+        pass

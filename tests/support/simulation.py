@@ -7,7 +7,7 @@ from snugllm._engine.scheduler.scheduler import Limits, Scheduler
 from snugllm._kv_cache.layout import NULL_SLAB
 from snugllm._kv_cache.tables import SlabTables
 from snugllm._step import Sampling
-from support.fake_runner import FakeRunner
+from support.fake_runner import FakeRunner, RandomDraftCounts
 
 
 class Simulation:
@@ -23,11 +23,15 @@ class Simulation:
         overlap=True,
         runner=None,
         whole=(),
+        drafts=(),
     ):
         self.layout = layout
         self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole))
         self.tables = SlabTables(layout, slabs, caching)
-        self.scheduler = Scheduler(self.tables, self.limits)
+        self.scheduler = Scheduler(
+            self.tables, self.limits, drafts=RandomDraftCounts(drafts) if drafts else None
+        )
+        self._slack = 2 * max(drafts) + 1 + self.tables.index.block_size if drafts else 0
         self.runner = runner or FakeRunner(layout, slabs, max_model_len)
         self.audited = isinstance(self.runner, FakeRunner)
         self.outputs = defaultdict(list)
@@ -43,7 +47,7 @@ class Simulation:
 
     def step(self):
         while len(self._in_flight) < self._depth and (plan := self.scheduler.schedule()):
-            assert len(plan.step.token_ids) <= self.limits.max_num_batched_tokens
+            assert len(plan.step.token_ids) * (1 + plan.step.drafts) <= self.limits.max_num_batched_tokens
             self._in_flight.append((plan, self.runner.submit(plan.step)))
         assert self._in_flight or not self.scheduler.requests, "requests wait for ever"
         if self._in_flight:
@@ -73,7 +77,8 @@ class Simulation:
                 references.update(columns[first:])
                 window_start = 0 if group.window is None else max(request.computed - group.window + 1, 0)
                 assert first * group.slab_tokens <= window_start, "released a slab inside the window"
-                assert len(columns) - first <= group.peak_slabs(request.computed + 1), "a slab was not shed"
+                most = group.peak_slabs(request.computed + 1 + self._slack, 1 + self._slack)
+                assert len(columns) - first <= most, "a slab was not shed"
                 for slab in columns[request.computed // group.slab_tokens :]:
                     assert pool.holders[slab] == 1, "a slab is shared before it is full"
         states = [*references, *pool.blank, *pool.eviction.shed, *pool.eviction.kept]

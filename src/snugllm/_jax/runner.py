@@ -117,7 +117,7 @@ class JaxRunner:
         def result() -> StepResult:
             token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(ids)[:n] for ids, n in sampled)])
             return StepResult(
-                token_ids, _joined(logprobs) if logprobs else None, tuple(map(_joined, scorings))
+                token_ids[:, None], _joined(logprobs) if logprobs else None, tuple(map(_joined, scorings))
             )
 
         if step.awaits_masks:

@@ -138,7 +138,8 @@ class SlabTables:
         return np.array(updates, np.int32).reshape(-1, 4), np.array(copies, np.int32).reshape(-1, 2)
 
     def _missing(self, table: SlabTable, end: int) -> int:
-        return sum(group.slabs_for(end) - len(table.columns[g]) for g, group in enumerate(self._groups))
+        groups = zip(self._groups, table.columns, strict=True)
+        return sum(max(group.slabs_for(end) - len(columns), 0) for group, columns in groups)
 
     def _append(self, table: SlabTable, g: int, slab: int) -> int:
         self._updates += g, table.slot, len(table.columns[g]), slab

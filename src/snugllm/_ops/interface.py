@@ -96,7 +96,10 @@ class Ops(Protocol):
         `count` is at most MAX_TOP_K, and at most the number of blocks.
         """
 
-    def draw(self, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
+    def uniforms(self, seeds: Tensor, positions: Tensor) -> Tensor:
+        """A float64 in [0, 1) for each int64 seed and position, which depends on nothing else."""
+
+    def draw(self, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
         """One of each row's ids, after min_p, top_k and top_p. Their float32 logits come largest first."""
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:

@@ -87,7 +87,7 @@ def _observe(model: Model, setup: RunnerSetup) -> dict[int, _Moments]:
     """Run the model in a pool of its own, with the kernels that will serve."""
     alone = replace(setup, max_num_seqs=1, max_model_len=max(setup.max_model_len, _TOKENS))
     pool = Pool(alone, setup.layout.slabs_per_request(_TOKENS, _TOKENS) + 1, {})
-    pool.slot_one_request(_TOKENS, _TOKENS)
+    pool.reserve_first_slot(_TOKENS, _TOKENS)
     columns = _token_ids(setup.spec), np.zeros(_TOKENS, np.int32), np.arange(_TOKENS, dtype=np.int32)
     ids, slots, positions = (torch.tensor(column, device=setup.device) for column in columns)
     observer = _Observer(setup.spec.max_positions)

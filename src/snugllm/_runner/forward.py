@@ -1,56 +1,120 @@
-"""Runs the model from inputs at fixed device addresses, which is what lets a CUDA graph replay it."""
+"""Turns a Step into an InputBatch at fixed device addresses, which is what lets a CUDA graph replay it."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snugllm._models.load import Model
-from snugllm._ops.batch import InputBatch
+from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import LayerCache
-from snugllm._ops.transfer import upload, upload_into
+from snugllm._ops.transfer import upload_into
+from snugllm._runner.drafters.protocol import Drafter
+from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.rows import Rows
-from snugllm._step import LAST_SAMPLED, Ints
+from snugllm._step import LAST_SAMPLED, Step
+
+MAX_DECODE_CHUNK = 8  # up to this many tokens, attending row by row beats a prefill tile
 
 
 class Forward:
-    """`load` moves rows to the device, and `run` is device work alone.
+    """`load` moves a step to the device. `draft` and `run` are device work alone.
 
-    The inputs' addresses depend only on the row count. So `run` may be captured for some number of decode
-    rows, and replayed after any `load` that pads to that number.
+    The inputs' addresses depend only on the row count. So the work may be captured for some number of
+    decode rows, and replayed after any `load` that pads to that number.
     """
 
-    def __init__(self, model: Model, setup: RunnerSetup) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, drafter: Drafter | None, latest: LatestTokens, setup: RunnerSetup
+    ) -> None:
+        self._model, self._drafter, self._latest = model, drafter, latest
         self._spare_slot = setup.max_num_seqs
         capacity = _aligned(max(setup.max_num_batched_tokens, setup.max_num_seqs))
         self._inputs = torch.zeros(3 * capacity, dtype=torch.int32, device=setup.device)
-        self.last_sampled = torch.zeros(setup.max_num_seqs + 1, dtype=torch.int32, device=setup.device)
 
-    def load(self, rows: Rows, padded_to: int | None = None) -> None:
-        """Copy the rows in one transfer. Padding rows sit at position 0 of the spare slot."""
-        packed = _pack(rows.token_ids, rows.slots, rows.positions, padded_to or len(rows))
-        packed[1, len(rows) :] = self._spare_slot
+    def load(self, step: Step, caches: tuple[LayerCache, ...], padded_to: int | None = None) -> InputBatch:
+        """Copy the rows in one transfer. Padded, all are decode rows, and the spare slot fills them up."""
+        width = 1 + step.drafts
+        used = len(step.token_ids) * width
+        rows = padded_to or used
+        packed = np.zeros((3, _aligned(rows)), np.int32)
+        packed[:, :used] = _rows_of(step)
+        packed[1, used:], packed[2, used:] = np.arange(packed.shape[1] - used) % width, self._spare_slot
         upload_into(self._inputs[: packed.size], packed.ravel())
+        token_ids, positions, slots = self._columns(rows)
+        chunks = () if padded_to else chunks_of(step, short_chunks(step))
+        return InputBatch(token_ids, slots, positions, caches, chunks, query_len=width)
 
-    def run(self, rows: Rows, caches: tuple[LayerCache, ...], wanted: Ints | None = None) -> Tensor:
-        """The final hidden states of the loaded rows, or of the `wanted` ones alone."""
-        count = len(rows)
-        token_ids, slots, positions = self._inputs[: 3 * _aligned(count)].view(3, -1)[:, :count]
-        token_ids = torch.where(
-            token_ids == LAST_SAMPLED, self.last_sampled.index_select(0, slots), token_ids
-        )
-        logit_rows = None if wanted is None else upload(wanted, self._inputs.device)
-        batch = InputBatch(token_ids, slots, positions, caches, rows.chunks, 1, logit_rows, rows.features)
-        return self._model.forward(batch)
+    def draft(self, batch: InputBatch) -> Tensor:
+        """Guess the loaded batch's drafts, and leave them where `run` finds them."""
+        assert self._drafter is not None
+        firsts = torch.arange(0, len(batch.slots), batch.query_len, device=batch.slots.device)
+        latest = self._resolved(batch).select(firsts)
+        drafts = self._drafter.propose(latest, batch.query_len - 1)
+        self._latest.set_drafts(latest.slots, drafts)
+        return drafts
+
+    def run(self, batch: InputBatch) -> Tensor:
+        """The final hidden states of the loaded batch."""
+        return self._model.forward(self._resolved(batch))
+
+    def _resolved(self, batch: InputBatch) -> InputBatch:
+        """With the true token and position in each row that is LAST_SAMPLED."""
+        rows, width = len(batch.slots), batch.query_len
+        # A failed row, or one with no draft, still runs, so it too needs a real id.
+        latest = self._latest.read(batch.slots[::width], width).flatten(1).clamp_(min=0)
+        resolved = latest.new_empty(2, _aligned(rows))[:, :rows]
+        torch.where(batch.token_ids == LAST_SAMPLED, latest, self._columns(rows)[:2], out=resolved)
+        return replace(batch, token_ids=resolved[0], positions=resolved[1])
+
+    def _columns(self, rows: int) -> Tensor:
+        return self._inputs[: 3 * _aligned(rows)].view(3, -1)[:, :rows]
+
+
+def empty_step(drafts: int = 0) -> Step:
+    """Loaded with padding, its rows touch only the null slab."""
+    none = np.zeros(0, np.int32)
+    return Step(none, none, none, np.zeros(0, np.bool_), none, drafts=drafts)
+
+
+def short_chunks(step: Step) -> int:
+    """How many of a step's first chunks run as decode rows."""
+    return int(step.counts.searchsorted(MAX_DECODE_CHUNK, side="right"))
+
+
+def chunks_of(step: Step, first: int) -> tuple[Chunk, ...]:
+    """The step's chunks from `first` on, with their places among its rows."""
+    if first == len(step.slots):
+        return ()
+    fields = np.column_stack([step.slots, step.counts.cumsum() - step.counts, step.starts, step.counts])
+    return tuple(Chunk(*chunk) for chunk in fields[first:].tolist())
+
+
+def split_for_kv_sharing(step: Step) -> tuple[Step, Step]:
+    """The long chunks; and the short ones, with the last token of each long one that samples."""
+    short = short_chunks(step)
+    ends, short_rows = step.counts.cumsum(), step.counts[:short].sum()
+    columns = step.slots, step.starts, step.counts, step.samples
+    slots, starts, counts, samples = (column[short:] for column in columns)
+    chunks = Step(slots, starts, counts, samples, step.token_ids[short_rows:])
+    tails = slots, starts + counts - 1, np.ones_like(counts), samples
+    slots, starts, counts, kept = (
+        np.append(column[:short], tail[samples]) for column, tail in zip(columns, tails, strict=True)
+    )
+    token_ids = np.append(step.token_ids[:short_rows], step.token_ids[ends[short:][samples] - 1])
+    return chunks, Step(slots, starts, counts, kept, token_ids, media=step.media)
+
+
+def _rows_of(step: Step) -> np.ndarray:
+    """Token ids, positions and slots, with a column for each row of the batch."""
+    if len(step.token_ids) == len(step.slots):
+        return np.array([step.token_ids, step.starts, step.slots]).repeat(1 + step.drafts, axis=1)
+    first_rows = step.counts.cumsum() - step.counts
+    positions = (step.starts - first_rows).repeat(step.counts) + np.arange(len(step.token_ids))
+    return np.array([step.token_ids, positions, step.slots.repeat(step.counts)])
 
 
 def _aligned(count: int) -> int:
     """Arrays start on 16-byte borders, or Triton would compile its kernels again for the others."""
     return max(-(-count // 4) * 4, 4)
-
-
-def _pack(first: Ints, second: Ints, third: Ints, length: int) -> Ints:
-    packed = np.zeros((3, _aligned(length)), np.int32)
-    packed[:, : len(first)] = first, second, third
-    return packed

@@ -3,15 +3,14 @@
 from collections import OrderedDict
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from snugllm._config.media import MAX_TOKENS
 from snugllm._models.towers import Towers
-from snugllm._ops.batch import Chunk
+from snugllm._ops.batch import InputBatch
+from snugllm._runner.forward import chunks_of, short_chunks
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.rows import MAX_DECODE_CHUNK, Rows
 from snugllm._step import Media, Step
 
 
@@ -34,24 +33,20 @@ class MediaRows:
         for kind in self._spec.modalities:
             self.towers(kind, self.towers.blank(kind, MAX_TOKENS[kind]))
 
-    def rows_of(self, step: Step) -> Rows:
-        first_rows = step.counts.cumsum() - step.counts
+    def add_to(self, batch: InputBatch, step: Step) -> InputBatch:
+        """The step's loaded batch, with its features."""
         # Decode rows come first, so from the first chunk with media on, even short ones stay chunks.
-        first_chunk = min(step.media[0][0], int(np.sum(step.counts <= MAX_DECODE_CHUNK)))
-        fields = np.column_stack([step.slots, first_rows, step.starts, step.counts]).tolist()
-        chunks = {index: Chunk(*fields[index]) for index in range(first_chunk, len(fields))}
-        token_ids, features = step.token_ids.copy(), []
+        first = min(step.media[0][0], short_chunks(step))
+        chunks, features = dict(enumerate(chunks_of(step, first), first)), []
         for index, item in step.media:
             chunk = chunks[index]
             start, end = max(item.start, chunk.start), min(item.end, chunk.start + chunk.length)
             row = chunk.first_row + start - chunk.start
-            token_ids[row : row + end - start] = self._spec.pad_token_id  # for the per-layer embeddings
+            batch.token_ids[row : row + end - start] = self._spec.pad_token_id  # for the per-layer embeddings
             features.append((row, self._features(item)[start - item.start : end - item.start]))
             if self._spec.modalities[item.kind].bidirectional:
                 chunks[index] = chunk._replace(blocks=(*chunk.blocks, (start, end)))
-        return replace(
-            Rows.of(step), token_ids=token_ids, chunks=tuple(chunks.values()), features=tuple(features)
-        )
+        return replace(batch, chunks=tuple(chunks.values()), features=tuple(features))
 
     def _features(self, item: Media) -> Tensor:
         recent = self._recent

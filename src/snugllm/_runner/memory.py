@@ -97,8 +97,6 @@ def _step(setup: RunnerSetup, slots: int, tokens: int, sampling: Sampling) -> St
         counts=counts.astype(np.int32),
         samples=np.ones(slots, np.bool_),
         token_ids=token_ids,
-        table_updates=np.zeros((0, 4), np.int32),
-        slab_copies=np.zeros((0, 2), np.int32),
         arrivals=tuple(Arrival(slot, sampling, token_ids[:1], 1) for slot in range(slots)),
         scorings=(PromptScoring(slots - 1, token_ids[: counts[-1]], _TOP_LOGPROBS),),
     )

@@ -54,7 +54,7 @@ class Pool:
         if len(step.table_updates):
             self._update_tables(step.table_updates)
 
-    def slot_one_request(self, length: int, chunk: int) -> None:
+    def reserve_first_slot(self, length: int, chunk: int) -> None:
         """With no scheduler: give slot 0 its `slabs_per_request`. A sliding group's serve as a ring."""
         first = NULL_SLAB + 1
         for group, table in zip(self._layout.groups, self.tables, strict=True):

@@ -51,6 +51,12 @@ class RunnerSetup:
     placement: Placement = Placement()
     whole_spec: ModelSpec | None = None  # where there are several ranks
     media: MediaSpec = field(default_factory=MediaSpec)
+    # Each number of drafts that a step may have, and the most requests that such a step holds.
+    drafting_requests: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def most_drafts(self) -> int:
+        return max(self.drafting_requests, default=0)
 
     def of_rank(self, rank: int) -> "RunnerSetup":
         """Ranks have the same heads, and so the same layout. Their inner widths may differ."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -17,18 +18,20 @@ from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.transfer import download, fence, upload
 from snugllm._runner.calibration import calibrate
+from snugllm._runner.capture import Work
 from snugllm._runner.device import spare_host_bytes
-from snugllm._runner.forward import Forward
+from snugllm._runner.drafters.protocol import Drafter
+from snugllm._runner.forward import Forward, short_chunks, split_for_kv_sharing
 from snugllm._runner.graphs import Graphs
+from snugllm._runner.latest import LatestTokens
 from snugllm._runner.media import MediaRows
 from snugllm._runner.memory import Reading, measure_cache_bytes
 from snugllm._runner.picker import Picker
 from snugllm._runner.pool import Pool
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.rows import Rows
 from snugllm._runner.sampling.logprobs import LogprobsReport
 from snugllm._runner.sampling.sampler import Sampler, row_slices
-from snugllm._step import Ints, PromptScoring, Step, StepResult, TokenMasks
+from snugllm._step import Arrival, Ints, PromptScoring, Step, StepResult, TokenMasks
 from snugllm._weights.cache_scales import CacheScales, read_cache_scales
 
 _TRIAL_SLABS = 2  # while memory is measured, every table points at the null slab
@@ -53,7 +56,7 @@ class TorchRunner:
     """Owns the weights, the cache and the sampling state of one device."""
 
     @torch.inference_mode()
-    def __init__(self, setup: RunnerSetup, ranks: Ranks = ALONE) -> None:
+    def __init__(self, setup: RunnerSetup, ranks: Ranks = ALONE, drafter: Drafter | None = None) -> None:
         self._setup = setup
         self._ranks = ranks
         self._device = torch.device(setup.device)
@@ -68,11 +71,12 @@ class TorchRunner:
         self.model = load_model(
             whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
         )
-        self.forward = Forward(self.model, setup)
+        self.drafter, self._latest = drafter, LatestTokens(setup)
+        self.forward = Forward(self.model, self.drafter, self._latest, setup)
         self.sampler = Sampler(
             setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device, self._ops
         )
-        self.picker = Picker(self.model, self.sampler, ranks, self.forward.last_sampled, setup)
+        self.picker = Picker(self.model, self.sampler, self.drafter, self._latest, ranks, setup)
         self.graphs: Graphs | None = None
         self._compiled_for: CacheLayout | None = None
         self._unsampled: Callable[[TokenMasks], None] | None = None
@@ -98,20 +102,19 @@ class TorchRunner:
 
     @_on_its_device
     def submit(self, step: Step) -> Callable[[], StepResult]:
-        for arrival in step.arrivals:
-            self.sampler.admit(arrival)
+        if step.arrivals:
+            self._admit(step.arrivals)
         self.pool.prepare(step)
 
-        rows = self.media.rows_of(step) if step.media and self.media else Rows.of(step)
         ends = step.counts.cumsum(dtype=np.int32)
         sampling_rows = ends[step.samples] - 1
-        narrowed = bool(rows.chunks) and not step.scorings
-        hidden = self._hidden_states(rows, sampling_rows if narrowed else None)
+        narrowed = short_chunks(step) < len(step.slots) and not step.scorings
+        hidden = self._hidden_states(step, sampling_rows if narrowed else None)
 
         scorings = [self._score(hidden[ends[s.chunk] - step.counts[s.chunk] :], s) for s in step.scorings]
-        if len(hidden) > len(sampling_rows):
+        if len(hidden) > len(sampling_rows) * (1 + step.drafts):
             hidden = hidden.index_select(0, upload(sampling_rows, self._device))
-        slots, positions = rows.slots[sampling_rows], rows.positions[sampling_rows] + 1
+        slots, positions = step.slots[step.samples], (step.starts + step.counts)[step.samples]
         sampled: list[tuple[Tensor, LogprobsReport | None, Callable[[], None]]] = []
 
         def sample(masks: TokenMasks | None) -> None:
@@ -140,7 +143,7 @@ class TorchRunner:
 
     def close(self) -> None:
         if hasattr(self, "pool"):
-            self.graphs = self.media = self._unsampled = None
+            self.graphs = self.media = self.drafter = self._unsampled = None
             del self._ops, self.model, self.forward, self.sampler, self.picker, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
@@ -183,39 +186,48 @@ class TorchRunner:
         torch.cuda.empty_cache()
         return max(budget, self._setup.layout.slab_bytes)
 
-    def _hidden_states(self, rows: Rows, wanted: Ints | None) -> Tensor:
+    def _admit(self, arrivals: tuple[Arrival, ...]) -> None:
+        self._latest.admit(arrivals)
+        for arrival in arrivals:
+            self.sampler.admit(arrival)
+            if self.drafter:
+                self.drafter.admit(arrival)
+
+    def _hidden_states(self, step: Step, wanted: Ints | None) -> Tensor:
         """At least the `wanted` rows' states: theirs alone, or everyone's."""
-        if self.graphs and self.graphs.suit(rows):
-            return self.graphs.run(rows)
-        if self.graphs and wanted is not None and self._setup.spec.shares_kv and not rows.features:
+        graphs = self.graphs
+        if graphs and wanted is not None and self._setup.spec.shares_kv and not graphs.suit(step):
             # Launching the KV-shared layers takes far longer than running their few rows. So the chunks
             # only fill the cache, and a graph takes every row that goes on, from the first layer.
-            going_on = np.union1d(np.arange(rows.decode_rows, dtype=np.int32), wanted)
-            if len(going_on) and self.graphs.suit(singles := rows.take(going_on)):
-                self._run_eagerly(rows.only_chunks(), wanted[:0])
-                places = upload(going_on.searchsorted(wanted), self._device)
-                return self.graphs.run(singles).index_select(0, places)
-        return self._run_eagerly(rows, wanted)
+            chunks, going_on = split_for_kv_sharing(step)
+            if len(going_on.slots) and graphs.suit(going_on):
+                self._load_eagerly(chunks, wanted[:0])[1]()
+                places = going_on.counts.cumsum(dtype=np.int32)[going_on.samples] - 1
+                return graphs.load(going_on)[1]().index_select(0, upload(places, self._device))
+        draft, run = graphs.load(step) if graphs and graphs.suit(step) else self._load_eagerly(step, wanted)
+        if step.drafts:
+            draft()
+        return run()
 
-    def _run_eagerly(self, rows: Rows, wanted: Ints | None) -> Tensor:
-        self.forward.load(rows)
-        return self.forward.run(rows, self.pool.caches, wanted)
+    def _load_eagerly(self, step: Step, wanted: Ints | None) -> tuple[Work, Work]:
+        batch = self.forward.load(step, self.pool.caches)
+        if step.media and self.media:
+            batch = self.media.add_to(batch, step)
+        if wanted is not None:
+            batch = replace(batch, logit_rows=upload(wanted, self._device))
+        return partial(self.forward.draft, batch), partial(self.forward.run, batch)
 
     def _sample(
-        self, hidden: Tensor, slots: Ints, positions: Ints, masks: TokenMasks | None
+        self, hidden: Tensor, slots: Ints, least_positions: Ints, masks: TokenMasks | None
     ) -> tuple[Tensor, LogprobsReport | None]:
-        """Pick the tokens at `positions`, and leave them on the device for the next step."""
+        """Pick the slots' new tokens, and leave the last on the device for the next step."""
         if not len(slots):
-            return torch.empty(0, dtype=torch.int32), None
+            return torch.empty(0, 1, dtype=torch.int32), None
         graphs, sampler = self.graphs, self.sampler
-        if (
-            graphs
-            and masks is None
-            and len(slots) <= graphs.most_picks
-            and sampler.are_plain(slots, positions)
-        ):
-            return download(graphs.pick(hidden, slots, positions, sampler.are_greedy(slots))), None
-        token_ids, logprobs = self.picker.pick(hidden, slots, positions, masks)
+        plain = masks is None and sampler.are_plain(slots, least_positions)
+        if plain and graphs and graphs.can_pick(len(slots), len(hidden) // len(slots)):
+            return download(graphs.pick(hidden, slots, sampler.are_greedy(slots))), None
+        token_ids, logprobs = self.picker.pick(hidden, slots, least_positions, masks)
         return download(token_ids), logprobs
 
     def _score(self, hidden: Tensor, scoring: PromptScoring) -> LogprobsReport:

@@ -4,16 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from snugllm._cli.check.recall import Quiz
 from snugllm._cli.check.report import Accuracy
 from snugllm._kv_cache.layout import CacheLayout
-from snugllm._ops.batch import Chunk
+from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.rows import Rows
 from snugllm._runner.sampling.logits import capped
 from snugllm._runner.sampling.sampler import row_slices
 from snugllm._runner.torch_runner import TorchRunner
@@ -46,7 +44,7 @@ class Meter:
         if layout != self._setup.layout:
             self._setup = replace(self._setup, layout=layout)
             self._runner.change_cache(layout, self._slabs(layout))
-        self._runner.pool.slot_one_request(self._length, _STEP_ROWS)
+        self._runner.pool.reserve_first_slot(self._length, _STEP_ROWS)
 
         figures: list[Tensor] = []
         for index, sequence in enumerate(self._sequences):
@@ -71,13 +69,14 @@ class Meter:
 
     def _states(self, sequence: list[int], advance: Callable[[int], object]) -> Tensor:
         """The kernels take each token as a decode row. The reference does the same sums in a chunk."""
-        forward, states = self._runner.forward, []
+        runner, device, states = self._runner, self._setup.device, []
         for start in range(0, len(sequence), _STEP_ROWS):
-            ids = np.array(sequence[start : start + _STEP_ROWS], np.int32)
+            ids = torch.tensor(sequence[start : start + _STEP_ROWS], dtype=torch.int32, device=device)
+            positions = torch.arange(start, start + len(ids), dtype=torch.int32, device=device)
             chunks = () if self._setup.backend == "TRITON_ATTN" else (Chunk(0, 0, start, len(ids)),)
-            rows = Rows(ids, np.zeros_like(ids), np.arange(start, start + len(ids), dtype=np.int32), chunks)
-            forward.load(rows)
-            states.append(forward.run(rows, self._runner.pool.caches))
+            states.append(
+                runner.model.forward(InputBatch(ids, ids * 0, positions, runner.pool.caches, chunks))
+            )
             advance(len(ids))
         return torch.cat(states)
 

@@ -29,8 +29,12 @@ class Request:
         self.chain = HashChain(self.tokens, block_size, message.cache_salt, self.media)
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + message.max_tokens, max_model_len)
-        self.computed = 0  # positions whose rows are in the cache once the scheduled steps have run
-        self.awaited = 0  # samples that are scheduled and have not come back
+        # Once the scheduled steps have run, the cache has the rows of at least `computed` positions, and
+        # at most `unverified` more.
+        self.computed = 0
+        self.unverified = 0  # drafts in the steps that have not come back
+        self.awaited = 0  # steps that sample for it, and have not come back
+        self.decoding = False  # whether it has sampled since it took its slot
         self.slabs_wanted = 0  # what admission last found it to need
         self.cached_tokens = 0
         self.started = False  # stays true through preemption
@@ -55,23 +59,26 @@ class Request:
             max(start, self._scored) < min(end, self.prompt_length - 1)
         )
 
-    def add_token(self, token: int, logprobs: Logprobs | None, row: int) -> EngineOutput:
-        self.tokens.append(token)
-        if self.matcher is not None and (error := self.matcher.advance(token)):
-            return EngineOutput(self.id, [], finish_reason="error", error=Failure("grammar", error))
-        sampling = self.sampling
+    def add_tokens(self, token_ids: list[int], logprobs: Logprobs | None, first_row: int) -> EngineOutput:
+        """Take a step's tokens, up to the one that ends the sequence."""
+        sampling, before = self.sampling, len(self.tokens)
         output = EngineOutput(
-            self.id, [token], None, None, self.cached_tokens, None, None, self.queue_seconds
+            self.id, token_ids, None, None, self.cached_tokens, None, None, self.queue_seconds
         )
+        for count, token in enumerate(token_ids, 1):
+            self.tokens.append(token)
+            if self.matcher is not None and (error := self.matcher.advance(token)):
+                return EngineOutput(self.id, [], finish_reason="error", error=Failure("grammar", error))
+            if token in sampling.stop_token_ids or before + count == self.max_length:
+                output.finish_reason = "stop" if token in sampling.stop_token_ids else "length"
+                output.token_ids = token_ids[:count]
+                break
         if logprobs is not None and sampling.logprobs is not None:
-            output.logprobs = _rows(logprobs, slice(row, row + 1), sampling.logprobs)
-        if sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length + 1:
+            rows = slice(first_row, first_row + len(output.token_ids))
+            output.logprobs = _rows(logprobs, rows, sampling.logprobs)
+        if sampling.prompt_logprobs is not None and before == self.prompt_length:
             output.prompt_logprobs = _joined(self._scores, sampling.prompt_logprobs)
             self._scores = []
-        if token in sampling.stop_token_ids:
-            output.finish_reason = "stop"
-        elif len(self.tokens) == self.max_length:
-            output.finish_reason = "length"
         return output
 
 

@@ -1,16 +1,17 @@
 """Fills each step from one token budget: running requests oldest first, then as many new ones as fit.
 
 `schedule` may run one step ahead of `update`. It assumes that no request stops in the step in flight,
-and `update` drops whatever was computed for one that did.
+and `update` drops whatever was computed for one that did. Nor does it know how many of that step's drafts
+will be accepted: it takes slabs for the longest outcome, and publishes and sheds them by the shortest.
 """
 
-from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
 
 from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
+from snugllm._engine.scheduler.policies import ArrivalOrder, DraftPolicy
 from snugllm._engine.scheduler.request import Request
 from snugllm._engine.scheduler.step_builder import Plan, Prefill, StepBuilder
 from snugllm._errors import RequestError
@@ -48,12 +49,20 @@ class Totals:
 class Scheduler:
     """The pool must hold one request of full length. Then the oldest request always advances."""
 
-    def __init__(self, tables: SlabTables, limits: Limits, totals: Totals | None = None) -> None:
+    def __init__(
+        self,
+        tables: SlabTables,
+        limits: Limits,
+        totals: Totals | None = None,
+        drafts: DraftPolicy | None = None,
+    ) -> None:
         self.tables = tables
         self.totals = totals or Totals()
         self.requests: dict[str, Request] = {}  # all that are unfinished
         self.running: dict[Request, SlabTable] = {}  # oldest first; only the newest can be part prefilled
-        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        self._waiting = ArrivalOrder()
+        self._drafts = drafts
+        self._lookback = 0 if drafts is None else 1  # a drafter attends from the last cached position
         self._limits = limits
         self._slots = list(reversed(range(limits.max_num_seqs)))
         self._stalled = False  # the head of the queue did not fit, and no slabs have come free since
@@ -63,7 +72,7 @@ class Scheduler:
             raise RequestError(f"Request id {message.request_id!r} is in use. Give each request its own id.")
         request = Request(message, self._limits.max_model_len, self.tables.index.block_size, matcher)
         self.requests[request.id] = request
-        self._waiting[request] = None
+        self._waiting.add(request)
 
     def abort(self, request_id: str) -> None:
         if request := self.requests.get(request_id):
@@ -72,18 +81,20 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until the step in flight comes back."""
         builder = StepBuilder()
-        preemptions = self.totals.preemptions
         prefilling = self._decode(builder)
-        if self.totals.preemptions == preemptions and (prefilling or self._waiting):
+        if not builder.short_of_slabs and (prefilling or self._waiting):
             budget = self.tables.gentle_chunk(self._limits.max_num_batched_tokens - len(builder.decoding))
             if prefilling is None or self._prefill(builder, prefilling, budget):
                 self._admit(builder, budget - sum(chunk.end - chunk.start for chunk in builder.prefills))
         if not builder.decoding and not builder.prefills:
             return None
+        if self._drafts and not builder.prefills and not builder.short_of_slabs:
+            self._add_drafts(builder, self._drafts)
         plan = builder.finish(*self.tables.take_changes())
         # The step is complete, so what it writes can be shared by later ones, and what it frees reused.
         for chunk in builder.prefills:
-            self.tables.settle(self.running[chunk.request], chunk.end)
+            lookback = self._lookback * chunk.request.decoding
+            self.tables.settle(self.running[chunk.request], chunk.end - lookback)
             self._stalled = False
         for request in builder.leaving:
             self._vacate(request)
@@ -94,15 +105,19 @@ class Scheduler:
         for (request, start), scores in zip(plan.scored, result.scorings, strict=True):
             request.add_scores(start, scores)
         outputs = []
-        generated = 0
-        for row, (request, token) in enumerate(zip(plan.sampled, result.token_ids.tolist(), strict=True)):
+        generated, drafts = 0, plan.step.drafts
+        for row, (request, tokens) in enumerate(zip(plan.sampled, result.token_ids.tolist(), strict=True)):
             request.awaited -= 1
-            if token == BAD_LOGITS:
+            if drafts:
+                tokens = [token for token in tokens if token >= BAD_LOGITS]
+                request.unverified -= drafts
+                request.computed += len(tokens) - 1
+            if tokens[-1] == BAD_LOGITS:
                 outputs += self._fail(request)
             elif not request.finished:
-                output = request.add_token(token, result.logprobs, row)
+                output = request.add_tokens(tokens, result.logprobs, row * (1 + drafts))
                 outputs.append(output)
-                generated += 1
+                generated += len(output.token_ids)
                 if output.finish_reason:
                     self._finish(request)
         self.totals.generated_tokens += generated
@@ -122,34 +137,58 @@ class Scheduler:
         """Give each running request its next token. Returns the one that is still prefilling, if any."""
         running = self.running
         for request, table in list(running.items()):
-            position, tokens = request.computed, request.tokens
-            if request not in running:  # preempted just now, as were all after it
-                break
-            if position + 1 < len(tokens):
+            if request not in running:  # preempted just now
+                continue
+            if not request.decoding:
                 return request
-            if position >= table.ready and not self._make_room(request, table):
-                break
+            position = request.computed
+            furthest = position + request.unverified
+            if furthest + 1 >= request.max_length:  # the step in flight may bring its last token
+                continue
+            if furthest >= table.ready and not self._make_room(builder, request, table):
+                continue
             builder.decoding.append(request)
             builder.slots.append(table.slot)
             builder.starts.append(position)
-            builder.token_ids.append(LAST_SAMPLED if request.awaited else tokens[position])
+            builder.token_ids.append(LAST_SAMPLED if request.awaited else request.tokens[position])
             request.computed = position + 1
             request.awaited += 1
             if position + 2 == request.max_length:
                 builder.leaving.append(request)
         return None
 
-    def _make_room(self, request: Request, table: SlabTable) -> bool:
-        """Find slabs for one more token, preempting the newest requests, which may include this one."""
+    def _make_room(self, builder: StepBuilder, request: Request, table: SlabTable) -> bool:
+        """Find slabs for one more token, by preempting requests if need be, which may include this one."""
+        self.tables.settle(table, request.computed - self._lookback)
+        if self.tables.grow(table, request.computed + request.unverified + 1):
+            return True
+        builder.short_of_slabs = True
+        if request.unverified:  # once its length is known, it may need none
+            return False
         self.tables.settle(table, request.computed)
         while not self.tables.grow(table, request.computed + 1):
-            newest = next(reversed(self.running))
-            self._vacate(newest)
-            self._put_first(newest)
+            victim = self._waiting.victim(self.running)
+            self._vacate(victim)
+            self._waiting.put_back([victim])
             self.totals.preemptions += 1
-            if newest is request:
+            if victim is request:
                 return False
         return True
+
+    def _add_drafts(self, builder: StepBuilder, policy: DraftPolicy) -> None:
+        """Drafts take only what is free of the budget and the slabs. No request is preempted for them."""
+        requests, limits = builder.decoding, self._limits
+        ends = [request.computed + request.unverified for request in requests]
+        most = min(limits.max_model_len - 1 - max(ends), limits.max_num_batched_tokens // len(requests) - 1)
+        drafts = policy.choose(len(requests), most)
+        for request, end in zip(requests, ends, strict=True):
+            if end + drafts > (table := self.running[request]).ready:
+                self.tables.settle(table, request.computed - 1 - self._lookback)
+                if not self.tables.grow(table, end + drafts):
+                    return
+        builder.drafts = drafts
+        for request in requests:
+            request.unverified += drafts
 
     def _prefill(self, builder: StepBuilder, request: Request, budget: int) -> bool:
         """Run as much of a request as the budget and the free slabs allow. Returns whether that is all."""
@@ -166,6 +205,7 @@ class Scheduler:
         if end < length:
             return False
         request.awaited += 1
+        request.decoding = True
         if length + 1 == request.max_length:
             builder.leaving.append(request)
         return True
@@ -189,26 +229,25 @@ class Scheduler:
         underway = {self._next_block(chunk.request, chunk.start) for chunk in builder.prefills}
         followers: list[Request] = []
         while self._waiting and len(self._slots) > len(followers) and budget:
-            request = next(iter(self._waiting))
+            request = self._waiting.first()
             if request.awaited:  # preempted, and its last token has yet to come back
                 break
             hit = self._find_room(request, headroom)
             if hit is None:
                 self._stalled = True
                 break
-            del self._waiting[request]
+            self._waiting.remove(request)
             block = self._next_block(request, hit.length)
             if block and block in underway and self._reads_cache(request):
                 followers.append(request)  # in one step it can share these rows, instead of repeating them
                 continue
             underway.add(block)
-            table = self._slot(builder, request, hit)
+            table = self._give_slot(builder, request, hit)
             if not self._prefill(builder, request, budget):
                 break
             budget -= len(request.tokens) - hit.length
             headroom += self.tables.slabs_to_reach(table, _horizon(request))
-        for request in reversed(followers):
-            self._put_first(request)
+        self._waiting.put_back(followers)
 
     def _find_room(self, request: Request, headroom: int) -> Hit | None:
         """The request's cached start, if the rest of it fits."""
@@ -224,10 +263,10 @@ class Scheduler:
             request.slabs_wanted = max(request.slabs_wanted, at_once)
         return hit if request.slabs_wanted <= room else None
 
-    def _slot(self, builder: StepBuilder, request: Request, hit: Hit) -> SlabTable:
+    def _give_slot(self, builder: StepBuilder, request: Request, hit: Hit) -> SlabTable:
         table = self.tables.open(self._slots.pop(), request.chain, hit, request.prompt_length)
         self.running[request] = table
-        request.computed, request.slabs_wanted = hit.length, 0
+        request.computed, request.slabs_wanted, request.decoding = hit.length, 0, False
         tokens = np.array(request.tokens, np.int32)
         builder.arrivals.append(Arrival(table.slot, request.sampling, tokens, request.prompt_length))
         if not request.started:
@@ -247,10 +286,6 @@ class Scheduler:
         whole = (index + 1) * self.tables.index.block_size < len(request.tokens)
         return request.chain[index] if whole and self.tables.prefix_caching else None
 
-    def _put_first(self, request: Request) -> None:
-        self._waiting[request] = None
-        self._waiting.move_to_end(request, last=False)
-
     def _vacate(self, request: Request) -> None:
         table = self.running.pop(request)
         self.tables.close(table, request.computed)
@@ -261,7 +296,7 @@ class Scheduler:
         if request in self.running:
             self._vacate(request)
         elif request in self._waiting:
-            del self._waiting[request]
+            self._waiting.remove(request)
             self._stalled = False
         del self.requests[request.id]
         request.finished = True

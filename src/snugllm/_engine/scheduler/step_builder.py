@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugllm._engine.scheduler.request import Request
-from snugllm._step import Arrival, Ints, Media, PromptScoring, Step
+from snugllm._step import LAST_SAMPLED, Arrival, Ints, Media, PromptScoring, Step
 
 _MATCHER = attrgetter("matcher")
 
@@ -20,6 +20,7 @@ class Plan:
     step: Step
     sampled: list[Request]
     scored: list[tuple[Request, int]]  # with the chunk's first position
+    decodes_only: bool
 
 
 class Prefill(NamedTuple):
@@ -42,6 +43,8 @@ class StepBuilder:
         self.prefills: list[Prefill] = []
         self.arrivals: list[Arrival] = []
         self.leaving: list[Request] = []  # this step samples their last token
+        self.drafts = 0
+        self.short_of_slabs = False
 
     def finish(self, table_updates: Ints, slab_copies: Ints) -> Plan:
         sampled = self.decoding
@@ -66,12 +69,13 @@ class StepBuilder:
             starts=np.array(self.starts, np.int32),
             counts=np.array(counts, np.int32),
             samples=np.array(samples, np.bool_),
-            token_ids=np.array(self.token_ids, np.int32),
+            token_ids=np.array([LAST_SAMPLED] * len(counts) if self.drafts else self.token_ids, np.int32),
             table_updates=table_updates,
             slab_copies=slab_copies,
+            drafts=self.drafts,
             arrivals=tuple(self.arrivals),
             scorings=tuple(scorings),
             media=tuple(media),
             awaits_masks=any(map(_MATCHER, sampled)),
         )
-        return Plan(step, sampled, scored)
+        return Plan(step, sampled, scored, decodes_only=not self.prefills)

@@ -32,6 +32,7 @@ class TritonOps:
         self.norm = partial(norms.norm, card)
         self.add_norm = partial(norms.add_norm, card)
         self.top_k = partial(top_k, card)
+        self.uniforms = partial(sampling.uniforms, card)
         self.draw = partial(sampling.draw, card)
         self.rope_table = partial(heads.rope_table, card)
 

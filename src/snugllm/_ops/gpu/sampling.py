@@ -1,5 +1,6 @@
-"""The draw among the top k in one kernel, where torch takes a dozen."""
+"""The random numbers and the draw among the top k: a kernel each, where torch takes a dozen."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +9,31 @@ from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import MAX_TOP_K, SamplingTensors
 from snugllm._ops.reference import sampling as reference
+
+_GAMMA, _MIX_1, _MIX_2 = (
+    tl.constexpr(n % 2**64) for n in (reference.GAMMA, reference.MIX_1, reference.MIX_2)
+)
+
+
+@triton.jit
+def _scramble(x):
+    x = (x ^ x >> 30) * _MIX_1
+    x = (x ^ x >> 27) * _MIX_2
+    return x ^ x >> 31
+
+
+@triton.jit(do_not_specialize_on_alignment=["seeds", "positions"])
+def _uniforms(seeds, positions, out, PDL: tl.constexpr):
+    row = tl.program_id(0)
+    await_inputs(PDL)
+    state = _scramble(tl.load(seeds + row).to(tl.uint64)) + tl.load(positions + row).to(tl.uint64) * _GAMMA
+    tl.store(out + row, (_scramble(state) >> 24).to(tl.float64) * 2.0**-40)
+
+
+def uniforms(gpu: GpuInfo, seeds: Tensor, positions: Tensor) -> Tensor:
+    out = seeds.new_empty(len(seeds), dtype=torch.float64)
+    launch(gpu, _uniforms, (len(seeds),), seeds, positions, out, num_warps=1)
+    return out
 
 
 @triton.jit(
@@ -31,10 +57,12 @@ def _draw(
     tl.store(out + row, tl.load(ids + row * ids_stride + rank))
 
 
-def draw(gpu: GpuInfo, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
+def draw(gpu: GpuInfo, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
     rows, width = values.shape
     if width > MAX_TOP_K:
-        return reference.draw(values, ids, knobs)
+        return reference.draw(values, ids, sampling)
     out = ids.new_empty(rows)
-    launch(gpu, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *knobs, MAX_TOP_K)
+    launch(
+        gpu, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *sampling, MAX_TOP_K
+    )
     return out

@@ -16,7 +16,7 @@ from snugllm._ops.reference.cache_rows import write_rows
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
-from snugllm._ops.reference.sampling import draw, top_k
+from snugllm._ops.reference.sampling import draw, top_k, uniforms
 
 
 class ReferenceOps:
@@ -79,8 +79,11 @@ class ReferenceOps:
     def top_k(self, blocks: Tensor, count: int) -> TopK:
         return top_k(blocks, count)
 
-    def draw(self, values: Tensor, ids: Tensor, knobs: SamplingTensors) -> Tensor:
-        return draw(values, ids, knobs)
+    def uniforms(self, seeds: Tensor, positions: Tensor) -> Tensor:
+        return uniforms(seeds, positions)
+
+    def draw(self, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
+        return draw(values, ids, sampling)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)

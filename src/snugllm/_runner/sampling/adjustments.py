@@ -1,4 +1,4 @@
-"""What a request adds to its logits before a token is picked: biases, bans, penalties and masks."""
+"""What a request adds to its logits before a token is picked: biases, bans and penalties."""
 
 from collections.abc import Mapping
 
@@ -8,18 +8,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugllm._ops.transfer import upload
-from snugllm._step import Arrival, Ints, TokenMasks
+from snugllm._runner.sampling.rows import SampleRows
+from snugllm._step import Arrival, Ints
 
 _Offsets = tuple[NDArray[np.int64], NDArray[np.float32]]  # token ids, and what is added to their logits
 _NO_PENALTIES = (1.0, 0.0, 0.0)
 _MAX_TALLY = torch.iinfo(torch.int16).max
 _FOR_EVER = np.iinfo(np.int32).max
-_UNMASKED = -1
-_LOWEST_ALLOWED = -1e30
 
 
 class Adjustments:
-    """Each slot's logit_bias, min_tokens and penalties, and its mask in this step."""
+    """Each slot's logit_bias, min_tokens and penalties."""
 
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
         self._vocab_size, self._device = vocab_size, device
@@ -31,9 +30,6 @@ class Adjustments:
         self._penalized = np.zeros(slots, np.bool_)
         # 0 for a token not seen yet; else 1 plus the times it was generated. Kept for penalized slots only.
         self._tallies = torch.empty(slots, vocab_size, dtype=torch.int16, device=device)
-        self._masks: TokenMasks | None = None
-        self._mask_rows = np.full(slots, _UNMASKED)
-        self._bit_values = (2 ** torch.arange(8, device=device)).to(torch.uint8)
 
     def admit(self, arrival: Arrival) -> None:
         slot, sampling = arrival.slot, arrival.sampling
@@ -50,63 +46,50 @@ class Adjustments:
             staged = upload(np.array([seen, tallies.clip(max=_MAX_TALLY)], np.int64), self._device)
             self._tallies[slot].zero_()[staged[0]] = staged[1].short()
 
-    def set_masks(self, slots: Ints, masks: TokenMasks | None) -> None:
-        self._masks = masks
-        if masks is not None:
-            self._mask_rows[:] = _UNMASKED
-            self._mask_rows[slots[masks.rows]] = np.arange(len(masks.rows))
+    def active(self, slots: Ints, least_positions: Ints) -> NDArray[np.bool_]:
+        """Which rows may have anything to adjust."""
+        return least_positions < self._active_until[slots]
 
-    def active(self, slots: Ints, positions: Ints) -> NDArray[np.bool_]:
-        """Which rows have anything to adjust."""
-        active = positions < self._active_until[slots]
-        return active if self._masks is None else active | (self._mask_rows[slots] != _UNMASKED)
-
-    def apply(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
+    def apply(self, logits: Tensor, rows: SampleRows) -> Tensor:
         """Adjust float32 logits. They may be changed in place."""
-        return self._mask(self._bias_and_penalize(logits, slots, positions), slots)
+        self._add_biases(logits, rows)
+        return self._penalize(logits, rows) if self._penalized[rows.slots].any() else logits
 
-    def _mask(self, logits: Tensor, slots: Ints) -> Tensor:
-        if self._masks is None or not (masked := self._mask_rows[slots] != _UNMASKED).any():
-            return logits
-        eos_redirects = self._masks.eos_redirects
-        rows, which = np.nonzero(self._mask_rows[slots][:, None] == eos_redirects[:, 0])
-        if len(rows):
-            tokens, heirs = upload(rows * self._vocab_size + eos_redirects[which, 1:].T.copy(), self._device)
-            logits.view(-1).scatter_reduce_(0, heirs, logits.view(-1)[tokens], "amax")
-        bits = self._masks.bits[self._mask_rows[slots]]
-        bits[~masked] = 0xFF
-        banned = (upload(bits, self._device)[:, :, None] & self._bit_values).flatten(1) == 0
-        # A grammar outranks bans, or min_tokens could leave it with no token at all.
-        floors = np.where(masked, _LOWEST_ALLOWED, -np.inf).astype(np.float32)[:, None]
-        logits = torch.maximum(logits, upload(floors, self._device))
-        return logits.masked_fill_(banned[:, : self._vocab_size], -torch.inf)
+    def record(self, slots: Ints, token_ids: Tensor) -> None:
+        """Count the new tokens of these slots."""
+        if self._penalized[slots].any():
+            _count(self._tallies, upload(slots.astype(np.int64), self._device), token_ids)
 
-    def _bias_and_penalize(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
-        offsets = [(row, self._biases[slot]) for row, slot in enumerate(slots)]
-        offsets += [
-            (row, self._bans[slots[row]])
-            for row in np.flatnonzero(positions < self._banned_until[slots]).tolist()
-        ]
-        cells = np.concatenate([row * self._vocab_size + ids for row, (ids, _) in offsets])
-        if len(cells):
-            amounts = np.concatenate([amounts for _, (_, amounts) in offsets])
-            logits.view(-1).index_add_(0, upload(cells, self._device), upload(amounts, self._device))
-        if not self._penalized[slots].any():
-            return logits
+    def _add_biases(self, logits: Tensor, rows: SampleRows) -> None:
+        """Each amount holds below some position: a bias for ever, and a ban until min_tokens are met."""
+        slots, until = rows.slots.tolist(), self._banned_until[rows.slots]
+        parts = [(row, _FOR_EVER, *self._biases[slot]) for row, slot in enumerate(slots)]
+        banning = np.flatnonzero(rows.least_positions < until).tolist()
+        parts += [(row, until[row], *self._bans[slots[row]]) for row in banning]
+        owners, ends, ids, amounts = zip(*parts, strict=True)
+        if sum(counts := list(map(len, ids))):
+            columns = np.repeat(owners, counts), np.repeat(ends, counts), np.concatenate(ids)
+            owner, end, token = upload(np.array(columns, np.int64), self._device)
+            added = upload(np.concatenate(amounts), self._device).masked_fill(rows.positions[owner] >= end, 0)
+            logits.view(-1).index_add_(0, owner * self._vocab_size + token, added)
 
+    def _penalize(self, logits: Tensor, rows: SampleRows) -> Tensor:
         # Other slots' tallies are stale, but neutral penalties leave their logits exactly as they are.
-        repetition, presence, frequency = upload(self._penalties[slots], self._device).T[:, :, None]
-        tallies = self._tallies.index_select(0, upload(slots, self._device))
+        repetition, presence, frequency = upload(self._penalties[rows.slots], self._device).T[:, :, None]
+        tallies = self._tallies.index_select(0, upload(rows.slots, self._device))
+        _count(tallies, torch.arange(len(tallies), device=self._device), rows.earlier_drafts)
         damped = torch.where(logits > 0, logits / repetition, logits * repetition)
         damped.addcmul_(tallies - 1, frequency, value=-1).addcmul_(tallies > 1, presence, value=-1)
         return torch.where(tallies > 0, damped, logits)
 
-    def record(self, slots: Ints, token_ids: Tensor) -> None:
-        """Count the tokens that these slots have just sampled."""
-        if self._penalized[slots].any():
-            cells = upload(slots.astype(np.int64), self._device), token_ids
-            self._tallies[cells] = self._tallies[cells].clamp_(1, _MAX_TALLY - 1) + 1
-
     def _offsets(self, amounts: Mapping[int, float]) -> _Offsets:
         known = {token: amount for token, amount in amounts.items() if 0 <= token < self._vocab_size}
         return np.array(list(known), np.int64), np.array(list(known.values()), np.float32)
+
+
+def _count(tallies: Tensor, rows: Tensor, token_ids: Tensor) -> None:
+    """Add [rows, n] tokens, bar negative ones. A row may repeat a token, so the columns take turns."""
+    for column in token_ids.unbind(1):
+        cells = rows, column.clamp(min=0)
+        before = tallies[cells]
+        tallies[cells] = torch.where(column < 0, before, before.clamp(1, _MAX_TALLY - 1) + 1)

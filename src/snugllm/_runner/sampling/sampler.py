@@ -9,21 +9,22 @@ from enum import IntEnum
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from snugllm._ops.interface import MAX_TOP_K, USUAL_TOP_K, Ops, SamplingTensors
-from snugllm._ops.transfer import upload
+from snugllm._ops.transfer import upload, upload_into
 from snugllm._runner.sampling.adjustments import Adjustments
-from snugllm._runner.sampling.draws import draw_ranked, draw_unranked, uniforms
+from snugllm._runner.sampling.draws import draw_ranked, draw_unranked
 from snugllm._runner.sampling.logits import capped
 from snugllm._runner.sampling.logprobs import LogprobsReport
+from snugllm._runner.sampling.masks import UNMASKED, apply_masks, mask_of_each_row
+from snugllm._runner.sampling.rows import SampleRows
 from snugllm._step import BAD_LOGITS, Arrival, Ints, TokenMasks
 
 _SLICE_LOGITS = 2**23  # work that makes copies of whole rows takes this many logits at a time
 _MIN_TEMPERATURE = 1e-5
 _NO_LOGPROBS = -1
-_GREEDY_KNOBS = 1, 1, 1, 0  # a draw among the best one
+_AS_GREEDY = 1, 1, 1, 0  # a draw among the best one
 
 
 class _Method(IntEnum):
@@ -50,64 +51,69 @@ class Sampler:
         self._adjustments = Adjustments(slots, vocab_size, device)
         self._methods = np.zeros(slots, np.int8)
         self._plain = np.zeros(slots, np.bool_)
-        self._knobs = np.zeros((4, slots))  # the first four of `SamplingTensors`
-        self._seeds = np.zeros(slots, np.uint64)
+        self._top_k = np.ones(slots, np.int64)
         self._logprobs = np.full(slots, _NO_LOGPROBS)
+        # A column for each slot and the spare one: the first four of `SamplingTensors`, then the seed's bits.
+        self._settings = torch.ones(5, slots + 1, dtype=torch.float64, device=device).view(torch.int64)
 
     def admit(self, arrival: Arrival) -> None:
         slot, sampling = arrival.slot, arrival.sampling
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else self._vocab_size
-        self._knobs[:, slot] = sampling.temperature, top_k, sampling.top_p, sampling.min_p
+        settings: tuple[float, ...] = sampling.temperature, top_k, sampling.top_p, sampling.min_p
         if sampling.temperature < _MIN_TEMPERATURE or top_k == 1:
-            self._methods[slot], self._knobs[:, slot], top_k = _Method.GREEDY, _GREEDY_KNOBS, 1
+            method, settings, top_k = _Method.GREEDY, _AS_GREEDY, 1
         elif top_k == self._vocab_size and sampling.top_p >= 1:
-            self._methods[slot] = _Method.UNRANKED
+            method = _Method.UNRANKED
         else:
-            self._methods[slot] = _Method.TOP_K if top_k <= MAX_TOP_K else _Method.SORTED
-        ranked = self._methods[slot] != _Method.UNRANKED
-        self._plain[slot] = ranked and top_k <= USUAL_TOP_K and sampling.logprobs is None
-        self._seeds[slot] = sampling.seed % 2**64
+            method = _Method.TOP_K if top_k <= MAX_TOP_K else _Method.SORTED
+        self._methods[slot], self._top_k[slot] = method, top_k
+        self._plain[slot] = method != _Method.UNRANKED and top_k <= USUAL_TOP_K and sampling.logprobs is None
         self._logprobs[slot] = (
             _NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         )
+        bits = np.append(np.array(settings, np.float64).view(np.uint64), np.uint64(sampling.seed % 2**64))
+        upload_into(self._settings[:, slot], bits.view(np.int64))
         self._adjustments.admit(arrival)
 
     def sample(
-        self, logits: Tensor, slots: Ints, positions: Ints, masks: TokenMasks | None = None
+        self, logits: Tensor, rows: SampleRows, masks: TokenMasks | None = None
     ) -> tuple[Tensor, LogprobsReport | None]:
-        """Pick the token at each position from raw logits: an int32 id, or BAD_LOGITS."""
-        self._adjustments.set_masks(slots, masks)
-        groups = list(self._groups(slots, positions))
-        if len(groups) == 1:
-            token_ids = self._pick(logits, slots, positions)
-        else:
-            token_ids = torch.empty(len(slots), dtype=torch.int32, device=self._device)
-            for rows in groups:
-                at = self._index(rows)
-                token_ids[at] = self._pick(logits[at], slots[rows], positions[rows])
-        return token_ids, self._report(logits, slots, token_ids)
+        """Pick each row's token from raw logits: an int32 id, or BAD_LOGITS."""
+        mask_indices = mask_of_each_row(masks, len(logits))
+        adjusted = self._adjustments.active(rows.slots, rows.least_positions) | (mask_indices != UNMASKED)
+        token_ids = torch.empty(len(logits), dtype=torch.int32, device=self._device)
+        for group in self._groups(self._methods[rows.slots] * 2 + adjusted):
+            at = self._index(group)
+            raw, own = logits[at], rows.take(group, at)
+            if adjusted[group[0]]:
+                changed = self._adjustments.apply(capped(raw, self._cap), own)
+                chosen, peaks = self._choose(apply_masks(changed, masks, mask_indices[group]), None, own)
+                token_ids[at] = _checked(chosen, peaks + raw.amax(-1))  # the cap hides an infinite logit
+            else:
+                token_ids[at] = _checked(*self._choose(raw, self._cap, own))
+        return token_ids, self._report(logits, rows.slots, token_ids)
 
-    def are_plain(self, slots: Ints, positions: Ints) -> bool:
-        """Whether all rows are greedy or have a usual top_k, with no logprobs and nothing to adjust."""
-        self._adjustments.set_masks(slots, None)
-        return bool(self._plain[slots].all()) and not self._adjustments.active(slots, positions).any()
+    def record(self, slots: Ints, token_ids: Tensor) -> None:
+        """Count the samples that were kept, [slots, 1 + drafts], towards the penalties."""
+        self._adjustments.record(slots, token_ids)
+
+    def are_plain(self, slots: Ints, least_positions: Ints) -> bool:
+        """Whether all are greedy or have a usual top_k, with no logprobs and nothing to adjust."""
+        return bool(self._plain[slots].all()) and not self._adjustments.active(slots, least_positions).any()
 
     def are_greedy(self, slots: Ints) -> bool:
         return bool((self._methods[slots] == _Method.GREEDY).all())
 
-    def knobs(self, slots: Ints, positions: Ints) -> NDArray[np.float64]:
-        """A row for each field of `SamplingTensors`, and a column for each slot."""
-        return np.vstack([self._knobs[:, slots], uniforms(self._seeds[slots], positions)])
+    def sample_plain(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """What `sample` gives for plain rows, by device work alone."""
+        sampling = self._tensors(slots, positions)
+        return _checked(*draw_ranked(logits, self._cap, sampling, USUAL_TOP_K, self._ops))
 
-    def sample_plain(self, logits: Tensor, knobs: SamplingTensors | None) -> Tensor:
-        """What `sample` gives for plain rows, by device work alone. Greedy rows alone need no knobs."""
-        if knobs is None:
-            return _checked(*_greedy(logits))
-        return _checked(*draw_ranked(logits, self._cap, knobs, USUAL_TOP_K, self._ops))
+    def sample_greedy(self, logits: Tensor) -> Tensor:
+        return _checked(*_greedy(logits))
 
-    def _groups(self, slots: Ints, positions: Ints) -> Iterator[Ints]:
+    def _groups(self, kinds: Ints) -> Iterator[Ints]:
         """Rows that share a method, and all of which or none of which need adjusting."""
-        kinds = self._methods[slots] * 2 + self._adjustments.active(slots, positions)
         for kind in np.bincount(kinds).nonzero()[0].tolist():
             method, adjusted = divmod(kind, 2)
             rows = np.flatnonzero(kinds == kind).astype(np.int32)
@@ -116,28 +122,20 @@ class Sampler:
             else:
                 yield from (rows[part] for part in row_slices(len(rows), self._vocab_size))
 
-    def _pick(self, logits: Tensor, slots: Ints, positions: Ints) -> Tensor:
-        if not self._adjustments.active(slots[:1], positions[:1])[0]:
-            token_ids, peaks = self._choose(logits, self._cap, slots, positions)
-        else:
-            adjusted = self._adjustments.apply(capped(logits, self._cap), slots, positions)
-            token_ids, peaks = self._choose(adjusted, None, slots, positions)
-            self._adjustments.record(slots, token_ids.clamp(max=self._vocab_size - 1))
-            peaks = peaks + logits.amax(-1)  # the cap hides an infinite logit
-        return _checked(token_ids, peaks)
-
-    def _choose(
-        self, logits: Tensor, cap: float | None, slots: Ints, positions: Ints
-    ) -> tuple[Tensor, Tensor]:
+    def _choose(self, logits: Tensor, cap: float | None, rows: SampleRows) -> tuple[Tensor, Tensor]:
         """Each row's token and its largest logit. The cap keeps the order, so it can wait until needed."""
-        method = self._methods[slots[0]]
+        method = self._methods[rows.slots[0]]
         if method == _Method.GREEDY:
             return _greedy(logits)
-        host = self.knobs(slots, positions)
-        knobs = SamplingTensors(*upload(np.ascontiguousarray(host[:, :, None]), self._device).unbind())
+        sampling = self._tensors(upload(rows.slots, self._device), rows.positions)
         if method == _Method.UNRANKED:
-            return draw_unranked(logits, cap, knobs)
-        return draw_ranked(logits, cap, knobs, int(host[1].max()), self._ops)
+            return draw_unranked(logits, cap, sampling)
+        return draw_ranked(logits, cap, sampling, int(self._top_k[rows.slots].max()), self._ops)
+
+    def _tensors(self, slots: Tensor, positions: Tensor) -> SamplingTensors:
+        settings = self._settings.index_select(1, slots)
+        uniforms = self._ops.uniforms(settings[4], positions)
+        return SamplingTensors._make((*settings[:4, :, None].view(torch.float64), uniforms[:, None]))
 
     def _report(self, logits: Tensor, slots: Ints, token_ids: Tensor) -> LogprobsReport | None:
         tops = self._logprobs[slots]
