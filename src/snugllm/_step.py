@@ -109,7 +109,7 @@ class TokenMasks:
 
     rows: Ints  # cells of the result's `token_ids`, counted row by row
     bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
-    # Rows of (row of `bits`, token, heir). The heir's logit rises to that of the token, which is not allowed.
+    # Rows of (row of `bits`, end token, closer). The end is not allowed, and the closer gets its logit.
     eos_redirects: Ints
 
 

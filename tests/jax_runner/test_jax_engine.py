@@ -27,7 +27,7 @@ from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError, RequestError
 from snugllm._jax import runner
 from snugllm._jax.platform import mesh_for, spare_bytes
-from snugllm._jax.programs import Program, rehearsed, shapes_of, zeros
+from snugllm._jax.programs import Program, precompiled, shapes_of, zeros
 from snugllm._jax.weights import load_tensors, unpacked
 
 MESH = {"tensor_parallel_size": 2}
@@ -89,7 +89,7 @@ def test_programs_are_kept_for_the_next_start(tmp_path, monkeypatch):
             jax.config.update(name, value)
         compilation_cache.reset_cache()
         plan_setup(engine_options(tmp_path, "jax", load_format="dummy"))
-        rehearsed(lambda: zeros(mesh_for("cpu", 1), (7, 11), "int32"))
+        precompiled(lambda: zeros(mesh_for("cpu", 1), (7, 11), "int32"))
     assert list(tmp_path.glob("snugllm/jax/jit_zeros-*"))
 
 

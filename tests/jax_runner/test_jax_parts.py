@@ -11,7 +11,7 @@ from support.sampling import sample_at
 from snugllm._config.cache_formats import FORMATS
 from snugllm._jax import codec
 from snugllm._jax.platform import mesh_for
-from snugllm._jax.programs import rehearsed
+from snugllm._jax.programs import precompiled
 from snugllm._jax.sampler import Sampler
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.reference import codec as torch_codec
@@ -79,7 +79,7 @@ def sampler():
         sampler.score(logits_at(0), token_ids, ROWS, 0)
         return sampler
 
-    return rehearsed(start)
+    return precompiled(start)
 
 
 def test_biases_penalties_masks_and_eos_redirects_pick_what_torchs_do(sampler):

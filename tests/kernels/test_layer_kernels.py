@@ -95,7 +95,7 @@ def test_the_top_k_are_the_start_of_a_stable_sort(ops, dtype, count):
 def test_uniforms_are_the_references(ops):
     seeds = torch.tensor([0, 1, -1, -(2**63), 2**63 - 1, 12345], device=DEVICE)
     positions = torch.tensor([0, 1, 2, 262_143, 77, 5], dtype=torch.int32, device=DEVICE)
-    assert torch.equal(*both(ops, "uniforms", seeds, positions))
+    assert torch.equal(ops.uniforms(seeds, positions), ReferenceOps().uniforms(seeds, positions))
 
 
 @pytest.mark.parametrize("width", [1, 64, 201, 300])

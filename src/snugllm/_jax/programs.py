@@ -88,7 +88,7 @@ class Program:
 _shared_program = cache(Program)  # by layers that are alike, and by engines
 
 
-def rehearsed(work: Callable[[], T]) -> T:
+def precompiled(work: Callable[[], T]) -> T:
     """Do the work twice. In the first run, and never else, programs compile, and give only shapes."""
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         token = _precompilation.set(threads)

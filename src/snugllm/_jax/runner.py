@@ -19,7 +19,7 @@ from snugllm._errors import ConfigError
 from snugllm._jax.attention import WORD_BYTES
 from snugllm._jax.model import Model
 from snugllm._jax.platform import mesh_for, spare_bytes
-from snugllm._jax.programs import OWN, SAME, program, rehearsed, zeros
+from snugllm._jax.programs import OWN, SAME, precompiled, program, zeros
 from snugllm._jax.sampler import Sampler, in_batches
 from snugllm._kv_cache.layout import NULL_SLAB
 from snugllm._runner.protocol import RunnerSetup
@@ -59,7 +59,7 @@ class JaxRunner:
             budget = setup.kv_cache_memory_bytes or spare_bytes(setup, self._mesh, self._decode_buckets[-1])
             self.num_slabs = max(setup.layout.slabs_in(budget), 1)
             started = time.monotonic()
-            jax.block_until_ready(rehearsed(self._open))
+            jax.block_until_ready(precompiled(self._open))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -159,7 +159,7 @@ class JaxRunner:
             )
 
     def _replace_lost_state(self) -> None:
-        """Ctrl-C can fall between donating an array and keeping its heir. The engine then starts afresh."""
+        """Ctrl-C can fall between donating an array and keeping the new one. The engine then restarts."""
         state = self._pool, self._tables, *self._sampler.slots
         if any(isinstance(array, Array) and array.is_deleted() for array in state):
             for array in state:

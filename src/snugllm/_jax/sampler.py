@@ -17,7 +17,7 @@ _MIN_TEMPERATURE = 1e-5
 _NO_PENALTIES = (1.0, 0.0, 0.0)
 _LOWEST_ALLOWED = -1e30
 _DEVICE_TOP = 20  # a longer list of alternatives is ranked on the host
-_BEQUESTS = 64  # in one call
+_EOS_REDIRECTS = 64  # in one call
 _WEIGHT_BITS = 30  # those that may be set in a float32 from 0 to 1
 
 
@@ -37,7 +37,7 @@ class Sampler:
         self._vocab_size = vocab_size
         rows = (zeros(mesh, (slots, vocab_size), dtype) for dtype in ("int32", "float32", "bool"))
         self.slots = Slots(zeros(mesh, (slots,), "int32"), *rows)
-        self._knobs = np.zeros((slots, 4), np.float32)  # temperature, top_k, top_p, min_p
+        self._settings = np.zeros((slots, 4), np.float32)  # temperature, top_k, top_p, min_p
         self._penalties = np.zeros((slots, 3), np.float32)  # repetition, presence, frequency
         self._seeds = np.zeros(slots, np.uint64)
         self._adjusted = np.zeros(slots, np.bool_)
@@ -51,7 +51,7 @@ class Sampler:
         slot, sampling, size = arrival.slot, arrival.sampling, self._vocab_size
         greedy = sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
         top_k = sampling.top_k if 0 < sampling.top_k < size else 0
-        self._knobs[slot] = 0 if greedy else (sampling.temperature, top_k, sampling.top_p, sampling.min_p)
+        self._settings[slot] = 0 if greedy else (sampling.temperature, top_k, sampling.top_p, sampling.min_p)
         self._seeds[slot] = sampling.seed % 2**64
         self.tops[slot] = -1 if sampling.logprobs is None else sampling.logprobs
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
@@ -75,14 +75,14 @@ class Sampler:
         if masks is not None and (own := (masks.rows >= 0) & (masks.rows < len(slots))).any():
             eos_redirects = masks.eos_redirects[own[masks.eos_redirects[:, 0]]]
             eos_redirects[:, 0] = masks.rows[eos_redirects[:, 0]]
-            for batch in in_batches(eos_redirects, _BEQUESTS):
+            for batch in in_batches(eos_redirects, _EOS_REDIRECTS):
                 logits = self._bequeath(logits, batch)
             bits = np.zeros((len(slots), -(-self._vocab_size // 8)), np.uint8)
             bits[masks.rows[own]] = masks.bits[own, : bits.shape[1]]
             logits = self._mask(logits, bits, np.isin(np.arange(len(slots)), masks.rows))
-        if self._knobs[slots, 0].any():
+        if self._settings[slots, 0].any():
             seeds = self._seeds[slots].view(np.uint32).reshape(-1, 2)
-            logits = self._draw(logits, self._knobs[slots], seeds, positions)
+            logits = self._draw(logits, self._settings[slots], seeds, positions)
         self.slots, token_ids = self._record(self.slots, slots, raw, logits)
         return token_ids
 
@@ -127,8 +127,8 @@ def _adjust(
 
 @program(SAME, SAME)
 def _bequeath(logits: Array, eos_redirects: Array) -> Array:
-    rows, tokens, heirs = eos_redirects.T
-    return logits.at[rows, heirs].max(logits[rows, tokens])
+    rows, ends, closers = eos_redirects.T
+    return logits.at[rows, closers].max(logits[rows, ends])
 
 
 @program(SAME, SAME, SAME)
@@ -141,9 +141,9 @@ def _mask(logits: Array, bits: Array, masked: Array) -> Array:
 
 
 @program(SAME, SAME, SAME, SAME)
-def _draw(logits: Array, knobs: Array, seeds: Array, positions: Array) -> Array:
+def _draw(logits: Array, settings: Array, seeds: Array, positions: Array) -> Array:
     """Add Gumbel noise, after which the largest logit is a fair draw. Greedy rows stay as they are."""
-    temperature, top_k, top_p, min_p = knobs.T[:, :, None]
+    temperature, top_k, top_p, min_p = settings.T[:, :, None]
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, _MIN_TEMPERATURE)
     weights = jnp.exp(scaled)
     least = jnp.maximum(min_p, _cutoff(weights, jnp.ones_like(weights), top_k, top_k > 0))

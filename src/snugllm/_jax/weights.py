@@ -17,7 +17,7 @@ from snugllm._config.model.schemes import Scheme
 from snugllm._config.model.size import declared_scheme
 from snugllm._config.model.split import Share
 from snugllm._errors import ConfigError
-from snugllm._jax.programs import OWN, RANKS, SAME, program, rehearsed
+from snugllm._jax.programs import OWN, RANKS, SAME, precompiled, program
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._weights.checkpoint import Checkpoint
@@ -69,7 +69,7 @@ def load_tensors(setup: RunnerSetup, mesh: Mesh) -> Tensors:
             scheme = declared_scheme(spec, module, shape)
             return _dummy_matrix.on(mesh, shape=shape, dtype=setup.dtype, scheme=scheme)(seed)
 
-        return rehearsed(lambda: {module: dummy(index, module) for index, module in enumerate(shapes)})
+        return precompiled(lambda: {module: dummy(index, module) for index, module in enumerate(shapes)})
 
     cpu, dtype = torch.device("cpu"), getattr(torch, setup.dtype)
     readers = [

@@ -25,7 +25,7 @@ class SlabTable:
     chain: HashChain
     columns: list[list[int]]
     first: list[int]
-    resume_spans: list[tuple[int, int]]  # lengths, least and most, at which a later prompt may pick up
+    resume_ranges: list[tuple[int, int]]  # lengths, least and most, at which a later prompt may pick up
     published: list[int]  # by group, the hash blocks that are in the prefix index
     ready: int = 0  # positions below this can be decoded with no bookkeeping
 
@@ -77,14 +77,14 @@ class SlabTables:
 
     def open(self, slot: int, chain: HashChain, hit: Hit, prompt_length: int) -> SlabTable:
         """Start a table from a hit: share its full slabs, and copy any that it only partly matches."""
-        spans = [(prompt_length - RESUME_SLACK, prompt_length)]
-        spans += [(length, length) for length in (hit.length, hit.global_length) if length]
+        ranges = [(prompt_length - RESUME_SLACK, prompt_length)]
+        ranges += [(length, length) for length in (hit.length, hit.global_length) if length]
         first = [group.first_column(hit.length) for group in self._groups]
         whole = [hit.length // group.slab_tokens for group in self._groups]
         published = [
             n * g.slab_tokens // self.index.block_size for n, g in zip(whole, self._groups, strict=True)
         ]
-        table = SlabTable(slot, chain, [[NULL_SLAB] * n for n in first], first, spans, published)
+        table = SlabTable(slot, chain, [[NULL_SLAB] * n for n in first], first, ranges, published)
         for g, slabs in enumerate(hit.slabs):
             for slab in slabs[: whole[g] - first[g]]:
                 self.pool.share(slab)
@@ -161,5 +161,5 @@ class SlabTables:
         group = self._groups[g]
         return any(
             group.first_column(least - least % self.index.block_size) <= column < group.slabs_for(most)
-            for least, most in table.resume_spans
+            for least, most in table.resume_ranges
         )

@@ -94,16 +94,23 @@ def chunks_of(step: Step, first: int) -> tuple[Chunk, ...]:
 def split_for_kv_sharing(step: Step) -> tuple[Step, Step]:
     """The long chunks; and the short ones, with the last token of each long one that samples."""
     short = short_chunks(step)
-    ends, short_rows = step.counts.cumsum(), step.counts[:short].sum()
-    columns = step.slots, step.starts, step.counts, step.samples
-    slots, starts, counts, samples = (column[short:] for column in columns)
-    chunks = Step(slots, starts, counts, samples, step.token_ids[short_rows:])
-    tails = slots, starts + counts - 1, np.ones_like(counts), samples
-    slots, starts, counts, kept = (
-        np.append(column[:short], tail[samples]) for column, tail in zip(columns, tails, strict=True)
+    short_rows = step.counts[:short].sum()
+    long = slice(short, None)
+    chunks = Step(
+        step.slots[long],
+        step.starts[long],
+        step.counts[long],
+        step.samples[long],
+        step.token_ids[short_rows:],
     )
-    token_ids = np.append(step.token_ids[:short_rows], step.token_ids[ends[short:][samples] - 1])
-    return chunks, Step(slots, starts, counts, kept, token_ids, media=step.media)
+    counts = step.counts.copy()
+    counts[long] = step.samples[long]
+    starts, kept = step.starts + step.counts - counts, counts > 0
+    last_rows = step.counts.cumsum()[long][step.samples[long]] - 1
+    token_ids = np.append(step.token_ids[:short_rows], step.token_ids[last_rows])
+    return chunks, Step(
+        step.slots[kept], starts[kept], counts[kept], step.samples[kept], token_ids, media=step.media
+    )
 
 
 def _rows_of(step: Step) -> np.ndarray:

@@ -25,46 +25,46 @@ from snugllm._ops.packed import Matrix, PackedMatrix
 class TritonOps:
     """Takes 16-bit activations. `cuda` allows the CUDA C++ kernels: by default, if NVRTC works."""
 
-    def __init__(self, card: GpuInfo, cuda: bool | None = None) -> None:
-        self._card = card
-        self._cuda = not INTERPRETED and nvrtc.usable(card) if cuda is None else cuda
+    def __init__(self, gpu: GpuInfo, cuda: bool | None = None) -> None:
+        self._gpu = gpu
+        self._cuda = not INTERPRETED and nvrtc.usable(gpu) if cuda is None else cuda
         self._attention: dict[object, Attention] = {}
-        self.norm = partial(norms.norm, card)
-        self.add_norm = partial(norms.add_norm, card)
-        self.top_k = partial(top_k, card)
-        self.uniforms = partial(sampling.uniforms, card)
-        self.draw = partial(sampling.draw, card)
-        self.rope_table = partial(heads.rope_table, card)
+        self.norm = partial(norms.norm, gpu)
+        self.add_norm = partial(norms.add_norm, gpu)
+        self.top_k = partial(top_k, gpu)
+        self.uniforms = partial(sampling.uniforms, gpu)
+        self.draw = partial(sampling.draw, gpu)
+        self.rope_table = partial(heads.rope_table, gpu)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, PackedMatrix):
-            out = packed_linear(self._card, self._cuda, x, weight, None)
+            out = packed_linear(self._gpu, self._cuda, x, weight, None)
             return out if bias is None else out.add_(bias)
         if bias is None and _is_vector(x):
-            return matvec(self._card, x, weight)
+            return matvec(self._gpu, x, weight)
         return functional.linear(x, weight, bias)
 
     def gated_linear(
         self, x: Tensor, gate_up: Matrix, activation: Activation, bias: Tensor | None = None
     ) -> Tensor:
         if bias is None and isinstance(gate_up, PackedMatrix):
-            return packed_linear(self._card, self._cuda, x, gate_up, activation)
+            return packed_linear(self._gpu, self._cuda, x, gate_up, activation)
         if bias is None and isinstance(gate_up, Tensor) and _is_vector(x):
-            return matvec(self._card, x, gate_up, activation)
+            return matvec(self._gpu, x, gate_up, activation)
         gate, up = self.linear(x, gate_up, bias).chunk(2, dim=1)
-        return gated_product(self._card, gate, up, activation)
+        return gated_product(self._gpu, gate, up, activation)
 
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         if isinstance(weight, Tensor) and _is_vector(x):
-            return matvec(self._card, x, weight, activation, factors=gated)
-        return gated_product(self._card, self.linear(x, weight), gated, activation)
+            return matvec(self._gpu, x, weight, activation, factors=gated)
+        return gated_product(self._gpu, self.linear(x, weight), gated, activation)
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        routes = route(self._card, self.linear(router_input, experts.router), experts)
-        return run_experts(self._card, self._cuda, x, routes, experts, activation)
+        routes = route(self._gpu, self.linear(router_input, experts.router), experts)
+        return run_experts(self._gpu, self._cuda, x, routes, experts, activation)
 
     def store(self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, k: Tensor, v: Tensor) -> None:
-        heads.prepare_heads(self._card, layer, batch, rope, None, (k, v))
+        heads.prepare_heads(self._gpu, layer, batch, rope, None, (k, v))
 
     def attend(
         self,
@@ -79,7 +79,7 @@ class TritonOps:
     def attention(self, layer: AttentionLayer, dtype: torch.dtype) -> Attention:
         key = layer.cache.group, layer.spec.q_heads, layer.spec.score_scale, dtype
         if (attention := self._attention.get(key)) is None:
-            attention = self._attention[key] = Attention(self._card, layer, dtype, self._cuda)
+            attention = self._attention[key] = Attention(self._gpu, layer, dtype, self._cuda)
         return attention
 
 
