@@ -105,7 +105,7 @@ def test_ranks_end_by_themselves_when_the_engine_vanishes(toy_model, monkeypatch
         ranks = start_ranks(setup, "127.0.0.1", store.getsockname(), store.fileno())
 
     for rank in ranks:
-        rank.close()
+        rank.connection.close()
 
     assert [rank.process.wait(60) for rank in ranks] == [0, 0]
 
