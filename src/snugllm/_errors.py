@@ -36,6 +36,10 @@ class AuthenticationError(RequestError):
     """The API key is missing or wrong."""
 
 
+class ForbiddenError(RequestError):
+    """A web page of another site sent the request."""
+
+
 class TooLargeError(RequestError):
     """The request has more bytes or JSON values than the server reads."""
 

@@ -51,5 +51,7 @@ class ChildProcess(Channel):
 
 
 def parent_channel(wire: Wire) -> Channel:
-    """In the child."""
+    """In the child. systemd signals every process, but the parent needs this one until its requests end."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
     return Channel(socket.socket(fileno=int(sys.argv[1])), wire)

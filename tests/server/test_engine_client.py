@@ -13,6 +13,7 @@ from snugllm._errors import RequestError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._server import limits
+from snugllm._server.budget import Budget, Claim
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.engine_messages import WIRE, Abort, Progress
 from snugllm._server.metrics import Metrics
@@ -51,7 +52,7 @@ async def connected():
 def test_cancelling_aborts_only_what_still_runs(choice):
     async def scenario():
         async with connected() as (client, engine):
-            job = client.submit([choice("a"), choice("b")], True, 0)
+            job = client.submit([choice("a"), choice("b")], True, 0, Claim(Budget()))
             assert [request.request_id for request in Channel(engine, WIRE).receive().requests()] == [
                 "a",
                 "b",
@@ -69,7 +70,7 @@ def test_cancelling_aborts_only_what_still_runs(choice):
 def test_stop_string_aborts_the_request_and_later_tokens_are_dropped(choice):
     async def scenario():
         async with connected() as (client, engine):
-            job = client.submit([choice("a", stop="!")], False, 0)
+            job = client.submit([choice("a", stop="!")], False, 0, Claim(Budget()))
             Channel(engine, WIRE).receive()
             engine.sendall(b"".join(progress(EngineOutput("a", [token])) for token in ids_of("hi!more")))
 
@@ -84,7 +85,7 @@ def test_stop_string_aborts_the_request_and_later_tokens_are_dropped(choice):
 def test_error_in_one_request_spares_the_others(choice):
     async def scenario():
         async with connected() as (client, engine):
-            failing, sound = (client.submit([choice(name)], False, 0) for name in "ab")
+            failing, sound = (client.submit([choice(name)], False, 0, Claim(Budget())) for name in "ab")
             outputs = [
                 EngineOutput("a", [], finish_reason="error", error=Failure("engine", "Not finite.")),
                 EngineOutput("b", ids_of("x"), finish_reason="length"),
@@ -104,7 +105,10 @@ def test_output_that_nobody_reads_is_bounded(choice, monkeypatch):
 
     async def scenario():
         async with connected() as (client, engine):
-            stuck, last = client.submit([choice("a")], True, 0), client.submit([choice("b")], False, 0)
+            stuck, last = (
+                client.submit([choice("a")], True, 0, Claim(Budget())),
+                client.submit([choice("b")], False, 0, Claim(Budget())),
+            )
             engine.sendall(progress(EngineOutput("a", [5])) * 50)
             engine.sendall(progress(EngineOutput("b", [5], finish_reason="length")))
 

@@ -12,7 +12,8 @@ from support.server import CHAT, COMPLETIONS, events, serving
 from support.toy import only
 
 from snugllm._errors import UploadTimeoutError
-from snugllm._server import guards, limits
+from snugllm._server import bodies, limits
+from snugllm._server.budget import Budget, Claim
 from snugllm._server.errors import status_of
 
 KEY = {"authorization": "Bearer second"}
@@ -44,17 +45,54 @@ def server(toy_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer secon", "Basic second", "Bearer second2"])
-def test_only_health_and_metrics_are_open(server, header):
+def test_only_probes_and_metrics_are_open(server, header):
     closed = [*server.http.get("/openapi.json").json()["paths"], "/docs", "/openapi.json", "/health/", "/x"]
 
     replies = {path: server.http.get(path, headers={"authorization": header}) for path in closed}
 
-    assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/health", "/metrics"}
+    assert {path for path, reply in replies.items() if reply.status_code != 401} == {
+        "/health",
+        "/ping",
+        "/metrics",
+    }
     assert replies["/tokenize"].json()["error"]["code"] == 401
 
 
 def test_each_key_opens(server):
     assert server.http.get("/version", headers={"authorization": "bearer first"}).status_code == 200
+
+
+def test_the_key_may_come_as_anthropics_clients_send_it(server):
+    replies = [
+        server.http.get("/version", headers={"authorization": "", "x-api-key": k}) for k in ("first", "x")
+    ]
+
+    assert [reply.status_code for reply in replies] == [200, 401]
+
+
+def test_probes_answer_as_in_vllm(server):
+    probes = ("HEAD", "/health"), ("GET", "/ping"), ("POST", "/ping")
+
+    assert {server.http.request(*probe, headers={"authorization": ""}).status_code for probe in probes} == {
+        200
+    }
+
+
+def test_the_log_has_each_request_but_no_secret(server):
+    server.http.post(f"{COMPLETIONS}?key=hidden", json={"prompt": "hidden", "model": "hidden"})
+    server.http.get("/a%0Aforged", headers={"authorization": "Bearer hidden", "x-forwarded-for": "\tforged"})
+
+    log = server.log.read_text()
+    assert f'"POST {COMPLETIONS} HTTP/1.1" 404' in log and '"GET /a%0Aforged HTTP/1.1" 401' in log
+    assert "hidden" not in log and "\nforged" not in log
+
+
+@pytest.mark.parametrize("head", [b"a: " + b"b" * 70_000, b"a: b\r\n" * 300 + b"\r\n"], ids=["long", "many"])
+def test_a_head_over_its_limits_is_refused(server, head):
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port), 30) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\n" + head)
+
+        assert client.recv(99).startswith(b"HTTP/1.1 431")
 
 
 def test_only_listed_origins_pass_a_preflight(server):
@@ -169,8 +207,9 @@ def test_tls(toy_model, tmp_path):
 
 
 def test_a_body_that_never_arrives_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(guards, "MAX_UPLOAD_SECONDS", 0)
-    request = guards._BoundedRequest({"type": "http", "headers": []}, lambda: asyncio.Event().wait())
+    monkeypatch.setattr(bodies, "MAX_UPLOAD_SECONDS", 0)
+    scope = {"type": "http", "headers": [], "claim": Claim(Budget())}
+    request = bodies._BoundedRequest(scope, lambda: asyncio.Event().wait())
 
     with pytest.raises(UploadTimeoutError) as caught:
         asyncio.run(request.body())

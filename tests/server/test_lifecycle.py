@@ -65,6 +65,7 @@ def test_sigterm_finishes_open_requests_and_leaves_no_child(model):
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
         with server.http.stream("POST", COMPLETIONS, json=LONG_STREAM | {"max_tokens": 300}) as reply:
+            os.kill(server.engine_pid(), signal.SIGTERM)  # systemd signals every process
             server.process.terminate()
             *chunks, _ = events(reply)
 
@@ -99,3 +100,14 @@ def test_requests_that_cannot_finish_get_an_error(model, flags, signals):
         assert (failure["error"]["code"], last) == (503, "[DONE]")
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("closing", [">&-", "<&- 2>&-", ""])
+def test_closed_streams_and_pipes_end_quietly(closing):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = ["sh", "-c", f'exec "$@" {closing}', "sh", *COMMAND, "serve", "--help"]
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+
+    assert (result.returncode, result.stderr) == (0, b"")

@@ -7,6 +7,7 @@ from snugllm._cli import chat, plan, serve
 from snugllm._cli.bench import command as bench
 from snugllm._cli.check import command as check
 from snugllm._cli.parsing import Parser, standard_spelling
+from snugllm._cli.stdio import run_quietly
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._version import __version__
@@ -15,6 +16,10 @@ _COMMANDS = {"serve": serve, "chat": chat, "plan": plan, "check": check, "bench"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return run_quietly(lambda: _run(arguments))
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = Parser(
         prog="snugllm", description="Serve language models from a small, fast, quantized KV cache."
     )

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from snugllm._errors import RequestError
+from snugllm._errors import ContextLengthError, RequestError
 from snugllm._frontend.chat_request import Conversation
 from snugllm._frontend.input_processor import InputProcessor
 from snugllm._frontend.media.media_reader import Prompt
 from snugllm._frontend.media.parts import in_messages
 
+MAX_TEXT_BYTES = 2**23  # of one prompt: 32 for each token of the longest context
+_QUICK_TEXT_BYTES = 2**19
 _SLICE_CHARACTERS = 2**16
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 
@@ -59,10 +61,11 @@ class Prompts:
     def _refuse_if_huge(self, text: str, most: int | None) -> None:
         """Tokenising megabytes takes many seconds and gigabytes, so count in slices and stop early."""
         limit = most or self.processor.max_model_len
-        if len(text) <= max(4 * limit, _SLICE_CHARACTERS):
+        size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+        if size <= max(limit, _QUICK_TEXT_BYTES):  # a token has at least one byte
             return
         count = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
+        for start in range(0, min(len(text), MAX_TEXT_BYTES), _SLICE_CHARACTERS):
             part = text[start : start + _SLICE_CHARACTERS]
             count += len(self.processor.tokenizer.encode(part, add_special_tokens=False)) - _TOKENS_PER_CUT
             if count > limit:
@@ -70,3 +73,5 @@ class Prompts:
                     "the most that can be tokenised" if most else "the maximum context length (max_model_len)"
                 )
                 raise RequestError(f"The prompt has more than {limit} tokens, which is {what}. Shorten it.")
+        if size > MAX_TEXT_BYTES:
+            raise ContextLengthError(f"A prompt's text may have {MAX_TEXT_BYTES} bytes at most. Shorten it.")

@@ -3,41 +3,57 @@
 from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.types import ASGIApp
 
 from snugllm._frontend.input_processor import InputProcessor
 from snugllm._frontend.prompts import Prompts
+from snugllm._server.access_log import AccessLog
+from snugllm._server.bodies import BoundedRoute, ClaimMemory
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import add_error_handlers
-from snugllm._server.guards import BoundedRoute, RequireKey
+from snugllm._server.guards import RefuseOtherSites, RequireKey
 from snugllm._server.openai.routes import OpenAIRoutes
 from snugllm._server.options import ServerOptions
 from snugllm._server.responder import Responder
 from snugllm._version import __version__
 
 
-def build_app(engine: EngineClient, processor: InputProcessor, options: ServerOptions, model: str) -> FastAPI:
+def build_app(engine: EngineClient, processor: InputProcessor, options: ServerOptions, model: str) -> ASGIApp:
     openapi_url = None if options.disable_fastapi_docs else "/openapi.json"
     app = FastAPI(title="snugllm", version=__version__, openapi_url=openapi_url, redoc_url=None)
     app.router.route_class = BoundedRoute
     add_error_handlers(app)
+    responder = Responder(engine, Prompts(processor, options), options.served_model_name or (model,))
+    OpenAIRoutes(responder, model).add_to(app)
+    _add_status_routes(app, engine)
+    return _guarded(app, options)
+
+
+def _guarded(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """From the inside out. Every route, present or future, is behind all of these."""
+    app = ClaimMemory(app)
     if options.api_key:
-        app.add_middleware(RequireKey, keys=options.api_key)
-    if options.allowed_origins:  # added last, so it comes first: a browser's preflight carries no key
-        app.add_middleware(
-            CORSMiddleware,
+        app = RequireKey(app, options.api_key)
+    if options.allowed_origins:  # outside the key, since a browser's preflight carries none
+        app = CORSMiddleware(
+            app,
             allow_origins=options.allowed_origins,
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
         )
-    responder = Responder(engine, Prompts(processor, options), options.served_model_name or (model,))
-    OpenAIRoutes(responder, model).add_to(app)
-    _add_status_routes(app, engine)
-    return app
+    if not options.api_key:
+        app = RefuseOtherSites(app, options.allowed_origins)
+    if options.disable_uvicorn_access_log or options.uvicorn_log_level in ("warning", "error", "critical"):
+        return app
+    return AccessLog(app, {path.strip() for path in options.disable_access_log_for_endpoints.split(",")})
 
 
 def _add_status_routes(app: FastAPI, engine: EngineClient) -> None:
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
+    @app.get("/ping")
+    @app.api_route("/ping", methods=["HEAD", "POST"], include_in_schema=False)
     async def health() -> Response:
         """200 while the engine runs."""
         engine.check_alive()

@@ -5,27 +5,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from snugllm._engine.messages import EngineOutput
+from snugllm._engine.messages import EngineOutput, EngineRequest
 from snugllm._errors import EngineError, QueueFullError, ReplyError, RequestError, UnavailableError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._server import limits
+from snugllm._server.budget import Claim
 from snugllm._server.engine_messages import WIRE, Abort, Add
 from snugllm._server.metrics import Metrics
 from snugllm._wire import Failed
+
+# What the two processes hold, between them.
+_SEQUENCE_BYTES = 4096
+_TOKEN_BYTES = 40  # in a list; each sequence also has its prompt as an array
+_MEDIA_COPIES = 2
 
 
 class Job:
     """The choices of one HTTP request. Outputs pile up in the choices, so a slow reader holds up nobody."""
 
-    def __init__(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float) -> None:
+    def __init__(
+        self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float, claim: Claim
+    ) -> None:
         self.choices = choices
         self.streamed = streamed
         self.arrival = arrival
+        self.claim = claim
         self.is_over = False
         self.error: ReplyError | None = None
         top = choices[0].request.sampling.logprobs
-        weight = 1 if top is None else 1 + (top + 1) * limits.TOKENS_PER_LOGPROB
-        self.most_unsent = (limits.MAX_UNSENT_STREAMED if streamed else limits.MAX_UNSENT_WHOLE) // weight
+        self.weight = 1 if top is None else 1 + (top + 1) * limits.TOKENS_PER_LOGPROB
+        most = limits.MAX_UNSENT_STREAMED if streamed else limits.MAX_UNSENT_WHOLE
+        self.most_unsent = most // self.weight
         self.unsent = 0
         self._unfinished = len(choices)
         self._changed: set[int] = set()
@@ -42,10 +52,11 @@ class Job:
         self.unsent = 0
         return changed
 
-    def note_change(self, index: int, is_last: bool) -> None:
+    def note_change(self, index: int, tokens: int, is_last: bool) -> None:
         self._changed.add(index)
-        self.unsent += 1
+        self.unsent += tokens
         if is_last:
+            self.claim.record(len(self.choices[index].token_ids) * self.weight * _TOKEN_BYTES)
             self._unfinished -= 1
             self.is_over = not self._unfinished
         if self.streamed or self.is_over:
@@ -100,10 +111,12 @@ class EngineClient:
                 f"The queue is full: this server takes {limit} at a time. Try again shortly."
             )
 
-    def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float) -> Job:
+    def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float, claim: Claim) -> Job:
         self.check_room(len(choices))
-        self._writer.write(WIRE.pack(Add.of([choice.request for choice in choices])))
-        job = Job(choices, streamed, arrival)
+        requests = [choice.request for choice in choices]
+        claim.take(_bytes_held(requests))
+        self._writer.write(WIRE.pack(Add.of(requests)))
+        job = Job(choices, streamed, arrival, claim)
         for index, choice in enumerate(choices):
             self._open[choice.request.request_id] = _Sequence(job, index, choice)
         return job
@@ -145,13 +158,14 @@ class EngineClient:
             self.cancel(job, output.error.as_error())
             return
         if sequence.last_token_at:
-            self.metrics.between_tokens.observe(now - sequence.last_token_at)
+            tokens = len(output.token_ids) or 1
+            self.metrics.between_tokens.observe((now - sequence.last_token_at) / tokens, tokens)
         else:
             self._count_first_token(sequence, output.queue_seconds, now)
         sequence.last_token_at = now
         if choice.absorb(output):
             self._writer.write(WIRE.pack(Abort([output.request_id])))
-        job.note_change(sequence.index, is_last=choice.finish_reason is not None)
+        job.note_change(sequence.index, len(output.token_ids), is_last=choice.finish_reason is not None)
         if choice.finish_reason is not None:
             del self._open[output.request_id]
             self._count_finish(sequence, choice.finish_reason, now)
@@ -180,3 +194,17 @@ class EngineClient:
             metrics.per_token.observe(decode_seconds / (tokens - 1))
         if job.is_over:
             metrics.longest_output.observe(max(len(choice.token_ids) for choice in job.choices))
+
+
+def _bytes_held(requests: Sequence[EngineRequest]) -> int:
+    """The samples of one prompt share its list of tokens and its media."""
+    total = 0
+    for request in requests:
+        length, sampling = len(request.prompt_token_ids), request.sampling
+        scores = 0 if sampling.prompt_logprobs is None else sampling.prompt_logprobs + 1
+        total += _SEQUENCE_BYTES + length * (4 + scores * limits.TOKENS_PER_LOGPROB * _TOKEN_BYTES)
+    for request in {id(request.prompt_token_ids): request for request in requests}.values():
+        listed = request.prompt_token_ids, request.sampling.logit_bias, request.sampling.stop_token_ids
+        total += sum(map(len, listed)) * _TOKEN_BYTES
+        total += sum(array.nbytes for item in request.media for array in item.inputs) * _MEDIA_COPIES
+    return total

@@ -15,6 +15,7 @@ from snugllm._errors import ReplyError, RequestError
 _STATUSES: dict[type, int] = {
     RequestError: 400,
     _errors.AuthenticationError: 401,
+    _errors.ForbiddenError: 403,
     _errors.UnknownModelError: 404,
     _errors.UploadTimeoutError: 408,
     _errors.TooLargeError: 413,

@@ -1,22 +1,22 @@
-"""What a request must pass before any route sees it: the API key, and the limits on its body."""
+"""Who may use the server: those with a key, or where it has none, anyone but another site's web pages."""
 
-import asyncio
 import hashlib
 import hmac
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any
+import ipaddress
+from collections.abc import Awaitable, Sequence
+from urllib.parse import urlsplit
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from snugllm._errors import AuthenticationError, RequestError, TooLargeError, UploadTimeoutError
-from snugllm._server.bounded_json import QUICK_BYTES, parse
+from snugllm._errors import AuthenticationError, ForbiddenError
 from snugllm._server.errors import error_response
-from snugllm._server.limits import MAX_BODY_BYTES, MAX_UPLOAD_SECONDS
 
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_PATHS = ("/health", "/ping", "/metrics")
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
 class RequireKey:
@@ -25,59 +25,53 @@ class RequireKey:
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS or self._has_key(scope):
+        if route_path(scope) in _OPEN_PATHS or self._has_key(scope):
             return self._app(scope, receive, send)
         refusal = AuthenticationError("The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
         return error_response(refusal, scope["path"], {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
         # Digests are all of one length, and all are compared, so the time tells nothing about a key.
-        given = _digest(key.strip())
-        return (
-            sum(hmac.compare_digest(given, own) for own in self._digests) > 0 and scheme.lower() == b"bearer"
-        )
+        given = [_digest(key.strip()) for key in keys if key.strip()]
+        return sum(hmac.compare_digest(key, own) for key in given for own in self._digests) > 0
 
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-class BoundedRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+class RefuseOtherSites:
+    """A page whose name is pointed at this machine passes CORS, but its requests still name it in Origin."""
 
-        async def handle_bounded(request: Request) -> Response:
-            return await handle(_BoundedRequest(request.scope, request.receive))
+    def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
+        self._app = app
+        self._allowed = allowed
 
-        return handle_bounded
-
-
-class _BoundedRequest(Request):
-    _read: bytes | None = None
-
-    async def body(self) -> bytes:
-        if self._read is None:
-            _check_size(int(self.headers.get("content-length", 0)))
-            data = bytearray()
-            try:
-                async with asyncio.timeout(MAX_UPLOAD_SECONDS):
-                    async for part in self.stream():
-                        data += part
-                        _check_size(len(data))
-            except TimeoutError:
-                message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send it again."
-                raise UploadTimeoutError(message) from None
-            except ClientDisconnect:
-                raise RequestError("The client closed the connection.") from None
-            self._read = bytes(data)
-        return self._read
-
-    async def json(self) -> Any:
-        body = await self.body()
-        return parse(body) if len(body) < QUICK_BYTES else await asyncio.to_thread(parse, body)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        own_address = (scope.get("server") or [None])[0]
+        for origin in Headers(scope=scope).getlist("origin"):
+            if not ("*" in self._allowed or origin in self._allowed or _is_local(origin, own_address)):
+                refusal = ForbiddenError(
+                    f"This server has no API key, so pages of {origin[:200]!r} may not use it. "
+                    "List that origin in --allowed-origins, or set --api-key."
+                )
+                return error_response(refusal, scope["path"])(scope, receive, send)
+        return self._app(scope, receive, send)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise TooLargeError(f"A request's body may have {MAX_BODY_BYTES} bytes at most. Split the request.")
+def _is_local(origin: str, own_address: str | None) -> bool:
+    """A desktop app's own scheme counts. "null" does not, since any site can send it from a sandbox."""
+    try:
+        parts = urlsplit(origin)
+        if parts.scheme not in ("http", "https", ""):
+            return "://" in origin
+        host = (parts.hostname or "").removesuffix(".")
+        if host in ("localhost", own_address) or host.endswith(".localhost"):
+            return True
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return address.is_loopback or address.is_unspecified

@@ -13,6 +13,8 @@ import uvicorn
 from snugllm._errors import UnavailableError
 from snugllm._frontend.input_processor import InputProcessor
 from snugllm._server.app import build_app
+from snugllm._server.bodies import SHUTTING_DOWN
+from snugllm._server.connections import BoundedConnection
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.engine_messages import Ready
 from snugllm._server.engine_process import EngineProcess
@@ -42,7 +44,10 @@ async def run_http(
     engine = EngineClient(reader, writer, metrics, options.max_num_queued_reqs)
     config = uvicorn.Config(
         build_app(engine, processor, options, model),
-        log_level="warning",
+        interface="asgi3",
+        http=BoundedConnection,
+        # At info, uvicorn only repeats what this module says.
+        log_level="warning" if options.uvicorn_log_level == "info" else options.uvicorn_log_level,
         access_log=False,
         lifespan="off",
         ws="none",
@@ -97,8 +102,12 @@ class _DrainingServer(uvicorn.Server):
         closing, start = asyncio.create_task(super().shutdown(sockets)), monotonic()
         while not (closing.done() or self.force_exit or monotonic() - start > self.patience):
             await asyncio.wait([closing], timeout=0.05)
-        self._engine.close(UnavailableError("The server is shutting down. Send the request again."))
+        self._engine.close(UnavailableError(SHUTTING_DOWN))
         if tasks := self.server_state.tasks:
+            await asyncio.wait(tasks, timeout=_LAST_WORDS_SECONDS)
+        for task in tasks:  # these are still uploading, or waiting for a thread
+            task.cancel()
+        if tasks:
             await asyncio.wait(tasks, timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

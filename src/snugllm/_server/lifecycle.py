@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import os
 import resource
 import signal
 import socket
 import ssl
+import threading
 from contextlib import closing, suppress
 
 from snugllm._config.options import EngineOptions
@@ -13,9 +15,11 @@ from snugllm._errors import ConfigError
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._frontend.text.markup import Markup
 from snugllm._server.engine_process import EngineProcess
+from snugllm._server.limits import MAX_UNREAD_SECONDS
 from snugllm._server.options import ServerOptions
 
 _OPEN_FILES = 65536
+_EXIT_SECONDS = 1.0
 
 
 def serve(options: EngineOptions, server: ServerOptions) -> int:
@@ -24,20 +28,29 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
     _check_tls(server)
     _allow_many_connections()
     try:
-        with _reserve_port(server.host, server.port) as listener, closing(EngineProcess(options)) as process:
-            # The child is busy importing torch and loading weights, so the rest of the start-up is free.
-            from snugllm._server.http import run_http
-
-            files = TextFiles.load(options, server.override_generation_config)
-            files.media.load_processors()
-            ready = process.wait_until_ready(files.vocabulary())
-            parsers = server.reasoning_parser, server.tool_call_parser
-            markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
-            processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
-            _listen(listener)
-            return asyncio.run(run_http(listener, process, ready, processor, server, options.model))
+        status = _serve(options, server)
     except KeyboardInterrupt:
-        return 0
+        status = 0
+    # Python would wait for any thread that is still preparing a request that was dropped.
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    last_resort.daemon = True
+    last_resort.start()
+    return status
+
+
+def _serve(options: EngineOptions, server: ServerOptions) -> int:
+    with _reserve_port(server.host, server.port) as listener, closing(EngineProcess(options)) as process:
+        # The child is busy importing torch and loading weights, so the rest of the start-up is free.
+        from snugllm._server.http import run_http
+
+        files = TextFiles.load(options, server.override_generation_config)
+        files.media.load_processors()
+        ready = process.wait_until_ready(files.vocabulary())
+        parsers = server.reasoning_parser, server.tool_call_parser
+        markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
+        processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
+        _listen(listener)
+        return asyncio.run(run_http(listener, process, ready, processor, server, options.model))
 
 
 def _check_tls(server: ServerOptions) -> None:
@@ -70,8 +83,6 @@ def _allow_many_connections() -> None:
 
 def _reserve_port(host: str, port: int) -> socket.socket:
     """Hold the port without listening yet: until the engine is ready, connections are refused."""
-    if not 0 <= port < 2**16:
-        raise ConfigError(f"There is no port {port}. Give --port a number from 0 to 65535.")
     # asyncio turns off Nagle's delay, which would hold streamed tokens back, only if TCP is named here.
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -90,6 +101,8 @@ def _reserve_port(host: str, port: int) -> socket.socket:
 
 def _listen(listener: socket.socket) -> None:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the sake of the next run
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, MAX_UNREAD_SECONDS * 1000)
     try:
         listener.listen()
     except OSError as error:

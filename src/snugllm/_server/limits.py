@@ -1,5 +1,14 @@
-"""What one request may ask of the server. Each is well above what real clients send."""
+"""What clients may ask of the server. Each is well above what real clients send."""
 
+# All together
+MAX_CONNECTIONS = 2**15
+MAX_HELD_BYTES = 4 * 2**30  # of bodies, prompts, media and replies, as budget.py counts them
+
+# Each request
+MAX_HEAD_BYTES = 2**16
+MAX_HEADERS = 256
+MAX_HEAD_SECONDS = 90  # from connecting, or from the last reply
+MAX_UNREAD_SECONDS = 600  # for which a client may read none of its reply
 MAX_BODY_BYTES = 32 * 2**20
 MAX_UPLOAD_SECONDS = 600
 MAX_JSON_VALUES = 2**21

@@ -43,6 +43,15 @@ class ServerOptions(Options):
     shutdown_timeout: float = option(
         60.0, "the seconds that open requests may run on after SIGTERM", least=0, metavar="SECONDS"
     )
+    disable_uvicorn_access_log: bool = option(False, "log no line for each request")
+    disable_access_log_for_endpoints: str = option(
+        "", "paths to leave out of that log, like /health,/metrics", metavar="PATHS"
+    )
+    uvicorn_log_level: str = option(
+        "info",
+        "of the HTTP server; above info, requests are not logged",
+        choices=("trace", "debug", "info", "warning", "error", "critical"),
+    )
     headless: bool = option(False, "serve no HTTP, which any --node-rank but 0 implies")
 
     # Chat

@@ -14,14 +14,13 @@ from snugllm._errors import ReplyError, RequestError, UnknownModelError
 from snugllm._frontend.grammar.trial import has_passed, try_grammar
 from snugllm._frontend.output.reply import Reply
 from snugllm._frontend.prompts import Prompts
-from snugllm._server.bounded_json import QUICK_BYTES
+from snugllm._server.bodies import claim_of
 from snugllm._server.engine_client import EngineClient, Job
 from snugllm._server.json_text import Json, long_json
 
 Work = Literal["trivial", "usual", "slow"]  # what it takes to prepare a request
 
 _TRIALS_AT_ONCE = 4
-_SLOW_AT_ONCE = 16
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
@@ -50,7 +49,6 @@ class Responder:
         self._engine = engine
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE)  # their own, so they hold up no tokenising
-        self._slow = ThreadPoolExecutor(_SLOW_AT_ONCE)  # likewise for long bodies, media and GBNF
 
     def served_name(self, model: str | None) -> str:
         name = self.served_names[0]
@@ -62,18 +60,15 @@ class Responder:
         self, request: Request, prepare: Callable[[], Translator], stream: bool, work: Work
     ) -> Response:
         """`prepare` checks and tokenises the request."""
-        arrival = time.monotonic()
+        arrival, claim = time.monotonic(), claim_of(request)
         self._engine.check_room(1)
-        if work == "slow" or len(await request.body()) >= QUICK_BYTES:
-            translator = await asyncio.wrap_future(self._slow.submit(prepare))
-        else:
-            translator = prepare() if work == "trivial" else await asyncio.to_thread(prepare)
+        translator = prepare() if work == "trivial" else await claim.run(prepare, slow=work == "slow")
         sequences = translator.reply.sequences
         if (grammar := sequences[0].request.grammar) and not has_passed(grammar.source):
             await asyncio.wrap_future(self._trials.submit(try_grammar, grammar.source))
 
         is_live = stream and not translator.is_bulky
-        job = self._engine.submit(sequences, is_live, arrival)
+        job = self._engine.submit(sequences, is_live, arrival, claim)
         watcher = asyncio.create_task(self._cancel_on_disconnect(job, request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -82,7 +77,7 @@ class Responder:
         await job.changes()
         if job.error is not None:
             raise job.error
-        return await asyncio.to_thread(_finished, translator, stream)
+        return await claim.run(lambda: _finished(translator, stream))
 
     async def _cancel_on_disconnect(self, job: Job, request: Request) -> None:
         # A completed response counts as a disconnect too, so this always ends.

@@ -18,6 +18,7 @@ _CONFINEMENT = f"""
 import resource, signal, sys
 
 signal.alarm({SECONDS})
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
     resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

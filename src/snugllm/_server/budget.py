@@ -1,0 +1,75 @@
+"""Shares the server's memory and threads among requests, so that large ones cannot shut out small ones."""
+
+import asyncio
+from bisect import bisect
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from snugllm._errors import QueueFullError
+from snugllm._server.limits import MAX_HELD_BYTES
+
+T = TypeVar("T")
+
+# A request waits for a thread only behind others of about its own size. These sizes part the lanes.
+_LANE_BYTES = (2**17, 2**20, 2**23, 2**25)
+_LANE_THREADS = (4, 4, 2, 1, 1)
+_SLOW_FACTOR = 4  # work that mostly waits, for a download or another process, has wider lanes of its own
+
+
+class Budget:
+    """What all requests hold together, by a generous estimate. Only the event loop may use it."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self.lanes = [asyncio.Semaphore(threads) for threads in _LANE_THREADS]
+        self.slow_lanes = [asyncio.Semaphore(threads * _SLOW_FACTOR) for threads in _LANE_THREADS]
+        self.threads = ThreadPoolExecutor(sum(_LANE_THREADS) * (1 + _SLOW_FACTOR))
+
+
+class Claim:
+    """One request's part of the budget, from its first byte to the last of its reply."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._held = 0
+        self._has_turn = False
+        self._is_released = False
+
+    def check(self, size: int) -> None:
+        """A request may grow to a size only while as much again stays free, which leaves room for smaller."""
+        if self._budget.held - self._held + 2 * min(size, MAX_HELD_BYTES // 4) > MAX_HELD_BYTES:
+            raise QueueFullError("Other requests fill the server's memory. Try again shortly, or send less.")
+
+    def take(self, count: int) -> None:
+        self.check(self._held + count)
+        self.record(count)
+
+    def record(self, count: int) -> None:
+        """Memory that is too late to refuse, such as a reply's. It counts against later requests."""
+        if not self._is_released:  # a sequence may end just after its client has left
+            self._held += count
+            self._budget.held += count
+
+    def release(self) -> None:
+        self.record(-self._held)
+        self._is_released = True
+
+    @asynccontextmanager
+    async def turn(self, slow: bool = False) -> AsyncIterator[None]:
+        """The right to keep one thread busy."""
+        if self._has_turn:
+            yield
+            return
+        lanes = self._budget.slow_lanes if slow else self._budget.lanes
+        async with lanes[bisect(_LANE_BYTES, self._held)]:
+            self._has_turn = True
+            try:
+                yield
+            finally:
+                self._has_turn = False
+
+    async def run(self, work: Callable[[], T], slow: bool = False) -> T:
+        async with self.turn(slow):
+            return await asyncio.wrap_future(self._budget.threads.submit(work))

@@ -1,0 +1,109 @@
+"""No client can take the server from another: other sites, memory and threads, on a bare application."""
+
+import asyncio
+import threading
+
+import httpx
+import pytest
+from fastapi import FastAPI, Response
+
+from snugllm._errors import QueueFullError
+from snugllm._server import budget
+from snugllm._server.app import _guarded
+from snugllm._server.bodies import BoundedRoute
+from snugllm._server.budget import Budget, Claim
+from snugllm._server.errors import add_error_handlers
+from snugllm._server.options import ServerOptions
+
+
+def client_of(route, **options):
+    app = FastAPI()
+    app.router.route_class = BoundedRoute
+    add_error_handlers(app)
+    app.post("/")(route)
+    transport = httpx.ASGITransport(_guarded(app, ServerOptions(**options)))
+    return httpx.AsyncClient(transport=transport, base_url="http://192.0.2.7")
+
+
+def reply_to(origin, **options):
+    headers = {"origin": origin, "authorization": "Bearer key"}
+    return asyncio.run(client_of(lambda: "ok", **options).post("/", headers=headers))
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "http://localhost:3000",
+        "https://tauri.localhost",
+        "http://127.0.0.2",
+        "http://[::1]:80",
+        "http://192.0.2.7:8000",
+        "vscode-webview://1a2b",
+        "app://obsidian.md",
+        "file://",
+        "https://listed.example",
+    ],
+)
+def test_local_pages_and_desktop_apps_need_no_key(origin):
+    assert reply_to(origin, allowed_origins=["https://listed.example"]).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "http://site.example:8000",
+        "HTTPS://site.example",
+        "http://localhost.site.example",
+        "http://127.0.0.1.site.example",
+        "http://192.0.2.8",
+        "http://[",
+        "site.example:8000",
+        "null",
+    ],
+)
+def test_other_sites_need_a_key_or_a_listing(origin):
+    refusal = reply_to(origin)
+
+    assert refusal.status_code == 403 and "--allowed-origins" in refusal.json()["error"]["message"]
+    assert reply_to(origin, api_key=["key"]).status_code == 200
+    assert reply_to(origin, allowed_origins=["*"]).status_code == 200
+
+
+def test_large_requests_leave_room_for_smaller_ones():
+    shared, size = Budget(), budget.MAX_HELD_BYTES // 8
+    claims = [Claim(shared) for _ in range(9)]
+    for claim in claims[:7]:
+        claim.take(size)
+
+    with pytest.raises(QueueFullError):
+        claims[7].take(size)
+    claims[8].take(size // 2)
+
+    for claim in claims:
+        claim.release()
+        claim.record(size)
+    assert shared.held == 0
+
+
+def test_large_bodies_queue_and_are_refused_while_small_ones_pass(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_HELD_BYTES", 2**26)
+    go, running = threading.Event(), []
+
+    def echo(body: dict):
+        if body:
+            running.append(body)
+            assert go.wait(30)
+        return Response(body.get("text"))
+
+    async def scenario():
+        client, text = client_of(echo), "a" * 2**21
+        large = [asyncio.create_task(client.post("/", json={"text": text})) for _ in range(4)]
+        (refused, *_), _ = await asyncio.wait(large, return_when=asyncio.FIRST_COMPLETED)
+        assert refused.result().status_code == 429
+        assert (await client.post("/", json={})).status_code == 200
+        assert len(running) <= 1
+        go.set()
+        assert text in [reply.text for reply in await asyncio.gather(*large)]
+        assert (await client.post("/", json={"text": text})).text == text
+
+    asyncio.run(scenario())
