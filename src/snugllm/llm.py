@@ -9,7 +9,7 @@ from numbers import Integral
 from os import PathLike
 from typing import Any, NamedTuple
 
-from snugllm._config.options import EngineOptions
+from snugllm._config.options import EngineOptions, PromptOptions
 from snugllm._config.vllm_options import read_options
 from snugllm._engine.engine import Engine
 from snugllm._errors import RequestError
@@ -19,6 +19,7 @@ from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._frontend.media import parts
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.chat_template import Message
+from snugllm._frontend.text.template_file import read_template
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._logging import set_up_logging
 from snugllm._step import Media
@@ -45,8 +46,11 @@ class LLM:
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         set_up_logging()
-        settings = EngineOptions(**read_options({"model": model, **options}, EngineOptions)[0])
-        files = TextFiles.load(settings)
+        of_engine, of_prompts = read_options({"model": model, **options}, EngineOptions, PromptOptions)
+        settings, prompting = EngineOptions(**of_engine), PromptOptions(**of_prompts)
+        settings.export_token()
+        self._chat_template = read_template(prompting.chat_template)
+        files = TextFiles.load(settings, prompting.override_generation_config)
         self._engine = Engine(settings)
         weakref.finalize(self, self._engine.close).atexit = False
         files.media.load_processors()
@@ -108,7 +112,7 @@ class LLM:
             text = tokenizer.render_chat(
                 conversation,
                 tools=tools,
-                chat_template=chat_template,
+                chat_template=chat_template or self._chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,

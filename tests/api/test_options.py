@@ -1,6 +1,7 @@
 """The options of `LLM` and `SamplingParams`, and the defaults that a model brings."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +18,7 @@ SMALL = {"device": "cpu", "kv_cache_memory_bytes": 2**22}
     ("options", "named"),
     [
         ({"max_model_length": 8}, "Did you mean max_model_len"),
-        ({"enable_lora": True}, "enable_lora"),
+        ({"enable_sleep_mode": True, "runner": "pooling"}, "enable_sleep_mode.*runner"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
         ({"kv_cache_dtype": "int3"}, "int4_per_token_head"),
         ({}, "no folder"),
@@ -47,6 +48,30 @@ def test_defaults_can_come_from_elsewhere_or_nowhere(tmp_path):
 
     assert defaults("vllm") == SamplingParams()
     assert defaults(tmp_path) == SamplingParams(top_p=0.5)
+
+
+def test_llm_takes_the_servers_options_that_vllms_does(tmp_path):
+    save_toy_model(tmp_path / "model", top_k=64)
+    (tmp_path / "own.jinja").write_text("{{ messages[0].content }}?")
+    options = {"override_generation_config": {"top_k": 3}, "served_model_name": "x", "hf_token": True}
+
+    llm = LLM(tmp_path / "model", chat_template=tmp_path / "own.jinja", **options, **SMALL)
+
+    assert llm.get_default_sampling_params().top_k == 3
+    assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1))[0].prompt == "Hi?"
+
+
+def test_a_drawn_seed_differs_at_each_start_and_is_logged(toy_model, caplog):
+    def sample(**options):
+        llm = LLM(toy_model, **options, **SMALL)
+        return llm.generate("Hi", SamplingParams(temperature=100, ignore_eos=True))[0].outputs[0].token_ids
+
+    caplog.set_level("INFO", "snugllm")
+    drawn = sample(seed=-1)
+
+    assert drawn == sample(seed=int(re.search(r"--seed (\d+)", caplog.text)[1]))
+    assert drawn != sample(seed=-1)
+    assert sample() == sample(seed=0)
 
 
 def test_stop_ids_come_from_the_generation_config_first(tmp_path):

@@ -1,5 +1,6 @@
 """The `snugllm` command."""
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from snugllm._cli.bench import command as bench
 from snugllm._cli.check import command as check
 from snugllm._cli.parsing import Parser, standard_spelling
 from snugllm._cli.stdio import run_quietly
+from snugllm._config.declaration import unsupported
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._version import __version__
@@ -33,10 +35,11 @@ def _run(arguments: Sequence[str] | None) -> int:
         )
         flags = vars(known)
         name = flags.pop("command")
-        if unknown:
-            raise ConfigError(
-                f"{unknown[0].partition('=')[0]} is not supported. See `snugllm {name} --help`."
-            )
+        faults = _name_unknown(unknown, commands.choices[name])
+        if "faults" in flags:
+            flags["faults"] = faults
+        elif faults:
+            raise ConfigError(" ".join(faults))
         set_up_logging()
         status: int = _COMMANDS[name].run(flags)
     except ConfigError as error:
@@ -45,3 +48,10 @@ def _run(arguments: Sequence[str] | None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _name_unknown(words: list[str], parser: Parser) -> list[str]:
+    """What follows an unknown flag is not repeated, since it may be a key."""
+    flags = [word.partition("=")[0] for word in words if word.startswith("-")]
+    known = re.findall(r"--[\w-]+", parser.format_usage()) if flags else []
+    return [unsupported(word, known, f"See `{parser.prog} --help`.") for word in flags or words[:1]]

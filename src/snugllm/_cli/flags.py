@@ -9,7 +9,7 @@ from typing import Any
 from snugllm._cli.parsing import flag, json_or_pairs, json_or_text, size
 from snugllm._config.declaration import Option, Options, declared
 from snugllm._config.options import EngineOptions
-from snugllm._config.vllm_options import VLLM_OPTIONS, read_options
+from snugllm._config.vllm_options import ALIASES, ROWS, TABLE, read_options
 from snugllm._errors import ConfigError
 
 ENGINE_FLAGS = tuple(name for name in declared(EngineOptions) if name != "model")
@@ -35,30 +35,36 @@ def add_option_flags(
         group.add_argument(*spellings, help=text.replace("%", "%%"), **_reading(name, option))
 
 
-def add_vllm_flags(parser: argparse.ArgumentParser, ours: Iterable[str]) -> None:
-    """Hidden, and only so that their values are not taken for the model."""
-    readings: dict[type, dict[str, Any]] = {
-        bool: {"action": argparse.BooleanOptionalAction},
-        str: {"type": json_or_text},
-        list: {"nargs": "+"},
+def add_vllm_flags(parser: argparse.ArgumentParser, ours: Mapping[str, Option]) -> None:
+    """Hidden from the help. They are read so that their values are not taken for the model."""
+    readings: dict[str, dict[str, Any]] = {
+        "switches": {"action": argparse.BooleanOptionalAction},
+        "values": {"type": json_or_text},
+        "lists": {"nargs": "+"},
     }
-    for name in VLLM_OPTIONS.keys() - ours:
-        spellings = filter(None, (flag(name), VLLM_OPTIONS[name].short))
-        parser.add_argument(*spellings, help=argparse.SUPPRESS, **readings[VLLM_OPTIONS[name].kind])
+    for name, row in ROWS.items():
+        if name.isidentifier() and name not in ours:
+            spellings = filter(None, (flag(name), TABLE["short"].get(name)))
+            parser.add_argument(*spellings, help=argparse.SUPPRESS, **readings[row.shape])
+    for alias, name in ALIASES.items():
+        reading = _reading(name, ours[name]) if name in ours else readings["values"]
+        parser.add_argument(flag(alias), help=argparse.SUPPRESS, **reading)
 
 
 def read_engine_flags(flags: Mapping[str, Any]) -> EngineOptions:
     """`flags` must hold nothing else by now."""
-    return EngineOptions(**read_options(with_model(flags), EngineOptions, spell=flag)[0])
+    options = EngineOptions(**read_options(with_model(flags), EngineOptions, spell=flag)[0])
+    options.export_token()
+    return options
 
 
 def with_model(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The model may be given by position or by flag."""
     flags = dict(flags)
-    models = {flags.pop(name) for name in ("model", "model_flag") if name in flags}
-    if len(models) != 1:
+    models = [flags.pop(name) for name in ("model", "model_flag") if name in flags]
+    if not models or models[0] != models[-1]:
         raise ConfigError("Name one model: a folder, or a name on the Hugging Face hub.")
-    return flags | {"model": models.pop()}
+    return flags | {"model": models[0]}
 
 
 def shown_default(option: Option) -> str:
@@ -76,6 +82,8 @@ def shown_default(option: Option) -> str:
 
 def from_text(option: Option, text: str) -> Any:
     """Text that is not of the option's type stays text, and the option's own check then names the fault."""
+    if text in ("", "None") and option.default is None and not option.guard:  # as vLLM reads them
+        return None
     with suppress(ValueError, argparse.ArgumentTypeError):
         if option.kind is int:
             return int(text) if text.startswith("-") else size(text)

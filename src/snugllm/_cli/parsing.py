@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from snugllm._errors import ConfigError
 
-_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*\+?")
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?) ?(?:([kmgtKMGT])(i?[bB])?)?")
 
 
@@ -24,7 +24,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    """Only the option's own name takes dashes, and not a `.key` or an `=value` after it."""
+    return "--" + re.sub(r"^\w+", lambda match: match[0].replace("_", "-"), name)
 
 
 def standard_spelling(arguments: Sequence[str]) -> list[str]:
@@ -42,19 +43,22 @@ def standard_spelling(arguments: Sequence[str]) -> list[str]:
         if not path:
             spelled.append(f"{name}{equals}{value}")
             continue
-        inner = objects.setdefault(name, {})
-        for key in path[:-1]:
-            if not isinstance(inner.get(key), dict):
-                inner[key] = {}
-            inner = inner[key]
-        inner[path[-1]] = json_or_text(value if equals else next(rest, ""))
+        put_nested(objects, [name, *path], json_or_text(value if equals else next(rest, "")))
     return [*spelled, *(f"{name}={json.dumps(fields)}" for name, fields in objects.items())]
+
+
+def put_nested(mapping: dict[str, Any], path: Sequence[str], value: object) -> None:
+    for key in path[:-1]:
+        if not isinstance(mapping.get(key), dict):
+            mapping[key] = {}
+        mapping = mapping[key]
+    mapping[path[-1]] = value
 
 
 def json_or_text(text: str) -> Any:
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

@@ -32,6 +32,7 @@ class Option:
     short: str | None = None  # a second flag, such as -tp
     metavar: str | None = None  # what the help calls the value
     secret: bool = False  # never printed
+    guard: bool = False  # it protects the server, so a blank is a fault and never means the default
 
     def check(self, name: str, value: Any) -> Any:
         """The value in its usual spelling, or else a ConfigError that calls the option `name`."""
@@ -78,8 +79,8 @@ _TYPE_NAMES: dict[type, str] = {
     bool: "true or false",
     int: "an integer",
     float: "a number",
-    str: "text that is not empty",
-    Sequence: "one or more words, none of them empty",
+    str: "text that is not blank",
+    Sequence: "one or more words, none of them blank",
     Mapping: "a JSON object",
 }
 
@@ -130,9 +131,7 @@ def checked(
     values, faults = {}, list(faults)
     for name, value in given.items():
         if name not in options:
-            similar = difflib.get_close_matches(str(name), options, n=1, cutoff=0.8)
-            advice = f"Did you mean {spell(similar[0])}?" if similar else remedy
-            faults.append(f"{repr(spell(name))[1:-1]:.80} is not supported. {advice}")
+            faults.append(unsupported(spell(name), list(map(spell, options)), remedy))
             continue
         try:
             values[name] = options[name].check(spell(name), value)
@@ -141,6 +140,12 @@ def checked(
     if faults:
         raise ConfigError(" ".join(faults))
     return values
+
+
+def unsupported(name: object, known: Sequence[str], remedy: str) -> str:
+    similar = difflib.get_close_matches(str(name), known, n=1, cutoff=0.8)
+    advice = f"Did you mean {similar[0]}?" if similar else remedy
+    return f"{repr(str(name))[1:-1]:.80} is not supported. {advice}"
 
 
 def _kind(hint: Any) -> type:

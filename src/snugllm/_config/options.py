@@ -1,7 +1,8 @@
 """The engine's options, under vLLM's names and with its defaults."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
@@ -105,6 +106,12 @@ class EngineOptions(Options):
     download_dir: str | None = option(
         None, "where downloads go, in place of the Hugging Face cache", metavar="FOLDER"
     )
+    hf_token: str | None = option(
+        None,
+        "a token for the hub, which becomes this process's HF_TOKEN",
+        settle=lambda token: None if isinstance(token, bool) else token,  # True asks for the stored one
+        secret=True,
+    )
 
     # The device
     device: str = option("auto", "where the model runs", choices=("auto", "cpu", "cuda"))
@@ -112,13 +119,18 @@ class EngineOptions(Options):
         "auto", "auto is jax on a TPU host, and else torch", choices=("auto", "torch", "jax")
     )
     attention_backend: str | None = option(
-        None, "TRITON_ATTN or TORCH_SDPA; by default, the best that the device runs", settle=_upper
+        None,
+        "TRITON_ATTN or TORCH_SDPA, by default the best that runs; vLLM's others get ours, with a warning",
+        settle=_upper,
     )
-    attention_config: AttentionConfig = option(AttentionConfig(), 'the same, as {"backend": NAME}')
+    attention_config: AttentionConfig = option(
+        AttentionConfig(), 'the same, as {"backend": NAME}', short="-ac"
+    )
     enforce_eager: bool = option(False, "run without CUDA graphs")
 
     # Text and sampling
-    tokenizer: str | None = option(None, "the folder or hub name of another tokenizer than the model's")
+    tokenizer: str | None = option(None, "the folder or hub name of another tokenizer.json than the model's")
+    tokenizer_revision: str | None = option(None, "the tokenizer's branch, tag or commit on the hub")
     skip_tokenizer_init: bool = option(
         False, "load no tokenizer: prompts must be token ids, and answers have no text"
     )
@@ -130,7 +142,12 @@ class EngineOptions(Options):
     max_logprobs: int = option(
         20, "the most alternatives per token that a request may ask for; -1 is no limit", least=-1
     )
-    seed: int = option(0, "for dummy weights, and for requests that bring no seed", least=0, most=2**63 - 1)
+    seed: int = option(
+        0,
+        "for dummy weights and requests with no seed; -1 draws one and logs it, as a server does by default",
+        least=-1,
+        most=2**63 - 1,
+    )
     disable_log_stats: bool = option(False, "log no throughput figures")
 
     # Images and audio
@@ -178,6 +195,17 @@ class EngineOptions(Options):
         """The `max_model_len` that was asked for, or None where it is left to the engine."""
         return self.max_model_len if isinstance(self.max_model_len, int) else None
 
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """The tokenizer's folder or hub name, and its revision."""
+        source = self.tokenizer or self.model
+        return source, self.tokenizer_revision or (self.revision if source == self.model else None)
+
+    def export_token(self) -> None:
+        """The hub's client reads it from there, in this process and in those that it starts."""
+        if self.hf_token is not None:
+            os.environ["HF_TOKEN"] = self.hf_token
+
     def note_unused_utilization(self, device: str) -> None:
         sized = self.kv_cache_memory_bytes is not None
         if (sized or device == "cpu") and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
@@ -202,6 +230,18 @@ class EngineOptions(Options):
             )
         if self.master_addr is None and self.nnodes > 1:
             raise ConfigError("Several hosts need master_addr: an address of the one with node_rank 0.")
+
+
+@dataclass(frozen=True)
+class PromptOptions(Options):
+    """Those that the server and `LLM` share, and the engine never sees."""
+
+    chat_template: str | None = option(
+        None, "a Jinja file, or its text, in place of the model's template", metavar="FILE"
+    )
+    override_generation_config: Mapping[str, Any] = option(
+        {}, "sampling defaults: temperature, top_p, top_k, min_p, repetition_penalty and max_new_tokens"
+    )
 
 
 def resolve_max_model_len(options: EngineOptions, spec: ModelSpec) -> int:

@@ -1,92 +1,40 @@
-"""The options of vLLM that are not ours. `LLM` and `snugllm serve` both read this table."""
+"""Reads options as a script for vLLM gives them. vllm_options.toml says what becomes of each."""
 
 import logging
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from snugllm._config.declaration import Options, checked, declared
 
 logger = logging.getLogger(__name__)
 
-
-class VllmOption(NamedTuple):
-    kind: type  # what its flag takes: bool is nothing, str one word, and list several
-    harmless: tuple[Any, ...] | None  # the values that ask for nothing that we lack; None is all
-    short: str | None
+TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+ALIASES: dict[str, str] = TABLE["aliases"]
 
 
-def _unneeded(kind: type, short: str | None = None) -> VllmOption:
-    """It tunes what snugllm lacks or settles by itself, so it is accepted with a notice."""
-    return VllmOption(kind, None, short)
+class Row(NamedTuple):
+    """An option of vLLM's that is not ours."""
+
+    shape: str  # "switches", "values" or "lists"
+    refused: bool  # or else skipped with a notice
+    why: str
+    harmless: Sequence[Any] = ()
+
+    def refuses(self, value: object) -> bool:
+        return self.refused and value is not False and value not in (None, "", [], (), {}, *self.harmless)
 
 
-def _lacking(kind: type, *harmless: Any, short: str | None = None) -> VllmOption:
-    return VllmOption(kind, (None, False) if kind is bool else (None, *harmless), short)
-
-
-VLLM_OPTIONS = {
-    "api_server_count": _unneeded(str, short="-asc"),
-    "async_scheduling": _unneeded(bool),
-    "block_size": _unneeded(str),
-    "chat_template_content_format": _unneeded(str),
-    "compilation_config": _unneeded(str, short="-cc"),
-    "cudagraph_capture_sizes": _unneeded(list),
-    "disable_cascade_attn": _unneeded(bool),
-    "disable_custom_all_reduce": _unneeded(bool),
-    "disable_hybrid_kv_cache_manager": _unneeded(bool),
-    "disable_log_requests": _unneeded(bool),
-    "distributed_executor_backend": _unneeded(str),
-    "enable_chunked_prefill": _unneeded(bool),
-    "enable_flashinfer_autotune": _unneeded(bool),
-    "enable_prompt_tokens_details": _unneeded(bool),
-    "kernel_config": _unneeded(str),
-    "kv_sharing_fast_prefill": _unneeded(bool),
-    "linear_backend": _unneeded(str),
-    "long_prefill_token_threshold": _unneeded(str),
-    "max_cudagraph_capture_size": _unneeded(str),
-    "max_log_len": _unneeded(str),
-    "max_parallel_loading_workers": _unneeded(str),
-    "max_seq_len_to_capture": _unneeded(str),
-    "mm_processor_cache_gb": _unneeded(str),
-    "model_loader_extra_config": _unneeded(str),
-    "moe_backend": _unneeded(str),
-    "optimization_level": _unneeded(str, short="-O"),
-    "performance_mode": _unneeded(str),
-    "prefix_caching_hash_algo": _unneeded(str),
-    "safetensors_load_strategy": _unneeded(str),
-    "skip_mm_profiling": _unneeded(bool),
-    "stream_interval": _unneeded(str),
-    "swap_space": _unneeded(str),
-    "trust_remote_code": _unneeded(bool),
-    "use_tqdm_on_load": _unneeded(bool),
-    "calculate_kv_scales": _lacking(bool),
-    "config_format": _lacking(str, "auto", "hf"),
-    "convert": _lacking(str, "auto", "none"),
-    "cpu_offload_gb": _lacking(str, 0),
-    "data_parallel_size": _lacking(str, 1, short="-dp"),
-    "disable_sliding_window": _lacking(bool),
-    "enable_expert_parallel": _lacking(bool, short="-ep"),
-    "enable_log_outputs": _lacking(bool),
-    "enable_log_requests": _lacking(bool),
-    "enable_lora": _lacking(bool),
-    "enable_prompt_embeds": _lacking(bool),
-    "enable_sleep_mode": _lacking(bool),
-    "hf_overrides": _lacking(str, {}),
-    "kv_transfer_config": _lacking(str),
-    "logprobs_mode": _lacking(str, "raw_logprobs"),
-    "lora_modules": _lacking(list),
-    "model_impl": _lacking(str, "auto", "vllm"),
-    "pipeline_parallel_size": _lacking(str, 1, short="-pp"),
-    "runner": _lacking(str, "auto", "generate"),
-    "scheduling_policy": _lacking(str, "fcfs"),
-    "speculative_config": _lacking(str, short="-sc"),
-    "structured_outputs_config": _lacking(
-        str, {}, {"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}
-    ),
-    "tokenizer_mode": _lacking(str, "auto", "hf"),
-    "trust_request_chat_template": _lacking(bool),
+ROWS = {
+    name: Row(shape, kind == "refused", group["why"], group.get("harmless", {}).get(name, ()))
+    for kind in ("skipped", "refused")
+    for group in TABLE[kind]
+    for shape in ("switches", "values", "lists")
+    for name in group.get(shape, ())
 }
+_SERVER_ONLY = dict.fromkeys(TABLE["server_only"], Row("values", False, "only a server needs it"))
 
 
 def read_options(
@@ -95,15 +43,45 @@ def read_options(
     spell: Callable[[str], str] = str,
     faults: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
-    """Sorts what a script for vLLM gives among our classes of options, and skips or refuses the rest."""
+    """The checked values for each class. One error names every fault, and one notice all that is skipped."""
     ours = {name: option for cls in classes for name, option in declared(cls).items()}
-    theirs = {name: VLLM_OPTIONS[name] for name in given if name in VLLM_OPTIONS and name not in ours}
+    rows = {name: row for name, row in (ROWS | _SERVER_ONLY).items() if name not in ours}
+    kept: dict[str, Any] = {}
+    skipped: dict[str, list[str]] = {}
     faults = list(faults)
-    for name, row in theirs.items():
-        if row.harmless is not None and given[name] not in row.harmless:
-            asked = spell(name) if given[name] is True else f"{spell(name)}={reprlib.repr(given[name])}"
-            faults.append(f"{asked} is not supported: snugllm lacks that feature. Leave it out.")
-    values = checked(ours, {name: given[name] for name in given if name not in theirs}, spell, faults=faults)
-    if unneeded := [spell(name) for name, row in theirs.items() if row.harmless is None]:
-        logger.info("These options have no effect, since snugllm does not need them: %s", ", ".join(unneeded))
+    for name, value in _in_rows(_without_aliases(given), rows):
+        if (row := rows.get(name)) is None:
+            kept[name] = value
+        elif not row.refused:
+            skipped.setdefault(row.why, []).append(spell(name))
+        elif row.refuses(value):
+            shown = "" if value is True or isinstance(value, Mapping) else f"={reprlib.repr(value)}"
+            faults.append(f"{spell(name)}{shown} is not supported. {row.why}.")
+    values = checked(ours, kept, spell, faults=faults)
+    if skipped:
+        logger.info("No effect: %s.", "; ".join(f"{', '.join(n)} ({why})" for why, n in skipped.items()))
     return [{name: values[name] for name in values.keys() & declared(cls)} for cls in classes]
+
+
+def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {name: value for name, value in given.items() if name not in ALIASES}
+    for alias in given:
+        if alias in ALIASES and given[alias] is not None:
+            name, _, key = ALIASES[alias].partition(".")
+            if not key:
+                renamed[name] = given[alias]
+            elif isinstance(settings := renamed.get(name) or {}, Mapping):
+                renamed[name] = {**settings, key: given[alias]}
+    return renamed
+
+
+def _in_rows(given: Mapping[str, Any], rows: Mapping[str, Row]) -> Iterator[tuple[str, Any]]:
+    """A choice or a setting that has a row of its own comes apart from its option."""
+    for name, value in given.items():
+        if isinstance(value, str) and f"{name}={value}" in rows:
+            yield f"{name}={value}", True
+        elif isinstance(value, Mapping):
+            yield from ((f"{name}.{key}", value[key]) for key in value if f"{name}.{key}" in rows)
+            yield name, {key: value[key] for key in value if f"{name}.{key}" not in rows}
+        else:
+            yield name, value

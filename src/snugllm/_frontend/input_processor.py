@@ -5,6 +5,7 @@ import math
 import operator
 import random
 import reprlib
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,7 +75,7 @@ class InputProcessor:
         self._tokenizer = files.tokenizer
         self._markup = markup or (None if files.tokenizer is None else Markup(files.tokenizer))
         self._vocabulary = range(spec.vocab_size)
-        self._seeds = random.Random(options.seed)
+        self._seeds = random.Random(_drawn_seed() if options.seed == -1 else options.seed)
         self._limits = RequestLimits(
             spec.vocab_size, max_model_len, options.max_logprobs, media or MediaLimits()
         )
@@ -175,9 +176,15 @@ class InputProcessor:
 
 
 def _load_tokenizer(options: EngineOptions) -> Tokenizer:
-    source = options.tokenizer or options.model
-    revision = options.revision if source == options.model else None
-    return Tokenizer(hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir))
+    return Tokenizer(
+        hub.fetch(*options.tokenizer_source, what="tokenizer", download_dir=options.download_dir)
+    )
+
+
+def _drawn_seed() -> int:
+    seed = secrets.randbits(63)
+    logger.info("Requests that bring no seed draw theirs from --seed %d.", seed)
+    return seed
 
 
 def _as_token_ids(prompt: Iterable[Any]) -> list[int]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from snugllm._config.declaration import Options, option
+from snugllm._config.declaration import option
+from snugllm._config.options import PromptOptions
 from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 
 
@@ -19,24 +20,46 @@ def _json_list(words: Any) -> Any:
     return words
 
 
+def _trimmed(keys: Any) -> Any:
+    """A key from a file often ends in a newline, which no header can carry."""
+    return [key.strip() if isinstance(key, str) else key for key in keys] if isinstance(keys, list) else keys
+
+
 @dataclass(frozen=True)
-class ServerOptions(Options):
+class ServerOptions(PromptOptions):
     host: str = option("127.0.0.1", "the address to listen on")
-    port: int = option(8000, "0 takes a free one", least=0, most=65535)
-    served_model_name: Sequence[str] = option((), "what clients call the model, in place of MODEL")
+    port: int = option(8000, "0 takes a free one, which the log shows", least=0, most=65535)
+    served_model_name: Sequence[str] = option(
+        (), "what clients call the model, in place of MODEL; replies carry the first"
+    )
     api_key: Sequence[str] = option(
-        (), "clients must send one of these; by default, $VLLM_API_KEY", secret=True
+        (),
+        "clients must send one of these; by default, $VLLM_API_KEY",
+        settle=_trimmed,
+        secret=True,
+        guard=True,
     )
     allowed_origins: Sequence[str] = option(
-        (), "the web pages that may call the server", settle=_json_list, metavar="URL"
+        (),
+        "the web pages that may call the server, as words or a JSON list",
+        settle=_json_list,
+        metavar="URL",
     )
-    allowed_methods: Sequence[str] = option(("*",), "that those pages may use", settle=_json_list)
-    allowed_headers: Sequence[str] = option(("*",), "that those pages may send", settle=_json_list)
+    allowed_methods: Sequence[str] = option(("*",), "the methods that those pages may use", settle=_json_list)
+    allowed_headers: Sequence[str] = option(
+        ("*",), "the headers that those pages may send", settle=_json_list
+    )
     allow_credentials: bool = option(False, "let those pages send cookies")
-    ssl_certfile: str | None = option(None, "serve HTTPS with this certificate", metavar="FILE")
-    ssl_keyfile: str | None = option(None, "the certificate's key", metavar="FILE")
-    ssl_ca_certs: str | None = option(None, "the authorities that sign clients' certificates", metavar="FILE")
-    ssl_cert_reqs: int = option(0, "a client's certificate: 0 none, 1 optional, 2 required", least=0, most=2)
+    ssl_certfile: str | None = option(
+        None, "serve HTTPS with this PEM certificate", metavar="FILE", guard=True
+    )
+    ssl_keyfile: str | None = option(None, "the certificate's key", metavar="FILE", guard=True)
+    ssl_ca_certs: str | None = option(
+        None, "the authorities that sign clients' certificates", metavar="FILE", guard=True
+    )
+    ssl_cert_reqs: int = option(
+        0, "a client's certificate: 0 none, 1 optional, 2 required", least=0, most=2, guard=True
+    )
     root_path: str = option("", "the prefix that a proxy strips from paths")
     disable_fastapi_docs: bool = option(False, "serve no OpenAPI page")
     max_num_queued_reqs: int = option(16384, "past this many open sequences, answer 429", least=1)
@@ -55,13 +78,9 @@ class ServerOptions(Options):
     headless: bool = option(False, "serve no HTTP, which any --node-rank but 0 implies")
 
     # Chat
-    chat_template: str | None = option(
-        None, "a Jinja file, or its text, in place of the model's template", metavar="FILE"
-    )
     default_chat_template_kwargs: Mapping[str, Any] = option(
-        {}, 'variables for the template, like {"enable_thinking": true}'
+        {}, 'variables for the template, like {"enable_thinking": true}; those of a request outrank them'
     )
-    override_generation_config: Mapping[str, Any] = option({}, 'sampling defaults, like {"temperature": 0.5}')
     reasoning_parser: str | None = option(
         None, "how thoughts are marked, by default as the model does", choices=THOUGHT_SYNTAXES
     )

@@ -134,9 +134,9 @@ def _check(
 
 
 def _tokenizer(options: EngineOptions) -> Tokenizer:
-    source = options.tokenizer or options.model
-    revision = options.revision if source == options.model else None
-    return Tokenizer(hub.fetch(source, revision, what="tokenizer", download_dir=options.download_dir))
+    return Tokenizer(
+        hub.fetch(*options.tokenizer_source, what="tokenizer", download_dir=options.download_dir)
+    )
 
 
 def _usual_mixes(setup: RunnerSetup) -> list[FormatMix]:
