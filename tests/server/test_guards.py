@@ -80,7 +80,7 @@ def test_probes_answer_as_in_vllm(server):
 
 def test_the_log_has_each_request_but_no_secret(server):
     server.http.post(f"{COMPLETIONS}?key=hidden", json={"prompt": "hidden", "model": "hidden"})
-    server.http.get("/a%0Aforged", headers={"authorization": "Bearer hidden", "x-forwarded-for": "\tforged"})
+    server.http.get("/a%0Aforged", headers={"authorization": "Bearer hidden", "x-forwarded-for": "a\tforged"})
 
     log = server.log.read_text()
     assert f'"POST {COMPLETIONS} HTTP/1.1" 404' in log and '"GET /a%0Aforged HTTP/1.1" 401' in log
