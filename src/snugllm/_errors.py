@@ -23,12 +23,30 @@ class RequestError(ReplyError, ValueError):
 class ContextLengthError(RequestError):
     """The prompt leaves no room for a reply. An agent answers this by compacting its history."""
 
+    prompt_tokens: int | None = None  # where they were counted to the end
+    max_model_len = 0
+
+    @classmethod
+    def beyond(cls, max_model_len: int, prompt_tokens: int | None = None) -> "ContextLengthError":
+        """Clients know a full context by the words "This model's maximum context length is"."""
+        size = "is too long" if prompt_tokens is None else f"has {prompt_tokens} tokens"
+        error = cls(
+            f"The prompt {size}. This model's maximum context length is {max_model_len} tokens, including "
+            "at least one output token. Shorten the prompt, or raise max_model_len."
+        )
+        error.prompt_tokens, error.max_model_len = prompt_tokens, max_model_len
+        return error
+
 
 class GrammarError(RequestError):
     """A schema or grammar cannot be compiled, or cannot be followed."""
 
 
-class UnknownModelError(RequestError):
+class NotFoundError(RequestError):
+    """The request names something that the server does not hold."""
+
+
+class UnknownModelError(NotFoundError):
     """The request names a model that is not served."""
 
 

@@ -1,4 +1,4 @@
-"""The black-box checks that vLLM passes, on a trained chat model."""
+"""Black-box checks of the APIs, on trained models."""
 
 import os
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import pytest
 from support.paths import shared
 from support.server import serving
+from support.tiny import POOL_BYTES, tiny_model
 
 from snugllm._config import hub
 from snugllm._errors import ConfigError
@@ -26,7 +27,18 @@ def test_server_conforms(tmp_path):
         "--enable-auto-tool-choice",
         "--tool-call-parser=hermes",
     )
-    with serving(tmp_path / "log", MODEL, *flags) as server:
+    assert "skipped" not in passes(checks, tmp_path, MODEL, *flags)
+
+
+def test_agent_apis_conform(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
+    flags = "--device=cpu", "--served-model-name=m", f"--kv-cache-memory-bytes={POOL_BYTES}"
+
+    assert "passed" in passes(shared("conformance/agent_apis.py"), tmp_path, tiny_model(), *flags)
+
+
+def passes(checks, tmp_path, model, *flags):
+    with serving(tmp_path / "log", model, *flags) as server:
         result = subprocess.run(
             [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", checks],
             env=os.environ | {"BASE_URL": str(server.http.base_url)},
@@ -36,4 +48,4 @@ def test_server_conforms(tmp_path):
         )
 
     assert result.returncode == 0, result.stdout
-    assert "skipped" not in result.stdout
+    return result.stdout

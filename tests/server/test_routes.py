@@ -283,3 +283,50 @@ def test_chat_command_keeps_the_conversation(server, monkeypatch, capsys):
     assert server.metric("request_prompt_tokens_sum") - before >= len(first) + len(second)
     (refusal,) = capsys.readouterr().err.splitlines()
     assert "maximum context length" in refusal
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "kind", "words"),
+    [
+        ({"model": "absent"}, 404, "not_found_error", "absent"),
+        ({"max_tokens": None}, 400, "invalid_request_error", "max_tokens"),
+        ({"n": 2}, 400, "invalid_request_error", "support n"),
+        ({"tools": [{"type": "web_search_20250305"}]}, 400, "invalid_request_error", "web_search"),
+        ({"system": "x" * CONTEXT}, 400, "invalid_request_error", f"tokens > {CONTEXT - 1} maximum"),
+    ],
+)
+def test_messages_has_anthropics_errors(server, fields, status, kind, words):
+    reply = server.http.post("/v1/messages", json={"messages": HELLO, "max_tokens": 1, **fields})
+
+    assert (reply.status_code, reply.json()["type"], reply.json()["error"]["type"]) == (status, "error", kind)
+    assert words in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "code", "words"),
+    [
+        ({"model": "absent"}, 404, "model_not_found", "absent"),
+        ({"input": "x" * CONTEXT}, 400, "context_length_exceeded", f"context length is {CONTEXT} tokens"),
+        ({"input": "x" * 2**18}, 400, "context_length_exceeded", f"context length is {CONTEXT} tokens"),
+        ({"previous_response_id": "resp_1"}, 404, None, "VLLM_ENABLE_RESPONSES_API_STORE=1"),
+        ({"background": True}, 400, None, "background"),
+    ],
+)
+def test_responses_has_openais_own_errors(server, fields, status, code, words):
+    reply = server.http.post("/v1/responses", json={"input": "Hello", **fields})
+
+    assert (reply.status_code, reply.json()["error"]["code"]) == (status, code)
+    assert words in reply.json()["error"]["message"]
+
+
+def test_a_refused_max_tokens_does_not_read_as_a_full_context(server):
+    reply = server.http.post(CHAT, json={"messages": HELLO, "max_tokens": CONTEXT + 1})
+
+    assert reply.status_code == 400 and "maximum context length" not in reply.text
+
+
+def test_an_unknown_field_is_served_and_named_once_in_the_log(server):
+    for path, body in BODIES.items():
+        server.post(path, **body, max_tokens=1, temprature=0)
+
+    assert server.log.read_text().count("'temprature'") == 1

@@ -23,10 +23,7 @@ def validate_request(request: EngineRequest, limits: RequestLimits) -> None:
     if not length:
         raise RequestError("The prompt is empty. Give at least one token.")
     if length >= limits.max_model_len:
-        raise ContextLengthError(
-            f"The prompt has {length} tokens, but the maximum context length (max_model_len) is "
-            f"{limits.max_model_len}, including at least one output token. Shorten the prompt."
-        )
+        raise ContextLengthError.beyond(limits.max_model_len, length)
     if request.max_tokens < 1:
         raise RequestError(f"max_tokens must be at least 1, not {request.max_tokens}.")
     limits.media.check(request.media)

@@ -68,10 +68,11 @@ class Prompts:
         for start in range(0, min(len(text), MAX_TEXT_BYTES), _SLICE_CHARACTERS):
             part = text[start : start + _SLICE_CHARACTERS]
             count += len(self.processor.tokenizer.encode(part, add_special_tokens=False)) - _TOKENS_PER_CUT
-            if count > limit:
-                what = (
-                    "the most that can be tokenised" if most else "the maximum context length (max_model_len)"
+            if count > limit and most:
+                raise RequestError(
+                    f"The prompt has over {most} tokens, the most that can be tokenised. Shorten it."
                 )
-                raise RequestError(f"The prompt has more than {limit} tokens, which is {what}. Shorten it.")
+            if count > limit:
+                raise ContextLengthError.beyond(limit)
         if size > MAX_TEXT_BYTES:
             raise ContextLengthError(f"A prompt's text may have {MAX_TEXT_BYTES} bytes at most. Shorten it.")

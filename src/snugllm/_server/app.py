@@ -8,10 +8,12 @@ from starlette.types import ASGIApp
 from snugllm._frontend.input_processor import InputProcessor
 from snugllm._frontend.prompts import Prompts
 from snugllm._server.access_log import AccessLog
+from snugllm._server.anthropic.messages_routes import add_messages_routes
 from snugllm._server.bodies import BoundedRoute, ClaimMemory
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import add_error_handlers
 from snugllm._server.guards import RefuseOtherSites, RequireKey
+from snugllm._server.openai.responses_routes import add_responses_routes
 from snugllm._server.openai.routes import OpenAIRoutes
 from snugllm._server.options import ServerOptions
 from snugllm._server.responder import Responder
@@ -25,6 +27,8 @@ def build_app(engine: EngineClient, processor: InputProcessor, options: ServerOp
     add_error_handlers(app)
     responder = Responder(engine, Prompts(processor, options), options.served_model_name or (model,))
     OpenAIRoutes(responder, model).add_to(app)
+    add_responses_routes(app, responder)
+    add_messages_routes(app, responder)
     _add_status_routes(app, engine)
     return _guarded(app, options)
 

@@ -14,8 +14,14 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 quoted = encode_basestring_ascii
 
 
+class RawJson(str):
+    """JSON that was written beforehand, for `long_json` to copy."""
+
+
 def long_json(value: object) -> str:
     """`to_json` keeps the interpreter to itself until it is done. This gives other threads their turns."""
+    if isinstance(value, RawJson):
+        return value
     if isinstance(value, dict):
         return "{" + ",".join(f"{quoted(key)}:{long_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, Iterator):

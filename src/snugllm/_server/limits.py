@@ -21,6 +21,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_MESSAGES = 4096  # the time that Gemma 4's template takes grows with the square of this
+MAX_INPUT_ITEMS = 4 * MAX_MESSAGES  # in /v1/responses, where several make one message
 MAX_TOOLS = 1024
 MAX_TOKENIZED = 2**20  # tokens, in /tokenize
 

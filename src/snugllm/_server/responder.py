@@ -3,19 +3,22 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from snugllm._errors import ReplyError, RequestError, UnknownModelError
 from snugllm._frontend.grammar.trial import has_passed, try_grammar
+from snugllm._frontend.media.parts import any_in_messages
 from snugllm._frontend.output.reply import Reply
 from snugllm._frontend.prompts import Prompts
 from snugllm._server.bodies import claim_of
 from snugllm._server.engine_client import EngineClient, Job
+from snugllm._server.fields import GenerationBody, ModelBody
+from snugllm._server.ignored_fields import IgnoredFields
 from snugllm._server.json_text import Json, long_json
 
 Work = Literal["trivial", "usual", "slow"]  # what it takes to prepare a request
@@ -47,11 +50,14 @@ class Responder:
         self.prompts = prompts
         self.served_names = served_names
         self._engine = engine
+        self._ignored = IgnoredFields()
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE)  # their own, so they hold up no tokenising
 
-    def served_name(self, model: str | None) -> str:
-        name = self.served_names[0]
+    def accept(self, body: ModelBody) -> str:
+        """Returns the name under which the model answers."""
+        self._ignored.note(body.ignored_fields())
+        model, name = body.model, self.served_names[0]
         if model and model not in self.served_names:
             raise UnknownModelError(f"The model `{model[:200]}` does not exist. Use `{name}`.", "model")
         return name
@@ -84,6 +90,10 @@ class Responder:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._engine.cancel(job, RequestError("The client closed the connection."))
+
+
+def work_of_chat(body: GenerationBody, messages: Sequence[Mapping[str, Any]]) -> Work:
+    return "slow" if body.has_own_grammar() or any_in_messages(messages) else "usual"
 
 
 def json_response(body: Json) -> Response:

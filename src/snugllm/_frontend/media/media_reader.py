@@ -78,10 +78,7 @@ class MediaReader:
         for kind, start, end in places:
             widened += token_ids[copied:start]
             if len(widened) >= max_length:  # which spares reading the rest
-                raise ContextLengthError(
-                    f"With its media, the prompt is over the maximum context length (max_model_len) of "
-                    f"{max_length} tokens. Shorten it."
-                )
+                raise ContextLengthError.beyond(max_length)
             number, source = next(queues[kind])
             try:
                 tokens, inputs = self._process(kind, source, image_tokens)

@@ -5,13 +5,12 @@ import time
 from fastapi import FastAPI, Request, Response
 
 from snugllm._errors import RequestError
-from snugllm._frontend.media.parts import any_in_messages
 from snugllm._server import limits
 from snugllm._server.json_text import Json
-from snugllm._server.openai.chat import ChatTranslator
+from snugllm._server.openai.chat_completions import ChatTranslator
 from snugllm._server.openai.completions import CompletionTranslator
 from snugllm._server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from snugllm._server.responder import Responder, Work, json_response
+from snugllm._server.responder import Responder, Work, json_response, work_of_chat
 
 _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
 
@@ -35,15 +34,15 @@ class OpenAIRoutes:
 
     async def create_chat_completion(self, body: ChatBody, request: Request) -> Response:
         """Write a conversation's next message."""
-        name = self._responder.served_name(body.model)
-        work: Work = "slow" if body.has_own_grammar() or any_in_messages(body.messages) else "usual"
+        name = self._responder.accept(body)
+        work = work_of_chat(body, body.messages)
         return await self._responder.answer(
             request, lambda: ChatTranslator(body, name, self._prompts), body.stream, work
         )
 
     async def create_completion(self, body: CompletionBody, request: Request) -> Response:
         """Continue a prompt, or a batch of them, given as text or token ids."""
-        name = self._responder.served_name(body.model)
+        name = self._responder.accept(body)
         work: Work = "slow" if body.has_own_grammar() else "usual"
         # Without a thread in between, the first of a burst reaches the engine before the last has been read.
         if len(await request.body()) < _SHORT_BODY_BYTES and body.is_simple():
@@ -66,7 +65,7 @@ class OpenAIRoutes:
 
     def tokenize(self, body: TokenizeBody) -> Response:
         """The token ids that a prompt or a conversation would reach the model as."""
-        self._responder.served_name(body.model)
+        self._responder.accept(body)
         if (body.prompt is None) == (not body.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
         if body.prompt is None:
@@ -81,7 +80,7 @@ class OpenAIRoutes:
 
     def detokenize(self, body: DetokenizeBody) -> Response:
         """The text of token ids, special tokens included."""
-        self._responder.served_name(body.model)
+        self._responder.accept(body)
         tokenizer = self._processor.tokenizer
         known = range(max(len(tokenizer), self._processor.vocab_size))
         if not all(token in known for token in body.tokens):

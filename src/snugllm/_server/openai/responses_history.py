@@ -1,0 +1,87 @@
+"""Translates the items of the Responses API into the messages that the frontend takes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from snugllm._server.history import image_part, message, placed, text_part, tool_call, unreadable
+from snugllm._server.json_text import Json
+from snugllm._server.openai.responses_tools import full_name
+
+
+@dataclass
+class _Turn:
+    """The items of one reply, which a template takes as one message."""
+
+    thoughts: list[str] = field(default_factory=list)
+    parts: list[Json] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+
+    def is_answered(self) -> bool:
+        return bool(self.parts) and not self.calls
+
+    def message(self) -> Json:
+        return message("assistant", self.parts, reasoning="\n".join(self.thoughts), tool_calls=self.calls)
+
+
+def read_items(items: Iterable[tuple[Any, str]]) -> list[Json]:
+    """Each item comes with its path in the request."""
+    entries: list[Json | _Turn] = []
+
+    def turn(is_call: bool = False) -> _Turn:
+        last = entries[-1] if entries else None
+        if not isinstance(last, _Turn) or (last.is_answered() and not is_call):
+            entries.append(last := _Turn())
+        return last
+
+    for item, place in items:
+        match {"type": "message"} | item if isinstance(item, dict) else item:
+            case {"type": "message", "role": "assistant", "content": content}:
+                turn().parts.extend(_parts(content, f"{place}.content"))
+            case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
+                entries.append(message(role, _parts(content, f"{place}.content")))
+            case {"type": "reasoning"}:
+                if thoughts := _thoughts(item, place):
+                    turn().thoughts.extend(thoughts)
+            case {"type": "function_call" | "custom_tool_call", "call_id": str(), "name": str()}:
+                turn(is_call=True).calls.append(_call(item))
+            case {
+                "type": "function_call_output" | "custom_tool_call_output",
+                "call_id": str(call_id),
+                "output": output,
+            }:
+                entries.append(message("tool", _parts(output, f"{place}.output"), tool_call_id=call_id))
+            case _:
+                raise unreadable(item, place, "Send messages, reasoning, function calls or their outputs.")
+    return [entry.message() if isinstance(entry, _Turn) else entry for entry in entries]
+
+
+def _call(item: Json) -> Json:
+    arguments = {"input": item.get("input")} if item["type"] == "custom_tool_call" else item.get("arguments")
+    return tool_call(item["call_id"], full_name(item.get("namespace"), item["name"]), arguments or "")
+
+
+def _thoughts(item: Json, place: str) -> list[str]:
+    """A summary stands in where the thought itself is missing. Only OpenAI can read an encrypted one."""
+    name = "content" if item.get("content") else "summary"
+    return [part["text"] for part in _parts(item.get(name), f"{place}.{name}") if part.get("text")]
+
+
+def _parts(content: object, place: str) -> list[Json]:
+    return [_part(part, part_place) for part, part_place in placed(content, place)]
+
+
+def _part(part: object, place: str) -> Json:
+    match part:
+        case {
+            "type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text",
+            "text": str(text),
+        }:
+            return text_part(text)
+        case {"type": "refusal", "refusal": str(text)}:
+            return text_part(text)
+        case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return image_part(url)
+        case {"type": "input_audio", "input_audio": dict(audio)}:
+            return {"type": "input_audio", "input_audio": audio}
+    raise unreadable(part, place, "Send text, an image by its image_url, or input_audio.")
