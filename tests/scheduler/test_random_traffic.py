@@ -25,6 +25,8 @@ def random_request(rng, earlier):
         "logprobs": rng.choice([None, 0, 2]),
         "prompt_logprobs": rng.choice([None, None, None, 1]),
         "salt": rng.choice([None, None, None, "salt"]),
+        "group": rng.choice([None, "large", "large", "other"]),
+        "streamed": rng.random() < 0.3,
     }
     answer = expected_output(
         prompt, min(options["max_tokens"], MAX_LEN - len(prompt)), options["stop_token_ids"]
@@ -65,7 +67,15 @@ def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, ca
     rng = random.Random(seed)
     slabs = layout.slabs_per_request(MAX_LEN) + 1 + spare_slabs
     sim = Simulation(
-        layout, slabs, MAX_LEN, seqs=seqs, tokens=tokens, caching=caching, overlap=overlap, drafts=drafts
+        layout,
+        slabs,
+        MAX_LEN,
+        seqs=seqs,
+        tokens=tokens,
+        caching=caching,
+        overlap=overlap,
+        drafts=drafts,
+        threshold=rng.choice([0, 0, 8]),
     )
     conversations, requests, aborted = [[]], {}, {}
     for name in map(str, range(12)):

@@ -24,9 +24,10 @@ class Simulation:
         runner=None,
         whole=(),
         drafts=(),
+        threshold=0,
     ):
         self.layout = layout
-        self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole))
+        self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole), threshold)
         self.tables = SlabTables(layout, slabs, caching)
         self.scheduler = Scheduler(
             self.tables, self.limits, drafts=RandomDraftCounts(drafts) if drafts else None
@@ -42,8 +43,9 @@ class Simulation:
     def has_work(self):
         return bool(self.scheduler.requests or self._in_flight)
 
-    def add(self, name, prompt, max_tokens=1, salt=None, **sampling):
-        self.scheduler.add(EngineRequest(name, list(prompt), max_tokens, Sampling(**sampling), salt))
+    def add(self, name, prompt, max_tokens=1, salt=None, group=None, streamed=False, **sampling):
+        fields = name, list(prompt), max_tokens, Sampling(**sampling), salt
+        self.scheduler.add(EngineRequest(*fields, group=group, streamed=streamed))
 
     def step(self):
         while len(self._in_flight) < self._depth and (plan := self.scheduler.schedule()):
@@ -71,6 +73,7 @@ class Simulation:
         return [token for output in self.outputs[name] for token in output.token_ids]
 
     def audit(self):
+        assert sum(not r.decoding for r in self.scheduler.running) <= 1, "two prompts are part read"
         pool, references = self.tables.pool, Counter()
         for request, table in self.scheduler.running.items():
             for group, columns, first in zip(self.layout.groups, table.columns, table.first, strict=True):

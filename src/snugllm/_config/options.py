@@ -82,6 +82,12 @@ class EngineOptions(Options):
     max_num_batched_tokens: int | None = option(
         None, "the most tokens in one step: by default 8,192 on a GPU, and 1,024 on a CPU", least=1
     )
+    long_prefill_token_threshold: int = option(
+        0,
+        "the most tokens that each prompt adds to a step while others decode; "
+        "with 0, an eighth of a step while a stream is running",
+        least=0,
+    )
 
     # The weights
     dtype: str = option(

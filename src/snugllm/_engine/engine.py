@@ -77,7 +77,11 @@ class Engine:
             media = MediaLimits(setup.media, chunk, self.layout, self.runner.num_slabs - 1)
             self.limits = RequestLimits(self.spec.vocab_size, self.max_model_len, options.max_logprobs, media)
             self._batch_limits = Limits(
-                self.max_model_len, setup.max_num_seqs, chunk, setup.media.whole_kinds
+                self.max_model_len,
+                setup.max_num_seqs,
+                chunk,
+                setup.media.whole_kinds,
+                options.long_prefill_token_threshold,
             )
             for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
                 logger.info("%s", line)

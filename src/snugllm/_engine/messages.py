@@ -22,6 +22,8 @@ class EngineRequest:
     grammar: Grammar | None = None
     media: tuple[Media, ...] = ()  # in order, and each followed by at least one token of the prompt
     thought: Thought | None = None  # which the grammar waits for
+    group: str | None = None  # the sequences of one call to the server share their turn
+    streamed: bool = False  # somebody is watching, so long prompts are read in smaller steps beside it
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 
 from snugllm._engine.messages import EngineOutput, EngineRequest
@@ -113,7 +113,8 @@ class EngineClient:
 
     def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float, claim: Claim) -> Job:
         self.check_room(len(choices))
-        requests = [choice.request for choice in choices]
+        group = choices[0].request.request_id
+        requests = [replace(choice.request, group=group, streamed=streamed) for choice in choices]
         claim.take(_bytes_held(requests))
         self._writer.write(WIRE.pack(Add.of(requests)))
         job = Job(choices, streamed, arrival, claim)

@@ -22,6 +22,8 @@ class Request:
         matcher: GrammarMatcher | None = None,
     ) -> None:
         self.id = message.request_id
+        self.group = message.group or self.id
+        self.streamed = message.streamed
         self.sampling = message.sampling
         self.matcher = matcher
         self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back

@@ -1,4 +1,4 @@
-"""Fills each step from one token budget: running requests oldest first, then as many new ones as fit.
+"""Fills each step from one token budget: running requests first, then as many new ones as fit.
 
 `schedule` may run one step ahead of `update`. It assumes that no request stops in the step in flight,
 and `update` drops whatever was computed for one that did. Nor does it know how many of that step's drafts
@@ -11,7 +11,8 @@ import numpy as np
 
 from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
-from snugllm._engine.scheduler.policies import ArrivalOrder, DraftPolicy
+from snugllm._engine.scheduler.admission import FairOrder
+from snugllm._engine.scheduler.policies import DraftPolicy
 from snugllm._engine.scheduler.request import Request
 from snugllm._engine.scheduler.step_builder import Plan, Prefill, StepBuilder
 from snugllm._errors import RequestError
@@ -22,6 +23,10 @@ from snugllm._step import BAD_LOGITS, LAST_SAMPLED, Arrival, Media, MediaKind, S
 # A request is admitted only if it and all running ones can then decode this many more tokens.
 # Otherwise it would be the next to be preempted, and its prefill would be wasted.
 HEADROOM_TOKENS = 64
+# Beside a stream, each prompt adds this part of the token budget to a step, or the least if that is more.
+_STREAM_CHUNKS = 8
+_LEAST_CHUNK = 128
+_LOOK_AHEAD = 8  # long prompts in the queue that a short one may pass
 
 _NOT_FINITE = (
     "The logits were NaN or infinite. Check that logit_bias and min_tokens leave some token, check the "
@@ -35,6 +40,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     whole_media: frozenset[MediaKind] = frozenset()  # no chunk may end inside one of these
+    long_prefill_token_threshold: int = 0  # what each prompt adds to a step that decodes; 0 is the default
 
 
 @dataclass
@@ -59,8 +65,8 @@ class Scheduler:
         self.tables = tables
         self.totals = totals or Totals()
         self.requests: dict[str, Request] = {}  # all that are unfinished
-        self.running: dict[Request, SlabTable] = {}  # oldest first; only the newest can be part prefilled
-        self._waiting = ArrivalOrder()
+        self.running: dict[Request, SlabTable] = {}  # oldest first; only one can be part prefilled
+        self._waiting = FairOrder()
         self._drafts = drafts
         self._lookback = 0 if drafts is None else 1  # a drafter attends from the last cached position
         self._limits = limits
@@ -81,11 +87,11 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until the step in flight comes back."""
         builder = StepBuilder()
+        if self._waiting and (self._stalled or not self._slots):
+            self._make_way()
         prefilling = self._decode(builder)
         if not builder.short_of_slabs and (prefilling or self._waiting):
-            budget = self.tables.gentle_chunk(self._limits.max_num_batched_tokens - len(builder.decoding))
-            if prefilling is None or self._prefill(builder, prefilling, budget):
-                self._admit(builder, budget - sum(chunk.end - chunk.start for chunk in builder.prefills))
+            self._read_prompts(builder, prefilling)
         if not builder.decoding and not builder.prefills:
             return None
         if self._drafts and not builder.prefills and not builder.short_of_slabs:
@@ -135,12 +141,13 @@ class Scheduler:
 
     def _decode(self, builder: StepBuilder) -> Request | None:
         """Give each running request its next token. Returns the one that is still prefilling, if any."""
-        running = self.running
+        running, prefilling = self.running, None
         for request, table in list(running.items()):
             if request not in running:  # preempted just now
                 continue
             if not request.decoding:
-                return request
+                prefilling = request
+                continue
             position = request.computed
             furthest = position + request.unverified
             if furthest + 1 >= request.max_length:  # the step in flight may bring its last token
@@ -155,7 +162,7 @@ class Scheduler:
             request.awaited += 1
             if position + 2 == request.max_length:
                 builder.leaving.append(request)
-        return None
+        return prefilling
 
     def _make_room(self, builder: StepBuilder, request: Request, table: SlabTable) -> bool:
         """Find slabs for one more token, by preempting requests if need be, which may include this one."""
@@ -167,13 +174,19 @@ class Scheduler:
             return False
         self.tables.settle(table, request.computed)
         while not self.tables.grow(table, request.computed + 1):
-            victim = self._waiting.victim(self.running)
-            self._vacate(victim)
-            self._waiting.put_back([victim])
-            self.totals.preemptions += 1
+            self._preempt(victim := self._waiting.victim(self.running))
             if victim is request:
                 return False
         return True
+
+    def _make_way(self) -> None:
+        if victim := self._waiting.over_share(self.running):
+            self._preempt(victim)
+
+    def _preempt(self, victim: Request) -> None:
+        self._vacate(victim)
+        self._waiting.put_back([victim])
+        self.totals.preemptions += 1
 
     def _add_drafts(self, builder: StepBuilder, policy: DraftPolicy) -> None:
         """Drafts take only what is free of the budget and the slabs. No request is preempted for them."""
@@ -189,6 +202,29 @@ class Scheduler:
         builder.drafts = drafts
         for request in requests:
             request.unverified += drafts
+
+    def _read_prompts(self, builder: StepBuilder, prefilling: Request | None) -> None:
+        """Prompts are read one after another, but short ones may pass one that fills whole steps."""
+        budget = self._prompt_budget(builder, prefilling)
+        if prefilling:
+            is_long = len(prefilling.tokens) - prefilling.computed > budget
+            if is_long and not self._whole_media(prefilling, prefilling.computed):
+                self._admit(builder, budget // 2, whole_only=True)
+            if not self._prefill(builder, prefilling, budget - builder.prefill_tokens):
+                return
+        self._admit(builder, budget - builder.prefill_tokens)
+
+    def _prompt_budget(self, builder: StepBuilder, prefilling: Request | None) -> int:
+        """Decodes wait for the whole step, so no one prompt may make it much longer."""
+        limits = self._limits
+        budget = limits.max_num_batched_tokens - len(builder.decoding)
+        each = limits.long_prefill_token_threshold
+        if not each and any(request.streamed for request in builder.decoding):
+            each = max(limits.max_num_batched_tokens // _STREAM_CHUNKS, _LEAST_CHUNK)
+        if each and builder.decoding:
+            prompts = bool(prefilling) + min(self._waiting.groups_besides(prefilling), len(self._slots))
+            budget = min(budget, each * prompts)
+        return self.tables.gentle_chunk(budget)
 
     def _prefill(self, builder: StepBuilder, request: Request, budget: int) -> bool:
         """Run as much of a request as the budget and the free slabs allow. Returns whether that is all."""
@@ -215,20 +251,22 @@ class Scheduler:
 
     def _end_for(self, builder: StepBuilder, table: SlabTable, start: int, item: Media) -> int:
         """A chunk that begins with an input takes all of it or nothing. Only the hard limits stop it."""
-        tokens = len(builder.decoding) + sum(chunk.end - chunk.start for chunk in builder.prefills)
+        tokens = len(builder.decoding) + builder.prefill_tokens
         reach = min(start + self._limits.max_num_batched_tokens - tokens, item.end)
         return item.end if self.tables.furthest_end(table, start, reach) == item.end else start
 
-    def _admit(self, builder: StepBuilder, budget: int) -> None:
+    def _admit(self, builder: StepBuilder, budget: int, whole_only: bool = False) -> None:
         """Start waiting requests in order, until one does not fit or does not finish its prefill."""
-        if self._stalled or not (self._waiting and self._slots and budget):
+        if self._stalled or not (self._waiting and self._slots and budget > 0):
             return
         headroom = sum(
             self.tables.slabs_to_reach(table, _horizon(request)) for request, table in self.running.items()
         )
         underway = {self._next_block(chunk.request, chunk.start) for chunk in builder.prefills}
-        followers: list[Request] = []
-        while self._waiting and len(self._slots) > len(followers) and budget:
+        passed: list[Request] = []
+        while self._waiting and self._slots and budget > 0:
+            if len(passed) >= (_LOOK_AHEAD if whole_only else len(self._slots)):
+                break
             request = self._waiting.first()
             if request.awaited:  # preempted, and its last token has yet to come back
                 break
@@ -238,8 +276,10 @@ class Scheduler:
                 break
             self._waiting.remove(request)
             block = self._next_block(request, hit.length)
-            if block and block in underway and self._reads_cache(request):
-                followers.append(request)  # in one step it can share these rows, instead of repeating them
+            # In one step, a follower can share these rows instead of repeating them.
+            follows = block and block in underway and self._reads_cache(request)
+            if follows or (whole_only and not self._runs_whole(request, hit, budget)):
+                passed.append(request)
                 continue
             underway.add(block)
             table = self._give_slot(builder, request, hit)
@@ -247,7 +287,12 @@ class Scheduler:
                 break
             budget -= len(request.tokens) - hit.length
             headroom += self.tables.slabs_to_reach(table, _horizon(request))
-        self._waiting.put_back(followers)
+        self._waiting.put_back(passed)
+
+    def _runs_whole(self, request: Request, hit: Hit, budget: int) -> bool:
+        length = len(request.tokens)
+        new = sum(g.slabs_for(length) - hit.length // g.slab_tokens for g in self.tables.layout.groups)
+        return length - hit.length <= budget and new + sum(map(len, hit.slabs)) <= self.tables.pool.free
 
     def _find_room(self, request: Request, headroom: int) -> Hit | None:
         """The request's cached start, if the rest of it fits."""
@@ -266,6 +311,7 @@ class Scheduler:
     def _give_slot(self, builder: StepBuilder, request: Request, hit: Hit) -> SlabTable:
         table = self.tables.open(self._slots.pop(), request.chain, hit, request.prompt_length)
         self.running[request] = table
+        self._waiting.started(request)
         request.computed, request.slabs_wanted, request.decoding = hit.length, 0, False
         tokens = np.array(request.tokens, np.int32)
         builder.arrivals.append(Arrival(table.slot, request.sampling, tokens, request.prompt_length))
@@ -288,6 +334,7 @@ class Scheduler:
 
     def _vacate(self, request: Request) -> None:
         table = self.running.pop(request)
+        self._waiting.stopped(request)
         self.tables.close(table, request.computed)
         self._slots.append(table.slot)
         self._stalled = False

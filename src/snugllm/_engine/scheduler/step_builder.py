@@ -46,6 +46,10 @@ class StepBuilder:
         self.drafts = 0
         self.short_of_slabs = False
 
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(chunk.end - chunk.start for chunk in self.prefills)
+
     def finish(self, table_updates: Ints, slab_copies: Ints) -> Plan:
         sampled = self.decoding
         counts, samples = [1] * len(sampled), [True] * len(sampled)
