@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+import transformers
+from support.drafters import ALWAYS
 from support.engines import engine_options, generate, open_engine
 from support.exporters import FORMATS, export
 from support.media_models import RATE, picture, save_media_model, sound
 from support.random_models import random_tokens, save_random_model
-from support.tiny import MODELS, tiny_model
+from support.tiny import MODELS, tiny_model, user_says
 
 from snugllm import LLM, SamplingParams
 from snugllm._distributed.runner import ParallelRunner, start_group
@@ -93,6 +95,23 @@ def assert_like_one_rank(split_engine, folder, sizes, **options):
 @pytest.mark.parametrize("cache", ["float16", "int8_per_token_head", "int4_per_token_head"])
 def test_two_and_four_ranks_match_one(split_engine, model, cache):
     assert_like_one_rank(split_engine, model, (2, 4), kv_cache_dtype=cache)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_two_ranks_accept_the_drafts_that_one_does(split_engine, name):
+    folder, config = tiny_model(name), {"model": tiny_model(f"{name}-assistant"), **ALWAYS}
+    chat = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template
+    counting = chat(user_says("Continue: 7, 8, 9"), add_generation_prompt=True)["input_ids"]
+    found = []
+    for opened in (
+        open_engine(folder, "cpu", speculative_config=config),
+        split_engine(folder, 2, speculative_config=config),
+    ):
+        with opened as engine:
+            found.append(
+                (generate(engine, [counting], 12)[0].tokens, engine.stats().speculation.accepted_by_place)
+            )
+    assert found[0] == found[1] and found[0][1][0] > 0
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import random
 from contextlib import closing
-from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from support.random_models import WINDOW, random_tokens
 
 from snugllm._engine.engine import Engine
 from snugllm._engine.messages import EngineRequest
-from snugllm._runner.torch_runner import TorchRunner
+from snugllm._runner import torch_runner
 from snugllm._step import NO_DRAFT, Sampling
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 9, WINDOW - 3, 2 * WINDOW)]
@@ -42,18 +42,16 @@ class Cheat:
 
 @pytest.fixture(scope="module", params=["eager", "padded"])
 def engine(dense, request):
-    def make_runner(setup):
-        return TorchRunner(replace(setup, drafting_requests={2: 8, 4: 8}), drafter=Cheat())
-
-    with closing(Engine(engine_options(dense.folder, "cpu"), make_runner, overlap=True)) as engine:
+    options = engine_options(dense.folder, "cpu", speculative_config={"method": "ngram"})
+    cheating = patch.object(torch_runner, "load_drafter", return_value=Cheat())
+    with cheating, closing(Engine(options, overlap=True)) as engine:
         if request.param == "padded":
             give_graphs(engine.runner)
         yield engine
 
 
 def use_drafts(engine, counts):
-    engine._scheduler = engine._empty_scheduler(engine._scheduler.totals)
-    engine._scheduler._drafts, engine._scheduler._lookback = RandomDraftCounts(counts), 1
+    engine._scheduler._drafts = RandomDraftCounts(counts)
 
 
 def outputs_of(engine, sampling):

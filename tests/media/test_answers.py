@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.drafters import ALWAYS, save_random_drafter
 from support.engines import DTYPES, TOLERANCES
 from support.media_models import AUDIO, IMAGE, RATE, SHAPES, media_logprobs, picture, sound
 from support.random_models import WINDOW
@@ -68,6 +69,14 @@ def mixed_batch(shape):
             prompt("<|audio|> goes with <|image|><|audio|>", [picture(3)], [sound(), sound(1, 0.1)])
         )
     return prompts
+
+
+def test_drafts_go_on_from_images(models, device, tmp_path):
+    model = models(shape := next(iter(SHAPES)))
+    save_random_drafter(tmp_path, model.oracle.config)
+    llm = open_llm(model, device, speculative_config={"model": str(tmp_path), **ALWAYS})
+    answer_and_check(llm, model, device, mixed_batch(shape))
+    assert llm._engine.stats().speculation.drafts
 
 
 @pytest.mark.parametrize("tokens", [80, 1024])

@@ -243,5 +243,5 @@ class RandomDraftCounts:
     def choose(self, requests, most):
         return self._random.choice([0, *(count for count in self._counts * 2 if count <= most)])
 
-    def observe(self, step, result, seconds):
+    def observe(self, drafts, accepted, seconds):
         pass

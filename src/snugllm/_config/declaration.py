@@ -82,6 +82,7 @@ _TYPE_NAMES: dict[type, str] = {
     str: "text that is not blank",
     Sequence: "one or more words, none of them blank",
     Mapping: "a JSON object",
+    list: "a list",
 }
 
 

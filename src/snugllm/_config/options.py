@@ -12,6 +12,7 @@ from snugllm._config.format_mix import FormatMix, read_skip_layers
 from snugllm._config.media_options import ImageSettings, MediaCounts
 from snugllm._config.model.quantization import QUANTIZATION_CHOICES
 from snugllm._config.model.spec import ModelSpec
+from snugllm._config.speculation import SpeculativeConfig
 from snugllm._errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -87,6 +88,10 @@ class EngineOptions(Options):
         "the most tokens that each prompt adds to a step while others decode; "
         "with 0, an eighth of a step while a stream is running",
         least=0,
+    )
+
+    speculative_config: SpeculativeConfig | None = option(
+        None, 'speculative decoding, like {"model": DRAFTER} or {"method": "ngram"}', short="-sc"
     )
 
     # The weights

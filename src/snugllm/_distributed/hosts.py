@@ -144,6 +144,7 @@ def _settings(setup: RunnerSetup) -> dict[str, str]:
     settings = {_SETTING_NAMES.get(f.name, f.name): getattr(setup, f.name) for f in fields(setup)}
     placement = settings.pop("placement")
     settings["load_format"] = settings.pop("weights") is None, settings.pop("streamed")
+    del settings["drafter_weights"]
     settings |= {"version": __version__, "nnodes": placement.hosts, "tensor_parallel_size": placement.ranks}
     encode = msgspec.msgpack.Encoder(enc_hook=to_plain, order="deterministic").encode
     return {name: hashlib.sha256(encode(value)).hexdigest() for name, value in settings.items()}

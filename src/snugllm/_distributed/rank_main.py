@@ -102,6 +102,8 @@ def _obey(
                 waits[number] = runner.submit(step)
             case TokenMasks() as masks if runner:
                 runner.sample(masks)
+            case Collect(number, only_drafts=True) if runner:
+                answer(number, StepResult(runner.drafts()))
             case Collect(number):
                 answer(number, waits[number]())
                 waits = {later: wait for later, wait in waits.items() if later > number}

@@ -44,6 +44,7 @@ class Collect:
     """Wait for a step that was submitted."""
 
     number: int
+    only_drafts: bool = False  # which then come as the result's tokens
 
 
 @dataclass(frozen=True)

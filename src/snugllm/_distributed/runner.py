@@ -11,7 +11,7 @@ from snugllm._distributed.hosts import gather_followers, join_leader, listen
 from snugllm._distributed.processes import start_ranks
 from snugllm._distributed.rank_messages import Answer, Collect, Load, Submit
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._step import Step, StepResult, TokenMasks
+from snugllm._step import Ints, Step, StepResult, TokenMasks
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,10 @@ class ParallelRunner:
             return answer
 
         return result
+
+    def drafts(self) -> Ints:
+        answer: StepResult = self._ask(Collect(next(_numbers), only_drafts=True))
+        return answer.token_ids
 
     def sample(self, masks: TokenMasks) -> None:
         self.group.send(masks)

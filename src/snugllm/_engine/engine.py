@@ -4,14 +4,18 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from time import perf_counter
 
 from snugllm._config.options import EngineOptions
 from snugllm._distributed.runner import ParallelRunner, start_group
+from snugllm._engine.grammar.lookahead import masks_through_drafts
 from snugllm._engine.grammar.matcher import GrammarMatcher, token_masks
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._engine.scheduler.scheduler import Limits, Scheduler, Totals
 from snugllm._engine.scheduler.step_builder import Plan
+from snugllm._engine.speculator import Speculator
 from snugllm._engine.startup import fit_length, plan_setup
 from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
@@ -69,7 +73,7 @@ class Engine:
         self._closed = False
         self._prefix_caching = options.enable_prefix_caching
         self._depth = 2 if (setup.device != "cpu" if overlap is None else overlap) else 1
-        self._in_flight: deque[tuple[Plan, Callable[[], StepResult]]] = deque()
+        self._in_flight: deque[tuple[Plan, Callable[[], StepResult], float]] = deque()  # and when it began
         self._stats_log: StatsLog | None = None
         try:
             self.max_model_len = fit_length(options, self.layout, self.runner.num_slabs, setup.max_model_len)
@@ -85,8 +89,9 @@ class Engine:
             )
             for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
                 logger.info("%s", line)
-            self._scheduler = self._empty_scheduler(Totals())
+            self._start_afresh(options, setup)
             self._run_trial()
+            self._start_afresh(options, setup)
         except BaseException:
             self.close()
             raise
@@ -125,7 +130,8 @@ class Engine:
         return outputs
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        return replace(stats, speculation=self._speculator.stats()) if self._speculator else stats
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests carry on."""
@@ -139,13 +145,17 @@ class Engine:
 
     def _advance(self) -> list[EngineOutput]:
         while len(self._in_flight) < self._depth and (plan := self._scheduler.schedule()):
-            self._in_flight.append((plan, self.runner.submit(plan.step)))
+            submitted = perf_counter()
+            self._in_flight.append((plan, self.runner.submit(plan.step), submitted))
             if len(self._in_flight) == 1:
                 self._give_masks(plan)
         if not self._in_flight:
             return []
-        plan, wait = self._in_flight.popleft()
-        outputs = self._scheduler.update(plan, wait())
+        plan, wait, submitted = self._in_flight.popleft()
+        result = wait()
+        if self._speculator:
+            self._speculator.observe(plan, result, submitted)
+        outputs = self._scheduler.update(plan, result)
         if self._in_flight:
             self._give_masks(self._in_flight[0][0])
         return outputs
@@ -157,17 +167,26 @@ class Engine:
                 (row, request.matcher) for row, request in enumerate(plan.sampled) if not request.finished
             )
             matchers = [(row, matcher) for row, matcher in live if matcher is not None]
-            self.runner.sample(token_masks(matchers, self.spec.vocab_size))
+            if plan.step.drafts:
+                self.runner.sample(masks_through_drafts(matchers, self.runner.drafts(), self.spec.vocab_size))
+            else:
+                self.runner.sample(token_masks(matchers, self.spec.vocab_size))
 
     def _discard_steps(self) -> None:
         while self._in_flight:
-            _, wait = self._in_flight.popleft()
+            _, wait, _ = self._in_flight.popleft()
             with suppress(Exception):  # the failure that brought us here is the one to report
                 wait()
 
+    def _start_afresh(self, options: EngineOptions, setup: RunnerSetup) -> None:
+        self._speculator = Speculator(options, setup) if setup.speculation else None
+        self._scheduler: Scheduler = self._empty_scheduler(Totals())
+
     def _empty_scheduler(self, totals: Totals) -> Scheduler:
         tables = SlabTables(self.layout, self.runner.num_slabs, self._prefix_caching)
-        return Scheduler(tables, self._batch_limits, totals)
+        return Scheduler(
+            tables, self._batch_limits, totals, self._speculator.policy if self._speculator else None
+        )
 
     def _run_trial(self) -> None:
         """A fault in prefill, decode or sampling shows now, and not in a user's first request."""
@@ -177,4 +196,3 @@ class Engine:
             for output in self._advance():
                 if output.error:
                     raise ConfigError(f"The trial generation at start-up failed. {output.error.message}")
-        self._scheduler = self._empty_scheduler(Totals())

@@ -52,6 +52,19 @@ class EngineOutput:
 
 
 @dataclass(frozen=True)
+class DraftStats:
+    """Totals of speculative decoding."""
+
+    drafts: int  # the times that a request's step had any draft tokens
+    draft_tokens: int
+    accepted_by_place: tuple[int, ...]
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_place)
+
+
+@dataclass(frozen=True)
 class EngineStats:
     """The load now, and totals since start-up."""
 
@@ -64,3 +77,4 @@ class EngineStats:
     preemptions: int
     prefix_queried_tokens: int
     prefix_hit_tokens: int
+    speculation: DraftStats | None = None

@@ -9,12 +9,14 @@ from importlib.util import find_spec
 from snugllm._config import hub
 from snugllm._config.media import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
 from snugllm._config.model.reader import read_spec
+from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import split_model
 from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
+from snugllm._config.speculation import Speculation, fetch_drafter, plan_speculation
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import budget_for, format_bytes, longest_request
 from snugllm._kv_cache.layout import CacheLayout, plan_layout
-from snugllm._runner.protocol import Placement, RunnerSetup
+from snugllm._runner.protocol import Backend, Placement, RunnerSetup
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     placement = _placement(options, device)
     if device == "cuda" and not on_jax:
         check_gpu_count(placement)
+    speculation = _plan_speculation(options, spec, platform.backend)
     layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
     seqs, tokens = options.batch_limits(device)
     tokens = _fit_whole_media(options, media, seqs, tokens)
@@ -86,11 +89,14 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         seed=options.seed,
         media=media,
         placement=placement,
+        speculation=speculation,
         whole_spec=spec if placement.ranks > 1 else None,
     )
     if options.load_format == "dummy":
         return setup
     weights = hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
+    if (drafting := options.speculative_config) and drafting.drafter:
+        setup = replace(setup, drafter_weights=fetch_drafter(drafting, "weights", options.download_dir))
     if media.modalities:
         from snugllm._models.towers import without_absent_towers
 
@@ -131,6 +137,19 @@ def fit_length(options: EngineOptions, layout: CacheLayout, slabs: int, length: 
         raise ConfigError(f"{shortfall} Lower max_model_len to {longest}, {remedy}.")
     logger.warning("%s So max_model_len is %d. For more, %s.", shortfall, longest, remedy)
     return longest
+
+
+def _plan_speculation(options: EngineOptions, spec: ModelSpec, backend: Backend) -> Speculation | None:
+    if options.speculative_config is None:
+        return None
+    if backend == "XLA":
+        raise ConfigError("The jax runtime has no speculative_config. Leave it out, or set runtime to torch.")
+    speculation = plan_speculation(
+        options.speculative_config, spec, backend == "TRITON_ATTN", options.download_dir
+    )
+    if speculation.drafter:
+        split_model(speculation.drafter, options.tensor_parallel_size)
+    return speculation
 
 
 def _placement(options: EngineOptions, device: str) -> Placement:

@@ -42,4 +42,14 @@ class StatsLog:
             100 * stats.slabs_held / stats.slabs_total,
             100 * stats.prefix_hit_tokens / max(stats.prefix_queried_tokens, 1),
         )
+        now, then = stats.speculation, before.speculation
+        if now and then and (drafts := now.drafts - then.drafts):
+            accepted, drafted = (
+                now.accepted_tokens - then.accepted_tokens,
+                now.draft_tokens - then.draft_tokens,
+            )
+            logger.info(
+                "Mean acceptance length: %.2f, %d of %d draft tokens accepted",
+                *(1 + accepted / drafts, accepted, drafted),
+            )
         self._before, self._busy_seconds = stats, 0.0

@@ -126,6 +126,9 @@ class JaxRunner:
             sample(None)
         return result
 
+    def drafts(self) -> Ints:
+        raise AssertionError("Start-up refuses speculation on this runtime.")
+
     def sample(self, masks: TokenMasks) -> None:
         sample, self._unsampled = self._unsampled, None
         assert sample is not None

@@ -10,6 +10,7 @@ from snugllm._config.model.split import Share
 from snugllm._models.blocks import Model
 from snugllm._models.gemma3n import Gemma3n
 from snugllm._models.gemma4 import Gemma4
+from snugllm._models.gemma4_drafter import Gemma4Drafter
 from snugllm._models.llama import Llama
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
@@ -17,7 +18,7 @@ from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.loader import Weights
 
-__all__ = ["Model", "load_model"]
+__all__ = ["Model", "load_drafter_model", "load_model"]
 
 _FAMILIES: dict[str, Callable[[ModelSpec, Weights], Model]] = {"gemma4": Gemma4, "gemma3n": Gemma3n}
 
@@ -38,3 +39,19 @@ def load_model(
     source = Checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
     family = _FAMILIES.get(spec.family, Llama)
     return family(share.spec, Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts))
+
+
+def load_drafter_model(
+    spec: ModelSpec,
+    weights: Path | None,
+    target: Model,
+    device: torch.device,
+    dtype: torch.dtype,
+    ranks: Ranks,
+) -> Gemma4Drafter:
+    assert isinstance(target, Gemma4)
+    share = Share(spec, ranks.count, ranks.index)
+    source = Checkpoint(weights, spec, cuts=share.cuts) if weights else DummyWeights(spec, device, seed=0)
+    return Gemma4Drafter(
+        share.spec, Weights(source, share.shapes, device, dtype, target.ops, ranks, share.cuts), target
+    )

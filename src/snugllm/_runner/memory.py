@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +83,11 @@ def heaviest_steps(setup: RunnerSetup) -> list[Step]:
         _step(setup, slots, slots, top_k),
         _step(setup, slots, tokens, adjusted),
         _step(setup, 1, tokens, Sampling()),
+        *(
+            replace(_step(setup, requests, requests, sampling), drafts=drafts, scorings=())
+            for drafts, requests in setup.drafting_requests.items()
+            for sampling in (top_k, adjusted)
+        ),
     ]
 
 

@@ -12,6 +12,7 @@ from snugllm._models.load import Model
 from snugllm._ops.ranks import Ranks
 from snugllm._ops.transfer import upload, upload_into
 from snugllm._runner.drafters.protocol import Drafter
+from snugllm._runner.drafters.synthetic import SyntheticAcceptance
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._runner.sampling.logprobs import LogprobsReport
@@ -41,6 +42,8 @@ class Picker:
         self._model, self._sampler, self._drafter = model, sampler, drafter
         self._latest, self._ranks = latest, ranks
         self._spare_slot, self._device = setup.max_num_seqs, torch.device(setup.device)
+        rates = setup.speculation.synthetic_rates if setup.speculation else ()
+        self._are_right = SyntheticAcceptance(rates, self._spare_slot + 1, self._device) if rates else _match
         # Several ranks would exchange logits and tokens inside the graph, which is untested.
         fitting = _MOST_LOGITS // setup.spec.vocab_size if ranks.count == 1 else 0
         self.most_rows = min(setup.max_num_seqs * (1 + setup.most_drafts), fitting)
@@ -88,7 +91,7 @@ class Picker:
         if (width := sampled.shape[1]) > 1:
             fed = self._latest.read(slots, width)[0]
             kept = torch.ones_like(sampled)
-            kept[:, 1:] = (sampled[:, :-1] == fed[:, 1:]).cumprod(1)
+            kept[:, 1:] = self._are_right(slots, sampled, fed[:, 1:]).cumprod(1)
             token_ids = torch.where(kept == 1, sampled, fed.clamp(NO_DRAFT, REJECTED))
             counts = kept.sum(1, dtype=torch.int32)
             last_rows = torch.arange(-1, len(hidden) - 1, width, device=self._device) + counts
@@ -97,3 +100,7 @@ class Picker:
         if self._drafter:
             self._drafter.remember(slots, token_ids, counts, hidden)
         return token_ids
+
+
+def _match(slots: Tensor, sampled: Tensor, drafts: Tensor) -> Tensor:
+    return sampled[:, :-1] == drafts

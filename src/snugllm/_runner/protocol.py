@@ -8,8 +8,9 @@ from typing import Literal, Protocol
 from snugllm._config.media import MediaSpec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
+from snugllm._config.speculation import Speculation
 from snugllm._kv_cache.layout import CacheLayout
-from snugllm._step import Step, StepResult, TokenMasks
+from snugllm._step import Ints, Step, StepResult, TokenMasks
 
 Backend = Literal["TRITON_ATTN", "TORCH_SDPA", "XLA"]  # XLA is the JAX runner's
 
@@ -51,8 +52,17 @@ class RunnerSetup:
     placement: Placement = Placement()
     whole_spec: ModelSpec | None = None  # where there are several ranks
     media: MediaSpec = field(default_factory=MediaSpec)
-    # Each number of drafts that a step may have, and the most requests that such a step holds.
-    drafting_requests: dict[int, int] = field(default_factory=dict)
+    speculation: Speculation | None = None
+    drafter_weights: Path | None = None
+
+    @property
+    def drafting_requests(self) -> dict[int, int]:
+        """Each number of drafts that a step may have, and the most requests that such a step holds."""
+        return (
+            self.speculation.requests_by_drafts(self.max_num_seqs, self.max_num_batched_tokens)
+            if self.speculation
+            else {}
+        )
 
     @property
     def most_drafts(self) -> int:
@@ -72,6 +82,9 @@ class Runner(Protocol):
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
         """Start a step, and return a function that waits for its result. At most two are outstanding."""
+
+    def drafts(self) -> Ints:
+        """[requests, drafts] of the last step, which `awaits_masks`. Its forward pass is not waited for."""
 
     def sample(self, masks: TokenMasks) -> None:
         """Complete the last step, which `awaits_masks`. This comes before its wait and the next `submit`."""

@@ -20,7 +20,7 @@ from snugllm._ops.transfer import download, fence, upload
 from snugllm._runner.calibration import calibrate
 from snugllm._runner.capture import Work
 from snugllm._runner.device import spare_host_bytes
-from snugllm._runner.drafters.protocol import Drafter
+from snugllm._runner.drafters.load import load_drafter
 from snugllm._runner.forward import Forward, short_chunks, split_for_kv_sharing
 from snugllm._runner.graphs import Graphs
 from snugllm._runner.latest import LatestTokens
@@ -56,7 +56,7 @@ class TorchRunner:
     """Owns the weights, the cache and the sampling state of one device."""
 
     @torch.inference_mode()
-    def __init__(self, setup: RunnerSetup, ranks: Ranks = ALONE, drafter: Drafter | None = None) -> None:
+    def __init__(self, setup: RunnerSetup, ranks: Ranks = ALONE) -> None:
         self._setup = setup
         self._ranks = ranks
         self._device = torch.device(setup.device)
@@ -71,7 +71,7 @@ class TorchRunner:
         self.model = load_model(
             whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
         )
-        self.drafter, self._latest = drafter, LatestTokens(setup)
+        self.drafter, self._latest = load_drafter(setup, self.model, ranks), LatestTokens(setup)
         self.forward = Forward(self.model, self.drafter, self._latest, setup)
         self.sampler = Sampler(
             setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device, self._ops
@@ -80,6 +80,7 @@ class TorchRunner:
         self.graphs: Graphs | None = None
         self._compiled_for: CacheLayout | None = None
         self._unsampled: Callable[[TokenMasks], None] | None = None
+        self._drafts: tuple[Tensor, Callable[[], None]] | None = None  # on their way to the host
         if budget is None:
             assert start is not None
             budget = ranks.least(self._measure_cache_bytes(start))
@@ -134,6 +135,12 @@ class TorchRunner:
         else:
             sample(None)
         return result
+
+    def drafts(self) -> Ints:
+        assert self._drafts is not None
+        drafts, wait = self._drafts
+        wait()
+        return drafts.numpy().copy()
 
     @_on_its_device
     def sample(self, masks: TokenMasks) -> None:
@@ -206,7 +213,8 @@ class TorchRunner:
                 return graphs.load(going_on)[1]().index_select(0, upload(places, self._device))
         draft, run = graphs.load(step) if graphs and graphs.suit(step) else self._load_eagerly(step, wanted)
         if step.drafts:
-            draft()
+            drafts = draft()
+            self._drafts = (download(drafts), fence(self._device)) if step.awaits_masks else None
         return run()
 
     def _load_eagerly(self, step: Step, wanted: Ints | None) -> tuple[Work, Work]:

@@ -97,6 +97,21 @@ class Metrics(Collector):
             finished.add_metric((*self._labels, reason), count)
         yield finished
 
+        if drafts := stats.speculation:
+            for name, meaning, value in (
+                ("drafts", "Steps of a request that had drafts.", drafts.drafts),
+                ("draft_tokens", "Drafted tokens.", drafts.draft_tokens),
+                ("accepted_tokens", "Drafted tokens that were right.", drafts.accepted_tokens),
+            ):
+                family = counter(f"vllm:spec_decode_num_{name}", meaning, labels=_LABELS)
+                family.add_metric(self._labels, value)
+                yield family
+            name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+            by_place = counter(name, "The same, by place.", labels=(*_LABELS, "position"))
+            for place, count in enumerate(drafts.accepted_by_place):
+                by_place.add_metric((*self._labels, str(place)), count)
+            yield by_place
+
         config = gauge(
             "vllm:cache_config_info", "The cache's settings.", labels=("engine", *self._cache_config)
         )

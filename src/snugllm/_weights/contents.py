@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from snugllm._config.model.schemes import Scheme
 from snugllm._config.model.spec import ModelSpec
-from snugllm._config.model.tensors import needed_tensors, spare_tensors
+from snugllm._config.model.tensors import TOKEN_ORDERING, needed_tensors, spare_tensors
 from snugllm._errors import ConfigError
 from snugllm._weights.files import Entry
 from snugllm._weights.storage import FLOATS, Part, Shape, stored_parts, unused
@@ -66,7 +66,7 @@ class Contents:
             if len(shape) > 1:
                 self._expect_matrix(name.removesuffix(".weight"), shape)
             else:
-                self._expected[name] = Part(FLOATS, (shape,))
+                self._expected[name] = Part(("I64", "I32") if name == TOKEN_ORDERING else FLOATS, (shape,))
         self._expect_spares(spec)
         self._check()
         self.stored_names = {

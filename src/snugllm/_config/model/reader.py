@@ -11,6 +11,7 @@ from snugllm._config.model.spec import (
     GEMMAS,
     Activation,
     AltUpSpec,
+    DrafterSpec,
     ExpertsSpec,
     Family,
     LayerSpec,
@@ -66,6 +67,10 @@ _MODEL_TYPES: dict[str, tuple[Family, dict[str, Any]]] = {
     "qwen3": ("qwen3", _QWEN | {"head_dim": 128}),
     "phi3": ("phi3", _PHI3),
 }
+_DRAFTER_TYPES: dict[str, tuple[Family, dict[str, Any]]] = {
+    "gemma4_assistant": ("gemma4", _GEMMA4),
+    "gemma4_unified_assistant": ("gemma4", _UNIFIED),
+}
 _GEMMA4_ROPES = {
     _SLIDING: {"rope_theta": 10_000.0},
     _GLOBAL: {"rope_type": "proportional", "rope_theta": 1_000_000.0, "partial_rotary_factor": 0.25},
@@ -79,16 +84,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
-def read_spec(folder: Path, max_model_len: int | None = None, quantization: str | None = None) -> ModelSpec:
+def read_spec(
+    folder: Path, max_model_len: int | None = None, quantization: str | None = None, as_drafter: bool = False
+) -> ModelSpec:
     """The model in a folder. `max_model_len` matters only to LongRoPE, whose factors depend on it."""
     whole = Fields.read(folder / "config.json")
-    model_type = whole.text("model_type")
-    if model_type not in _MODEL_TYPES:
-        raise ConfigError(
-            f"Model type {model_type!r} is not supported. "
-            "Use Gemma 4 (not its assistant drafter), Gemma 3n, Llama, Mistral, Qwen2, Qwen3 or Phi-3."
-        )
-    family, defaults = _MODEL_TYPES[model_type]
+    family, defaults = _family_of(whole.text("model_type"), as_drafter)
     given = whole.section("text_config") if "text_config" in whole else whole
     # An explicit null overrides a default: that is how Mistral turns its window off.
     config = replace(given, values={**defaults, **given.values})
@@ -114,9 +115,34 @@ def read_spec(folder: Path, max_model_len: int | None = None, quantization: str 
         qk_norm=family in (*GEMMAS, "qwen3"),
         quantization=read_quantization(folder, (whole, given), quantization),
     )
+    if as_drafter:
+        return replace(spec, drafter=_read_drafter(whole, vocab_size))
     if family == "gemma3n":
         return _with_gemma3n_parts(spec, config)
     return _with_gemma4_parts(spec, config) if family == "gemma4" else spec
+
+
+def _family_of(model_type: str, as_drafter: bool) -> tuple[Family, dict[str, Any]]:
+    known = _DRAFTER_TYPES if as_drafter else _MODEL_TYPES
+    if model_type in known:
+        return known[model_type]
+    remedy = "Use Gemma 4, Gemma 3n, Llama, Mistral, Qwen2, Qwen3 or Phi-3."
+    if as_drafter:
+        remedy = 'As a drafter, use a Gemma 4 model whose name ends in "-assistant", or the method ngram.'
+    elif model_type in _DRAFTER_TYPES:
+        remedy = "It is an assistant drafter: serve its Gemma 4 model, and name this in speculative_config."
+    raise ConfigError(f"Model type {model_type!r} is not supported. {remedy}")
+
+
+def _read_drafter(config: Fields, vocab_size: int) -> DrafterSpec:
+    target_size = config.count("backbone_hidden_size")
+    if not config.flag("use_ordered_embeddings"):
+        return DrafterSpec(target_size)
+    top = config.count("centroid_intermediate_top_k", 32)
+    centroids = config.count("num_centroids", 2048, least=top)
+    if vocab_size % centroids:
+        raise config.invalid("num_centroids", f"a divisor of the vocabulary of {vocab_size}")
+    return DrafterSpec(target_size, centroids, top)
 
 
 def _read_dtype(config: Fields, default: str) -> str:

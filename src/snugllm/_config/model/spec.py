@@ -61,6 +61,15 @@ class AltUpSpec:
 
 
 @dataclass(frozen=True)
+class DrafterSpec:
+    """What makes a Gemma 4 model a drafter."""
+
+    target_size: int  # its target's hidden size
+    centroids: int = 0  # the clusters that its head divides the vocabulary into; 0 for a dense head
+    top_centroids: int = 0  # those whose tokens are scored
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A whole text model."""
 
@@ -85,6 +94,7 @@ class ModelSpec:
     altup: AltUpSpec | None = None
     laurel_rank: int = 0  # of the branch beside Gemma 3n's attention
     quantization: Quantization | None = None
+    drafter: DrafterSpec | None = None
 
     @property
     def shares_kv(self) -> bool:

@@ -74,7 +74,7 @@ class Share:
         }
 
     def _cut(self, name: str, shape: tuple[int, ...]) -> Cut | None:
-        if name in _TABLES:
+        if name in _TABLES and not self.whole.drafter:  # whose guesses then need no exchange of logits
             return Cut("rows", (vocabulary_part(shape[0], self.ranks, self.rank),))
         if not (found := _PROJECTION.fullmatch(name)):
             return None

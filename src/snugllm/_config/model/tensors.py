@@ -4,6 +4,8 @@ from snugllm._config.model.spec import GEMMAS, LayerSpec, ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
+TOKEN_ORDERING = "masked_embedding.token_ordering"  # a drafter's, and the only tensor of integers
+
 
 def needed_tensors(spec: ModelSpec) -> Shapes:
     """Everything that the model reads. Every matrix is called `weight`, even a stack of experts."""
@@ -19,6 +21,12 @@ def needed_tensors(spec: ModelSpec) -> Shapes:
     for index in range(spec.altup.streams - 1 if spec.altup else 0):
         shapes |= _linear(f"model.altup_projections.{index}", hidden, hidden)
         shapes |= _linear(f"model.altup_unembed_projections.{index}", hidden, hidden)
+    if drafter := spec.drafter:
+        shapes |= _linear("pre_projection", hidden, 2 * drafter.target_size)
+        shapes |= _linear("post_projection", drafter.target_size, hidden)
+        if drafter.centroids:
+            shapes |= _linear("masked_embedding.centroids", drafter.centroids, hidden)
+            shapes[TOKEN_ORDERING] = (spec.vocab_size,)
     for index, layer in enumerate(spec.layers):
         own = _attention(spec, layer) | _mlp(spec, layer)
         own |= _norms(hidden, "input_layernorm", "post_attention_layernorm")

@@ -1,6 +1,7 @@
 """Follows one sequence through its grammar. Importing this does not import the grammar library."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
 from time import monotonic, thread_time
@@ -98,6 +99,12 @@ class GrammarMatcher:
             else:
                 self.error = describe_failure(parser.get_error())
         return self.error
+
+    def fork(self) -> "GrammarMatcher":
+        """A copy to try drafts on."""
+        fork = copy(self)
+        fork._parser = self._parser and self._parser.deep_copy()
+        return fork
 
     def _own_parser(self) -> "LLMatcher":
         """Copied only now, so that a request holds no parser while it waits in the queue."""

@@ -12,7 +12,7 @@ import numpy as np
 from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
 from snugllm._engine.scheduler.admission import FairOrder
-from snugllm._engine.scheduler.policies import DraftPolicy
+from snugllm._engine.scheduler.draft_counts import DraftPolicy
 from snugllm._engine.scheduler.request import Request
 from snugllm._engine.scheduler.step_builder import Plan, Prefill, StepBuilder
 from snugllm._errors import RequestError

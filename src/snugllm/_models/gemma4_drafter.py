@@ -1,0 +1,74 @@
+"""Gemma 4's drafter: four small layers that have only queries, and attend to their target's cache.
+
+From the target's hidden state at the last cached position, and the token sampled from it, it computes
+
+    state = layers(pre_projection([embedding(token), hidden]))
+    token, hidden = argmax(head(state)), post_projection(state)
+
+and goes round again for each further draft. Every round attends from that same position.
+"""
+
+import torch
+from torch import Tensor
+
+from snugllm._config.model.spec import DrafterSpec, ModelSpec
+from snugllm._config.model.tensors import TOKEN_ORDERING
+from snugllm._models.gemma4 import Gemma4, Layer
+from snugllm._models.stream import PreNorm, Stream
+from snugllm._ops.batch import InputBatch
+from snugllm._weights.loader import Weights
+
+
+class Gemma4Drafter:
+    def __init__(self, spec: ModelSpec, weights: Weights, target: Gemma4) -> None:
+        assert spec.drafter is not None
+        self.ops, self.eps, self.embedding = weights.ops, spec.norm_eps, target.embedding
+        self.pre_projection = weights.linear("pre_projection")
+        self.layers: list[Layer] = []
+        for index, layer in enumerate(spec.layers):
+            assert layer.kv_source is not None
+            kv_source = target.layers[layer.kv_source].attention
+            self.layers.append(Layer(spec, index, weights.under(f"model.layers.{index}"), kv_source))
+        self.final_norm = PreNorm(weights.read("model.norm.weight"))
+        self.post_projection = weights.linear("post_projection")
+        head = "model.embed_tokens" if spec.tied_head else "lm_head"
+        self.guess = (
+            CentroidHead(head, spec.drafter, weights) if spec.drafter.centroids else DenseHead(head, weights)
+        )
+
+    def draft(self, batch: InputBatch, hidden: Tensor, count: int) -> Tensor:
+        """[rows, count] tokens. The batch's positions are the last cached, and its tokens come after them."""
+        token_ids, drafts = batch.token_ids, list[Tensor]()
+        while True:
+            joined = torch.cat([self.embedding(token_ids), hidden], dim=1)
+            stream = Stream(self.ops, self.eps, batch, self.pre_projection(joined))
+            for layer in self.layers:
+                layer(stream)
+            state = self.final_norm(stream)
+            drafts.append(token_ids := self.guess(state))
+            if len(drafts) == count:
+                return torch.stack(drafts, dim=1)
+            hidden = self.post_projection(state)
+
+
+class DenseHead:
+    def __init__(self, name: str, weights: Weights) -> None:
+        self.logits = weights.linear(name)
+
+    def __call__(self, state: Tensor) -> Tensor:
+        return self.logits(state).argmax(-1)
+
+
+class CentroidHead:
+    """Scores the centroids of the vocabulary's clusters, and then only the tokens in the best clusters."""
+
+    def __init__(self, name: str, spec: DrafterSpec, weights: Weights) -> None:
+        self.centroids, self.top = weights.linear("masked_embedding.centroids"), spec.top_centroids
+        self.token_ids = weights.read(TOKEN_ORDERING, dtype=torch.int64).view(spec.centroids, -1)
+        rows = weights.linear(name).rows(self.token_ids.flatten(), weights.dtype)
+        self.clusters = rows.view(*self.token_ids.shape, -1)
+
+    def __call__(self, state: Tensor) -> Tensor:
+        best = self.centroids(state).topk(self.top, sorted=False).indices
+        logits = self.clusters[best].flatten(1, 2) @ state[:, :, None]
+        return self.token_ids[best].flatten(1).gather(1, logits.argmax(1))[:, 0]

@@ -1,0 +1,56 @@
+"""The policies, against a made-up GPU whose costs are known."""
+
+import numpy as np
+import pytest
+
+from snugllm._engine.scheduler.draft_counts import AdaptiveDrafts, ScheduledDrafts
+
+DENSE = {0: 1.0, 2: 1.35, 4: 1.5}  # the cost of a step, by its drafts
+EXPERTS = {0: 1.0, 2: 1.6, 4: 2.4}
+BUSY = {0: 1.0, 2: 2.9, 4: 4.9}
+
+
+def speed(policy, costs, chance, requests=1, steps=600):
+    """Tokens for each request in a unit of time. Results arrive a step late, and timings are noisy."""
+    rng, tokens, time, late = np.random.default_rng(0), 0, 0, None
+    for _ in range(steps):
+        drafts = policy.choose(requests, 8)
+        if late:
+            policy.observe(*late)
+        accepted = np.minimum(rng.geometric(1 - chance, requests) - 1, drafts)
+        late = drafts, accepted, costs[drafts] * (rng.uniform(0.98, 1.02) if rng.random() < 0.98 else 10)
+        tokens, time = tokens + 1 + accepted.mean(), time + costs[drafts]
+    return tokens / time
+
+
+def best_speed(costs, chance):
+    return max(sum(chance**place for place in range(1 + drafts)) / cost for drafts, cost in costs.items())
+
+
+@pytest.mark.parametrize("requests", [1, 32])
+@pytest.mark.parametrize("chance", [0, 0.3, 0.6, 0.8, 0.95])
+@pytest.mark.parametrize("costs", [DENSE, EXPERTS, BUSY], ids=["dense", "experts", "busy"])
+def test_the_count_is_about_the_best_and_never_much_worse_than_none(costs, chance, requests):
+    found = speed(AdaptiveDrafts({2: 64, 4: 64}), costs, chance, requests, steps=2000)
+    assert found > 0.93 * best_speed(costs, chance)
+    assert found > 0.96
+
+
+def test_drafting_stops_and_starts_again_as_the_text_changes():
+    policy = AdaptiveDrafts({2: 64, 4: 64})
+    for chance in 0.9, 0, 0.9:
+        assert speed(policy, DENSE, chance) > 0.88 * best_speed(DENSE, chance)
+
+
+def test_each_load_has_its_own_count():
+    policy = AdaptiveDrafts({2: 64, 4: 64})
+    speed(policy, DENSE, 0.8, requests=1, steps=50)
+    speed(policy, BUSY, 0.8, requests=60, steps=50)
+    assert [policy.choose(1, 8), policy.choose(60, 8), policy.choose(65, 8)] == [4, 0, 0]
+    assert [policy.choose(1, 3), policy.choose(1, 1)] == [2, 0]
+
+
+def test_a_table_is_followed():
+    policy = ScheduledDrafts([(1, 4), (9, 1), (33, 0)])
+    assert [policy.choose(requests, 8) for requests in (1, 8, 9, 32, 33, 999)] == [4, 4, 1, 1, 0, 0]
+    assert policy.choose(1, 3) == 0
