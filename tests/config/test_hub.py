@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -25,7 +26,10 @@ FILES = {
     "original/model.safetensors": "another copy",
     "pytorch_model.bin": "pickle",
 }
-REPOS = {"ours/model": FILES, "ours/gated": FILES, "ours/gguf": {"model.gguf": "gguf"}}
+GGUF = (b"GGUF" + struct.pack("<IQQQ20sIQ6s", 3, 0, 1, 20, b"general.architecture", 8, 6, b"gemma4")).decode()
+SPLIT = [f"Q8_0/model-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+GGUFS = [*SPLIT, "model-Q4_0.gguf", "mmproj-BF16.gguf", "mmproj-F32.gguf", "mtp-model.gguf", "config.json"]
+REPOS = {"ours/model": FILES, "ours/gated": FILES, "ours/gguf": dict.fromkeys(GGUFS, GGUF)}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -106,6 +110,19 @@ def test_only_the_needed_files_are_downloaded(hub, tmp_path, what, files):
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "parts"), [("ours/gguf:q8_0", SPLIT), ("ours/gguf/model-Q4_0.gguf", ["model-Q4_0.gguf"])]
+)
+def test_only_the_chosen_gguf_files_are_downloaded_and_then_serve_offline(hub, tmp_path, name, parts):
+    path = _hub.fetch(name, what="weights")
+    folder = next(tmp_path.rglob(f"snapshots/{COMMIT}"))
+    assert path == folder / parts[0]
+    assert set(folder.rglob("*.*")) == {folder / file for file in (*parts, "mmproj-BF16.gguf")}
+    _hub._list_files.cache_clear()
+    hub.down = True
+    assert _hub.fetch(name, what="config") == path
+
+
 def fetch_all():
     """As a new process would."""
     _hub._list_files.cache_clear()
@@ -178,10 +195,10 @@ def test_any_files_can_be_chosen(hub, down):
         ("not a name", None, "config", "neither a folder nor a model"),
         ("ours/gated", None, "config", "is gated"),
         ("ours/model", "v9", "config", "no revision 'v9'"),
-        ("ours/gguf", None, "config", "is in GGUF"),
-        ("ours/gguf", None, "weights", "is in GGUF"),
-        ("ours/model-GGUF:Q4_K_M", None, "config", "is in GGUF"),
-        ("./model.Q4_0.gguf", None, "config", "is in GGUF"),
+        ("ours/gguf", None, "config", "several GGUF models"),
+        ("ours/gguf:Q2_K", None, "weights", "no GGUF model with the tag 'Q2_K'"),
+        ("ours/model:Q4_K_M", None, "config", "has no GGUF model"),
+        ("./model.Q4_0.gguf", None, "config", "no file"),
         ("./absent", None, "config", "no folder"),
         ("~no-such-user/model", None, "config", "no folder"),
         pytest.param("/" + "x" * 300, None, "config", "Cannot read", id="unreadable"),

@@ -80,7 +80,7 @@ def test_an_option_that_agrees_changes_nothing(tmp_path, name, option):
         (W4A16, "awq", "'awq', but this checkpoint is in compressed-tensors"),
         (W4A16, "fp8", "'fp8', but this checkpoint is in compressed-tensors"),
         (None, "gptq", "not quantized"),
-        (None, "gguf", "Unknown quantization 'gguf'. Use one of: fp8"),
+        (None, "exl2", "Unknown quantization 'exl2'. Use one of: fp8"),
         (None, ["fp8"], "Unknown quantization"),
     ],
 )

@@ -11,11 +11,13 @@ import sys
 
 import torch
 
+from snugllm._config.gguf.tensor_types import QUANTIZED
 from snugllm._ops.gpu import experts, routing
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
 from snugllm._ops.interface import Experts, SamplingTensors, SideBranch
 from snugllm._ops.packed import PackedMatrix
+from snugllm._weights.gguf.blocks import repack
 from support.kernel_rig import Rig, layer_spec
 from support.offline_compile import compiling_for
 
@@ -56,6 +58,10 @@ def launch_everything(gpu, variant):
     experts.run_experts(
         gpu, True, empty(rows, 2816), routing.route(gpu, empty(rows, 4), routed), routed, "silu"
     )
+    kind = QUANTIZED[("Q4_K", "Q6_K", "IQ3_S")[variant]]
+    from_gguf = repack(torch.zeros(64, 11 * kind.stored_bytes, dtype=torch.uint8), kind)
+    for rows in 1, 4096:
+        ops.linear(empty(rows, 2816), from_gguf)
     groups = empty(64, 88), empty(64, 88, dtype=torch.uint8)
     ops.linear(
         empty((1, 16, 64)[variant], 2816),

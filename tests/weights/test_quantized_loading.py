@@ -127,13 +127,6 @@ def test_rows_that_do_not_fill_words_are_refused(tmp_path):
         open_engine(tmp_path / "out", "cpu")
 
 
-def test_gguf_is_refused(tmp_path):
-    (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
-    for model in tmp_path, tmp_path / "model-Q4_0.gguf":
-        with pytest.raises(ConfigError, match=r"is in GGUF.*Use the model's safetensors"):
-            LLM(model)
-
-
 def test_a_tokenizer_that_is_an_lfs_pointer_is_refused(tmp_path):
     save_random_model(tmp_path, "llama")
     (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")

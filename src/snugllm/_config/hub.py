@@ -1,8 +1,7 @@
-"""Turns a model's name into a local folder, downloading only the files that are asked for."""
+"""Turns a model's name into a local folder or GGUF file, downloading only the files that are asked for."""
 
 import logging
 import os
-import re
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,8 +9,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from snugllm._config.gguf.file_names import Role, choose_model, is_gguf
+from snugllm._config.gguf.selection import first_part, holds_only_gguf, needed_files
 from snugllm._config.model.quantization import MODELOPT_FILE
-from snugllm._config.model.shards import INDEX_FILE, refuse_gguf, refuse_lfs_pointer, shard_names
+from snugllm._config.model.shards import INDEX_FILE, refuse_lfs_pointer, shard_names
 from snugllm._errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -40,26 +41,70 @@ class _Listing(NamedTuple):
     files: frozenset[str]
 
 
-def fetch(model: str, revision: str | None = None, *, what: Part, download_dir: str | None = None) -> Path:
-    """A folder that holds this part of the model, which is a local folder or a name on the hub."""
-    folder = Path(os.path.expanduser(model))
+def fetch(
+    model: str,
+    revision: str | None = None,
+    *,
+    what: Part,
+    download_dir: str | None = None,
+    role: Role = "model",
+) -> Path:
+    """The folder or the GGUF file that holds this part of a model, which is local or on the hub.
+
+    `NAME:TAG` picks one of several GGUF files that have this role.
+    """
     try:
-        if model and folder.is_dir():
-            _check_folder(folder, what)
+        name, tag = _split_tag(model)
+        if name and (path := Path(os.path.expanduser(name))).exists():
             if revision and what == "config":
-                logger.info("revision has no effect, since the model is a local folder.")
-            return folder
+                logger.info("revision has no effect, since the model is local.")
+            return _local_part(name, path, tag, what, role)
     except OSError as error:
         raise ConfigError(
             f"Cannot read {model!r}: {error.strerror}. Give a folder that this user may read."
         ) from error
-    refuse_gguf(model, [model, re.sub(r"(?i)-gguf:.*", ".gguf", model)])  # a file, or "owner/name-GGUF:Q4_0"
-    if folder.is_file():
-        raise ConfigError(f"{model!r} is a file. Give the folder that holds config.json and the safetensors.")
-    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise ConfigError(f"There is no folder {model!r}. Give a model's folder, or a hub name (owner/name).")
+    if not name or name.startswith(("/", ".", "~")) or name.count("/") > 1 or is_gguf(name):
+        raise ConfigError(
+            f"There is no {'file' if is_gguf(name) else 'folder'} {name!r}. "
+            "Give a model's folder, a GGUF file, or a hub name (owner/name)."
+        )
 
-    return fetch_files(model, revision, partial(_choose_part, model, what), download_dir)
+    gguf_file = ""
+
+    def choose(files: Collection[str], read: Callable[[str], Path]) -> list[str]:
+        nonlocal gguf_file
+        gguf_file = choose_model(name, files, tag, role) if tag or holds_only_gguf(files) else ""
+        return needed_files(gguf_file, files, read) if gguf_file else _choose_part(name, what, files, read)
+
+    folder = fetch_files(name, revision, choose, download_dir)
+    return folder / gguf_file
+
+
+def _split_tag(model: str) -> tuple[str, str | None]:
+    """`owner/name/FILE.gguf` is another way to write `owner/name:FILE.gguf`."""
+    if os.path.exists(os.path.expanduser(model)):
+        return model, None
+    name, _, tag = model.rpartition(":")
+    if name:
+        return name, tag or None
+    steps = model.split("/", 2)
+    in_repository = (
+        len(steps) == 3 and is_gguf(model) and steps[0][:1].isalnum() and not os.path.isdir(steps[0])
+    )
+    return ("/".join(steps[:2]), steps[2]) if in_repository else (model, None)
+
+
+def _local_part(name: str, path: Path, tag: str | None, what: Part, role: Role) -> Path:
+    if not path.is_dir():
+        return first_part(path) if tag is None else path.parent / choose_model(name, [path.name], tag)
+    files = os.listdir(path)
+    if "config.json" not in files or tag:  # a split set may have a folder to itself
+        files += [file.relative_to(path).as_posix() for file in path.glob("*/*.gguf")]
+    if tag or (holds_only_gguf(files) and not (what == "tokenizer" and "tokenizer.json" in files)):
+        return path / choose_model(name, files, tag, role)
+    for own in (INDEX_FILE,) if what == "weights" else _SMALL_FILES[what]:
+        refuse_lfs_pointer(path / own)
+    return path
 
 
 def fetch_files(repo: str, revision: str | None, choose: Chooser, download_dir: str | None = None) -> Path:
@@ -97,18 +142,9 @@ def _choose_part(model: str, what: Part, files: Collection[str], read: Callable[
     else:
         names = [name for name in _SMALL_FILES[what] if name in files and _SMALL_FILES[what][0] in files]
     if not names:
-        refuse_gguf(model, files)
         needed = "safetensors weights" if what == "weights" else _SMALL_FILES[what][0]
         raise ConfigError(f"{model!r} has no {needed} on the hub. Use a repository that does.")
     return names
-
-
-def _check_folder(folder: Path, what: Part) -> None:
-    files = os.listdir(folder)
-    if what == "config" and "config.json" not in files:
-        refuse_gguf(str(folder), files)
-    for name in (INDEX_FILE,) if what == "weights" else _SMALL_FILES[what]:
-        refuse_lfs_pointer(folder / name)
 
 
 @cache

@@ -10,6 +10,7 @@ from typing import Any
 
 from snugllm._config.media_options import SOFT_TOKEN_CHOICES
 from snugllm._config.model.fields import Fields
+from snugllm._config.model_files import read_config
 from snugllm._config.options import EngineOptions
 from snugllm._step import MediaKind
 
@@ -67,7 +68,7 @@ class MediaSpec:
 
 def read_media_spec(folder: Path, options: EngineOptions) -> MediaSpec:
     counts = vars(options.limit_mm_per_prompt)
-    config = Fields.read(folder / "config.json")
+    config = read_config(folder)
     model_type = config.text("model_type")
     if model_type == "gemma3n":
         return MediaSpec(refusals=dict.fromkeys(_SECTIONS, "Gemma 3n is served without towers. Use Gemma 4."))

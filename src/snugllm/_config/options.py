@@ -111,7 +111,7 @@ class EngineOptions(Options):
     load_format: str = option(
         "auto",
         "how the weights are read; dummy makes random ones",
-        choices=("auto", "safetensors", "runai_streamer", "dummy"),
+        choices=("auto", "safetensors", "gguf", "runai_streamer", "dummy"),
     )
     revision: str | None = option(None, "a branch, tag or commit of the model on the hub")
     download_dir: str | None = option(

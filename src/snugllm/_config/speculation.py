@@ -35,7 +35,7 @@ def _method_name(method: Any) -> str:
 @dataclass(frozen=True)
 class SpeculativeConfig(Options):
     method: str | None = option(None, "mtp or ngram; mtp where a model is given", settle=_method_name)
-    model: str | None = option(None, "the drafter's folder or hub name")
+    model: str | None = option(None, "the drafter's folder, GGUF file or hub name")
     revision: str | None = option(None, "the drafter's branch, tag or commit")
     quantization: str | None = option(
         None, "fp8 or none; by default, fp8 for the larger drafters on a GPU", choices=("fp8", "none")
@@ -186,4 +186,4 @@ def plan_speculation(
 
 def fetch_drafter(config: SpeculativeConfig, what: hub.Part, download_dir: str | None) -> Path:
     assert config.drafter is not None
-    return hub.fetch(config.drafter, config.revision, what=what, download_dir=download_dir)
+    return hub.fetch(config.drafter, config.revision, what=what, download_dir=download_dir, role="drafter")

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from glob import glob
 from importlib.util import find_spec
+from pathlib import Path
 
 from snugllm._config import hub
 from snugllm._config.media import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
@@ -33,6 +34,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     if streamed and find_spec("runai_model_streamer") is None:
         raise ConfigError("load_format 'runai_streamer' needs its library. Run: pip install 'snugllm[runai]'")
     folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    _check_load_format(options.load_format, folder)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     own_spec = split_model(spec, options.tensor_parallel_size)[0].spec
     length = resolve_max_model_len(options, spec)
@@ -150,6 +152,12 @@ def _plan_speculation(options: EngineOptions, spec: ModelSpec, backend: Backend)
     if speculation.drafter:
         split_model(speculation.drafter, options.tensor_parallel_size)
     return speculation
+
+
+def _check_load_format(load_format: str, model: Path) -> None:
+    found = "gguf" if model.is_file() else "safetensors"
+    if load_format not in ("auto", "dummy") and (load_format == "gguf") != (found == "gguf"):
+        raise ConfigError(f"load_format is {load_format!r}, but {model} is in {found}. Leave the option out.")
 
 
 def _placement(options: EngineOptions, device: str) -> Placement:

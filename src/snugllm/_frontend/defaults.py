@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snugllm._config.model_files import read_json
 from snugllm._errors import ConfigError, RequestError
-from snugllm._frontend.text.tokenizer import Tokenizer, read_json
+from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"

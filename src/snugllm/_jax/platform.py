@@ -72,7 +72,16 @@ def _refuse_the_unsupported(options: EngineOptions, spec: ModelSpec) -> None:
     for what, asked in {
         f"{spec.family} models, only Gemma 4": spec.family != "gemma4",
         "attention_bias": spec.qkv_bias or spec.output_bias,
-        **{f"{s.storage} weights of {s.bits} bits, only w4a16": True for s in schemes if s.code != "uint4"},
+        **{
+            f"{s.storage} weights of {s.bits} bits, only w4a16": s.code != "uint4"
+            for s in schemes
+            if not s.gguf_type
+        },
+        **{
+            f"{s.gguf_type.name} weights, only Q4_0": s.gguf_type.name != "Q4_0"
+            for s in schemes
+            if s.gguf_type
+        },
         "weights in activation order": any(scheme.reordered for scheme in schemes),
         "dtype float16, only bfloat16 and float32": options.dtype == "float16",
         "enforce_eager": options.enforce_eager,

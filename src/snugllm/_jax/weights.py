@@ -20,8 +20,8 @@ from snugllm._errors import ConfigError
 from snugllm._jax.programs import OWN, RANKS, SAME, precompiled, program
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.loader import Weights
+from snugllm._weights.sources import open_checkpoint
 
 Tensors = dict[str, Any]  # arrays and `Packed` matrices, by the checkpoint's names less ".weight"
 
@@ -73,7 +73,7 @@ def load_tensors(setup: RunnerSetup, mesh: Mesh) -> Tensors:
 
     cpu, dtype = torch.device("cpu"), getattr(torch, setup.dtype)
     readers = [
-        Weights(Checkpoint(setup.weights, spec, setup.streamed, share.cuts), share.shapes, cpu, dtype)
+        Weights(open_checkpoint(setup.weights, spec, setup.streamed, share.cuts), share.shapes, cpu, dtype)
         for share in shares
     ]
     tensors = {}

@@ -14,9 +14,9 @@ from snugllm._models.gemma4_drafter import Gemma4Drafter
 from snugllm._models.llama import Llama
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
-from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.loader import Weights
+from snugllm._weights.sources import open_checkpoint
 
 __all__ = ["Model", "load_drafter_model", "load_model"]
 
@@ -33,10 +33,12 @@ def load_model(
     streamed: bool = False,
     ranks: Ranks = ALONE,
 ) -> Model:
-    """Load this rank's share of a folder of safetensors or, with none, draw dummy weights from the seed."""
+    """Load this rank's share of a checkpoint or, with none, draw dummy weights from the seed."""
     device = torch.device(device)
     share = Share(spec, ranks.count, ranks.index)
-    source = Checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
+    source = (
+        open_checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
+    )
     family = _FAMILIES.get(spec.family, Llama)
     return family(share.spec, Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts))
 
@@ -51,7 +53,9 @@ def load_drafter_model(
 ) -> Gemma4Drafter:
     assert isinstance(target, Gemma4)
     share = Share(spec, ranks.count, ranks.index)
-    source = Checkpoint(weights, spec, cuts=share.cuts) if weights else DummyWeights(spec, device, seed=0)
+    source = (
+        open_checkpoint(weights, spec, cuts=share.cuts) if weights else DummyWeights(spec, device, seed=0)
+    )
     return Gemma4Drafter(
         share.spec, Weights(source, share.shapes, device, dtype, target.ops, ranks, share.cuts), target
     )

@@ -16,7 +16,8 @@ from snugllm._config.media import MediaSpec
 from snugllm._errors import ConfigError
 from snugllm._ops.transfer import upload
 from snugllm._step import MediaKind, TowerInputs
-from snugllm._weights.files import Entry, MappedFiles, StreamedFiles, read_headers
+from snugllm._weights.files import Entry
+from snugllm._weights.sources import open_towers, tower_entries
 from snugllm._weights.storage import FLOATS
 
 logger = logging.getLogger(__name__)
@@ -53,9 +54,9 @@ class Towers:
             generator = torch.Generator(device).manual_seed(seed)
             state = {name: _dummy(name, shape, generator).to(dtype) for name, shape in shapes.items()}
         else:
-            entries = read_headers(weights)
+            entries = tower_entries(weights)
             stored = stored_names(spec, shapes, entries)
-            files = (StreamedFiles if streamed else MappedFiles)({n: entries[n] for n in stored.values()})
+            files = open_towers(weights, {name: entries[name] for name in stored.values()}, streamed)
             state = {
                 name: files.read(stored[name]).reshape(shape).to(device, dtype, copy=True)
                 for name, shape in shapes.items()
@@ -129,7 +130,7 @@ def build_modules(spec: MediaSpec, hidden_size: int) -> nn.ModuleDict:
 
 def without_absent_towers(spec: MediaSpec, weights: Path) -> MediaSpec:
     """Some exports keep a tower in their config, and drop or quantize its weights. They still serve text."""
-    entries = read_headers(weights)
+    entries = tower_entries(weights)
     for kind in spec.modalities:
         own = _entries_of(kind, entries).values()
         if not own or any(entry.dtype not in FLOATS for entry in own):

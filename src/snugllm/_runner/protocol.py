@@ -37,7 +37,7 @@ class RunnerSetup:
 
     spec: ModelSpec  # one rank's heads and widths
     layout: CacheLayout
-    weights: Path | None  # a local folder of safetensors; None makes dummy weights
+    weights: Path | None  # a folder of safetensors, or a GGUF file; None makes dummy weights
     device: str  # "cpu", "cuda" or "tpu"
     dtype: str  # "bfloat16", "float16" or "float32"
     backend: Backend

@@ -15,7 +15,7 @@ CacheScales = dict[int, tuple[Tensor, Tensor]]  # by cache-writing layer: for ke
 
 def read_cache_scales(folder: Path, share: Share) -> CacheScales:
     """For this rank's heads. An absent scale is 1, and where all of them are, the result is empty."""
-    if share.whole.quantization is None:
+    if share.whole.quantization is None or share.whole.quantization.method == "gguf":
         return {}
     entries = read_headers(folder)
     names, files = Contents(share.whole, entries).stored_names, MappedFiles(entries)

@@ -1,7 +1,9 @@
 """Takes a rank's part of stored tensors. They are mapped into memory, so the rest is never read."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from snugllm._config.model.schemes import Scheme
 from snugllm._config.model.split import Cut
 from snugllm._errors import ConfigError
+from snugllm._ops.packed import PackedMatrix
 from snugllm._weights.storage import Shape
 
 
@@ -65,6 +68,18 @@ def cut_quantized(
 
     scheme_of_parts = replace(scheme, block=(min(block_rows, 1), group))
     return scheme_of_parts, {name: part(name, tensor) for name, tensor in parts.items()}
+
+
+def cut_columns(matrix: PackedMatrix, run: range) -> PackedMatrix:
+    """Whole groups of a matrix without row scales. A block that is cut becomes several shorter ones."""
+
+    def own(table: Tensor) -> Tensor:
+        columns = matrix.shape[-1] // table.shape[-1]
+        unit = math.gcd(columns, run.start, run.stop)
+        return table.repeat_interleave(columns // unit, -1)[..., run.start // unit : run.stop // unit].clone()
+
+    tables: dict[str, Any] = {name: own(table) for name, table in matrix.row_tensors.items()}
+    return replace(matrix, **tables)
 
 
 def _take(tensor: Tensor, dim: int, cut: Cut, unit: int = 1) -> Tensor:

@@ -10,6 +10,7 @@ from snugllm._config.model.size import declared_scheme
 from snugllm._config.model.spec import ModelSpec
 from snugllm._ops.packed import Matrix, PackedMatrix, WeightCode
 from snugllm._ops.reference.packed import dequantize, pack_codes
+from snugllm._weights.gguf.dummy import random_matrix
 from snugllm._weights.storage import Shape
 
 _STD = 0.02
@@ -42,6 +43,8 @@ class DummyWeights:
         """Each row is a run of a pool of random words, from a random start: one gather makes the matrix."""
         scheme = declared_scheme(self._spec, module, shape)
         assert scheme is not None
+        if scheme.gguf_type:
+            return random_matrix(scheme.gguf_type, shape, _STD, self._generator)
         rows, columns = shape[:-1], shape[-1]
         pool, scale = self._pool(scheme)
         starts = torch.randint(len(pool) // 2, rows, generator=self._generator, device=device)

@@ -3,7 +3,6 @@
 import json
 import math
 import mmap
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from snugllm._config.model.shards import refuse_gguf, refuse_lfs_pointer, shards_of
+from snugllm._config.model.shards import refuse_lfs_pointer, shards_of
 from snugllm._errors import ConfigError
 
 _LENGTH_BYTES = 8  # a file has its header's length, the header in JSON, and then the data
@@ -61,14 +60,22 @@ class MappedFiles:
 
     def read(self, name: str) -> Tensor:
         entry = self._entries[name]
-        dtype, lead = _DTYPES[entry.dtype], entry.start % mmap.ALLOCATIONGRANULARITY
-        length = lead + math.prod(entry.shape) * dtype.itemsize
-        with entry.shard.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=entry.start - lead)
-        data = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
-        if lead % dtype.itemsize:  # not every writer aligns its tensors
-            data = data.clone()
-        return data.view(dtype).view(entry.shape)
+        return map_bytes(entry.shard, entry.start, math.prod(entry.shape), _DTYPES[entry.dtype]).view(
+            entry.shape
+        )
+
+
+def map_bytes(path: Path, start: int, count: int, dtype: torch.dtype) -> Tensor:
+    """`count` values from a place in a file, which is read only as they are used."""
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), lead + count * dtype.itemsize, access=mmap.ACCESS_COPY, offset=start - lead
+        )
+    data = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+    if lead % dtype.itemsize:  # not every writer aligns its tensors
+        data = data.clone()
+    return data.view(dtype)
 
 
 class StreamedFiles:
@@ -101,7 +108,6 @@ def _layer_of(name: str) -> str:
 
 def read_headers(folder: Path) -> dict[str, Entry]:
     if not (shards := shards_of(folder)):
-        refuse_gguf(str(folder), os.listdir(folder))
         raise ConfigError(
             f"{folder} holds no safetensors weights. Download or convert them, or use load_format 'dummy'."
         )

@@ -1,6 +1,7 @@
 """Rearranging matrices at load, whether they are packed or plain."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -73,8 +74,24 @@ def scale_rows(matrix: Matrix, count: int, factor: float) -> None:
     elif matrix.row_scales is not None:
         matrix.row_scales[..., :count] *= factor
     else:
-        assert matrix.scales is not None
-        matrix.scales[..., :count, :] *= factor
+        floats = (matrix.block_scales, matrix.block_mins) if matrix.block else (matrix.scales, matrix.mins)
+        for table in floats:
+            if table is not None:
+                table[..., :count, :] *= factor
+
+
+def built_in_runs(shape: tuple[int, ...], build: Callable[[slice], PackedMatrix]) -> PackedMatrix:
+    """A matrix from runs of its rows, or a stack from runs of its experts, which bounds the temporaries."""
+    step = max(_BLOCK_WEIGHTS // math.prod(shape[1:]), 1)
+    matrix = build(slice(0, min(step, shape[0])))
+    if step >= shape[0]:
+        return matrix
+    whole = cast(PackedMatrix, map_rows(matrix, lambda part: part.new_empty(shape[0], *part.shape[1:])))
+    for start in range(0, shape[0], step):
+        run = slice(start, min(start + step, shape[0]))
+        for name, part in (build(run) if start else matrix).row_tensors.items():
+            getattr(whole, name)[run] = part
+    return whole
 
 
 def quantize_to_fp8(weight: Tensor) -> PackedMatrix:
@@ -94,7 +111,7 @@ def quantize_to_fp8(weight: Tensor) -> PackedMatrix:
 def _same_layout(first: Matrix, second: Matrix) -> bool:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
-    layouts = {(m.code, m.group, m.zeros is None) for m in (first, second)}
+    layouts = {(m.code, m.group, m.high_width, *m.row_tensors) for m in (first, second)}
     return len(layouts) == 1
 
 
@@ -103,6 +120,7 @@ def _merged(matrices: Sequence[Matrix], merge: Callable[[list[Tensor]], Tensor])
     first = matrices[0]
     if isinstance(first, Tensor):
         return merge(cast(list[Tensor], list(matrices)))
-    names = [name for name in ("words", "scales", "zeros", "row_scales") if getattr(first, name) is not None]
-    merged: dict[str, Any] = {name: merge([getattr(matrix, name) for matrix in matrices]) for name in names}
+    merged: dict[str, Any] = {
+        name: merge([getattr(matrix, name) for matrix in matrices]) for name in first.row_tensors
+    }
     return replace(first, **merged)

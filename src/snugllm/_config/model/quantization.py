@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from snugllm._config.gguf.tensor_types import QUANTIZED
 from snugllm._config.model.fields import Fields
 from snugllm._config.model.schemes import (
     NVFP4_GROUP,
@@ -27,9 +28,11 @@ QUANTIZATION_CHOICES: dict[str, tuple[Method, ...]] = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq",)),
+    "gguf": ("gguf",),
     "moe_wna16": ("awq", "gptq"),
 }
 
+_GGUF_GROUP = 32  # a matrix can be cut between any two of these
 _EMBEDDINGS = r".*\.embed_tokens"
 _LINEARS = rf"(?!{_EMBEDDINGS})"
 _LINEARS_BUT_THE_HEAD = rf"{_LINEARS}(?!lm_head)"
@@ -76,7 +79,13 @@ def _read_declared(folder: Path, configs: Iterable[Fields]) -> Quantization | No
     method = config.text("quant_method", "modelopt" if "quant_algo" in config else None).lower()
     if method.startswith("modelopt"):
         return _modelopt(config)
-    readers = {"compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq, "fp8": _fp8}
+    readers = {
+        "compressed-tensors": _compressed_tensors,
+        "awq": _awq,
+        "gptq": _gptq,
+        "fp8": _fp8,
+        "gguf": _gguf,
+    }
     if method not in readers:
         raise _unsupported(f"the method {method!r}")
     return readers[method](config)
@@ -193,6 +202,20 @@ def _fp8(config: Fields) -> Quantization:
     block = _block(config, "weight_block_size") if "weight_block_size" in config else PER_TENSOR
     plain = "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert"
     return Quantization("fp8", _all_but(config, plain, Scheme("fp8", 8, block)))
+
+
+def _gguf(config: Fields) -> Quantization:
+    """`types` lists the modules of each type. A * stands for any part of a name, and the first match wins."""
+
+    def pattern(module: str) -> str:
+        return ".*".join(map(re.escape, module.split("*"))) + "$"
+
+    types = config.section("types")
+    if not types.values.keys() <= QUANTIZED.keys():
+        raise config.invalid("types", f"keyed by {', '.join(QUANTIZED)}")
+    kinds = (QUANTIZED[name] for name in types.values)
+    schemes = {kind.name: Scheme("gguf", kind.bits, (1, _GGUF_GROUP), gguf_type=kind) for kind in kinds}
+    return Quantization("gguf", tuple(_rule(types, name, pattern, own) for name, own in schemes.items()))
 
 
 def _declares_fp8_cache(config: Fields) -> bool:

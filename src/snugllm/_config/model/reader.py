@@ -17,6 +17,7 @@ from snugllm._config.model.spec import (
     LayerSpec,
     ModelSpec,
 )
+from snugllm._config.model_files import read_config
 from snugllm._errors import ConfigError
 
 _SLIDING, _GLOBAL = "sliding_attention", "full_attention"
@@ -88,7 +89,7 @@ def read_spec(
     folder: Path, max_model_len: int | None = None, quantization: str | None = None, as_drafter: bool = False
 ) -> ModelSpec:
     """The model in a folder. `max_model_len` matters only to LongRoPE, whose factors depend on it."""
-    whole = Fields.read(folder / "config.json")
+    whole = read_config(folder)
     family, defaults = _family_of(whole.text("model_type"), as_drafter)
     given = whole.section("text_config") if "text_config" in whole else whole
     # An explicit null overrides a default: that is how Mistral turns its window off.

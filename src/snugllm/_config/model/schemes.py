@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Method = Literal["compressed-tensors", "modelopt", "awq", "gptq", "fp8"]
-Storage = Literal["packed-int", "int8", "fp8", "nvfp4", "modelopt-nvfp4", "awq", "gptq", "gptq_v2"]
+from snugllm._config.gguf.tensor_types import TensorType
+
+Method = Literal["compressed-tensors", "modelopt", "awq", "gptq", "fp8", "gguf"]
+Storage = Literal["packed-int", "int8", "fp8", "nvfp4", "modelopt-nvfp4", "awq", "gptq", "gptq_v2", "gguf"]
 
 PER_TENSOR, PER_ROW = (0, 0), (1, 0)
 NVFP4_GROUP = 16
@@ -22,6 +24,7 @@ class Scheme:
     block: tuple[int, int]  # the rows and columns that share a scale; 0 stands for all of them
     symmetric: bool = True
     reordered: bool = False  # groups are not runs of columns (activation order)
+    gguf_type: TensorType | None = None
 
     @property
     def code(self) -> Literal["uint4", "uint8", "e2m1", "e4m3"]:
@@ -32,6 +35,10 @@ class Scheme:
     def group(self, columns: int) -> int:
         """The columns that share a scale once loaded, or 0 where a factor for each row is enough."""
         return self.block[1] or (0 if self.symmetric else columns)
+
+    def fits(self, columns: int) -> bool:
+        """Whether a row fills whole words."""
+        return columns * (1 if self.gguf_type else self.bits) % 32 == 0
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """How many blocks there are each way. The last ones may be short."""

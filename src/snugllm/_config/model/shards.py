@@ -30,14 +30,6 @@ def shards_of(folder: Path) -> list[str]:
     return shard_names(files, folder / INDEX_FILE if INDEX_FILE in files else None)
 
 
-def refuse_gguf(model: str, files: Collection[str]) -> None:
-    if any(name.lower().endswith(".gguf") for name in files):
-        raise ConfigError(
-            f"{model!r} is in GGUF, which is not supported. "
-            "Use the model's safetensors: a W4A16, AWQ or GPTQ export is about as small."
-        )
-
-
 def refuse_lfs_pointer(path: Path) -> None:
     """A file that cannot be read is left for its reader to report."""
     with suppress(OSError), path.open("rb") as file:

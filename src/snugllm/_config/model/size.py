@@ -26,11 +26,13 @@ def weight_bytes(spec: ModelSpec, value_bytes: int, shapes: Shapes | None = None
 def declared_scheme(spec: ModelSpec, module: str, shape: tuple[int, ...]) -> Scheme | None:
     """The scheme that the config gives a matrix. Rows that would not fill whole words stay plain."""
     scheme = spec.quantization.scheme_for(module) if spec.quantization and len(shape) > 1 else None
-    return scheme if scheme and shape[-1] * scheme.bits % 32 == 0 else None
+    return scheme if scheme and scheme.fits(shape[-1]) else None
 
 
 def _row_bytes(scheme: Scheme, columns: int, value_bytes: int) -> int:
     """Codes, the scale and zero of each group, and a float32 factor where the row has one."""
+    if scheme.gguf_type:
+        return columns * scheme.gguf_type.loaded_bytes // scheme.gguf_type.weights
     codes, group = columns * scheme.bits // 8, scheme.group(columns)
     if not group:
         return codes + 4

@@ -1,12 +1,12 @@
 """A model's tokenizer and chat template, read from its folder."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from snugllm._config.model_files import read_bytes, read_json
 from snugllm._errors import ConfigError, RequestError
 from snugllm._frontend.text.chat_template import Message, render_chat
 from snugllm._frontend.text.messages import plain_messages
@@ -148,28 +148,15 @@ class Tokenizer:
         return ids
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """An optional JSON file's settings."""
-    if not path.is_file():
-        return {}
-    try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None
-    if not isinstance(settings, dict):
-        raise ConfigError(f"{path} does not hold a JSON object. Download it again.")
-    return settings
-
-
 def _load_backend(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
-    if not path.is_file():
+    if (content := read_bytes(path)) is None:
         raise ConfigError(
             f"{folder} has no tokenizer.json. Point `tokenizer` at a model that has one, "
             "or set skip_tokenizer_init and send token ids."
         )
     try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_buffer(content)
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None
     # Some files keep the settings they were trained with, which would cut or pad prompts.

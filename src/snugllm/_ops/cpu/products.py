@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
-from snugllm._ops.reference.packed import dequantize, map_rows, unpack_codes
+from snugllm._ops.reference.packed import dequantize, group_factors, map_rows, unpack_codes
 
 _HALF_RESOLUTION = 2.0**-25  # float16 holds the tiniest bfloat16 weights to within this, and the rest exactly
 _BLOCK_WEIGHTS = 2**20  # a block this size stays in the CPU's cache while it is converted and used
@@ -63,7 +63,8 @@ class CpuOps(ReferenceOps):
     def _fastest_product(self, matrix: PackedMatrix, dtype: torch.dtype) -> Product:
         rows, columns = matrix.shape
         tiled = matrix.group in _INT4_GROUPS and columns % matrix.group == 0 and rows % 16 == 0
-        if matrix.code == "uint4" and dtype is torch.bfloat16 and tiled:  # it is slow in the other dtypes
+        four_bits = matrix.code == "uint4" and matrix.high_bits is None
+        if four_bits and dtype is torch.bfloat16 and tiled:  # it is slow in the other dtypes
             if self._reserve(matrix.words.nbytes + 4 * rows * columns // matrix.group):
                 return _int4_product(matrix)
         elif self._reserve(rows * columns * dtype.itemsize):
@@ -107,10 +108,12 @@ def _unpacking_product(blocks: list[Matrix], x: Tensor) -> Tensor:
 
 def _int4_product(matrix: PackedMatrix) -> Product:
     """torch's kernel, whose weights are `(code - 8) * scale + offset`."""
-    assert matrix.scales is not None
+    scales, mins = group_factors(matrix)
+    assert scales is not None
     codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(unpack_codes(matrix.words, 4).int(), 1)
-    scales = matrix.scales.float()
-    offsets = torch.zeros_like(scales) if matrix.zeros is None else (8 - matrix.zeros.float()) * scales
+    offsets = (8 - (matrix.midpoint if matrix.zeros is None else matrix.zeros.float())) * scales
+    if mins is not None:
+        offsets -= mins
     factors = torch.stack([scales.T, offsets.T], dim=-1).bfloat16()
 
     def product(x: Tensor) -> Tensor:

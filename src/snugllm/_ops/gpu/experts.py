@@ -48,10 +48,10 @@ def choose_tiles(gpu: GpuInfo, pairs_per_expert: float) -> tuple[Tile, Tile]:
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_product(
-    x, shares, out, rosters, counts, rows, column_order, words, scales, zeros, row_scales, CODE: tl.constexpr,
-    GROUP: tl.constexpr, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, PDL: tl.constexpr,
+    x, shares, out, rosters, counts, rows, column_order, tables, FORMAT: tl.constexpr,
+    EXPERTS: tl.constexpr, PER_ROW: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, PAIRS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """With an activation, x has a row per token and the weights stack gate over up. Else, a row per pair."""
     STACK: tl.constexpr = 1 if ACTIVATION is None else 2
@@ -80,14 +80,11 @@ def _grouped_product(
     for first in range(0, INPUTS, DEPTH):
         columns = (first + depth)[None, :]
         real = depth[None, :] >= 0 if INPUTS % DEPTH == 0 else columns < INPUTS
-        if CODE is None:
+        if FORMAT is None:
             cells = weight_rows[:, None] * INPUTS + columns
-            weights = tl.load(words + expert * (STACK * OUTPUTS * INPUTS) + cells, mask=real, other=0.0)
+            weights = tl.load(tables + expert * (STACK * OUTPUTS * INPUTS) + cells, mask=real, other=0.0)
         else:
-            unpacked = load_packed(
-                words, scales, zeros, row_scales, expert, weight_rows, first, STACK * OUTPUTS, INPUTS, CODE,
-                GROUP, DEPTH,
-            )  # fmt: skip
+            unpacked = load_packed(tables, expert, weight_rows, first, STACK * OUTPUTS, INPUTS, FORMAT, DEPTH)
             weights = rounded(unpacked, out.dtype.element_ty)
         if column_order is not None:
             columns = tl.load(column_order + expert * INPUTS + columns, mask=real, other=0)

@@ -62,6 +62,8 @@ class Precompilation:
 
 def _traits(argument: Any) -> tuple[object, object]:
     """All that a kernel's variant can depend on."""
+    if isinstance(argument, tuple):
+        return tuple, tuple(map(_traits, argument))
     if hasattr(argument, "data_ptr"):
         return argument.dtype, argument.data_ptr() % 16
     return type(argument), argument

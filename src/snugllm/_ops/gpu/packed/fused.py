@@ -62,9 +62,10 @@ class Problem:
         present = (part is not None for part in (matrix.scales, matrix.zeros, matrix.row_scales))
         scales, zeros, row_scales = present
         outputs, bfloat = rows // (2 if activation else 1), dtype == torch.bfloat16
-        return Problem(
-            matrix.code, columns, outputs, group, scales, zeros, row_scales, bfloat, activation, *experts
-        )
+        from_gguf = matrix.block or matrix.high_width or matrix.mins is not None
+        other_scales = matrix.scales is not None and matrix.scales.dtype not in (dtype, torch.uint8)
+        code = "other" if from_gguf or other_scales else matrix.code
+        return Problem(code, columns, outputs, group, scales, zeros, row_scales, bfloat, activation, *experts)
 
     @property
     def lane_codes(self) -> int:
@@ -91,7 +92,13 @@ class Problem:
 
 def supports(gpu: GpuInfo, problem: Problem) -> bool:
     whole_copies = problem.inputs % 32 == 0 and problem.outputs % 16 == 0
-    return gpu.capability >= 75 and whole_copies and problem.group >= 16 and problem.group.bit_count() == 1
+    return (
+        problem.code in _CODES
+        and gpu.capability >= 75
+        and whole_copies
+        and problem.group >= 16
+        and problem.group.bit_count() == 1
+    )
 
 
 _SHAPES = (

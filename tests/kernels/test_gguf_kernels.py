@@ -1,0 +1,49 @@
+"""Products by each of GGUF's types against float64 products by the `gguf` package's values."""
+
+import pytest
+import torch
+from support.gguf_files import random_blocks
+from support.kernel_rig import BOUND, DEVICE, relative_error
+
+from snugllm._config.gguf.tensor_types import QUANTIZED
+from snugllm._ops.gpu.info import GpuInfo
+from snugllm._ops.gpu.packed.unpack import unpack_rows
+from snugllm._ops.interface import Experts
+from snugllm._ops.reference import ReferenceOps
+from snugllm._weights.gguf.blocks import repack
+
+BF16, FP16 = torch.bfloat16, torch.float16
+ON_GPU = DEVICE == "cuda"
+
+
+def repacked(kind, *shape):
+    data, plain = random_blocks(kind, shape)
+    return repack(torch.from_numpy(data).to(DEVICE), QUANTIZED[kind]), plain.to(DEVICE).double()
+
+
+def draw(*shape, dtype=BF16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_unpacking_rounds_once(gpu: GpuInfo, kind):
+    matrix, plain = repacked(kind, 20, 512)
+    assert relative_error(unpack_rows(gpu, matrix, range(2, 20), FP16), plain[2:]) < 2**-10
+
+
+@pytest.mark.parametrize(("gate_up_type", "down_type"), [("Q4_K", "Q5_1"), ("IQ3_S", "IQ4_NL")])
+def test_experts(either_ops, gate_up_type, down_type):
+    count, hidden, width, rows = (16, 2816, 704, 40) if ON_GPU else (3, 256, 32, 2)
+    gate_up, down = (
+        repacked(gate_up_type, count, 2 * width, hidden),
+        repacked(down_type, count, hidden, width),
+    )
+    router, scales, x = torch.eye(count, hidden, device=DEVICE), draw(count), draw(rows, hidden)
+    scores = torch.zeros(rows, hidden, device=DEVICE)
+    scores[:, :count] = draw(rows, count, dtype=torch.float32).argsort() / 4
+    found = either_ops.experts(
+        x, scores.to(BF16), Experts(router.to(BF16), scales, gate_up[0], down[0], 2), "silu"
+    )
+    plain = Experts(router.double(), scales, gate_up[1], down[1], 2)
+    expected = ReferenceOps().experts(x.double(), scores.double(), plain, "silu")
+    assert relative_error(found.double().sum(1), expected.sum(1)) < 1.5 * BOUND
