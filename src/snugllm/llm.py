@@ -17,8 +17,10 @@ from snugllm._frontend.batch import ProgressBar, run_batch
 from snugllm._frontend.grammar.local import LocalGrammars, grammar_of
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._frontend.media import parts
+from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.output.sequence import SequenceOutput
-from snugllm._frontend.text.chat_template import Message
+from snugllm._frontend.text.chat_messages import Message
+from snugllm._frontend.text.markup import Thinking
 from snugllm._frontend.text.template_file import read_template
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._logging import set_up_logging
@@ -50,7 +52,7 @@ class LLM:
         settings, prompting = EngineOptions(**of_engine), PromptOptions(**of_prompts)
         settings.export_token()
         self._chat_template = read_template(prompting.chat_template)
-        files = TextFiles.load(settings, prompting.override_generation_config)
+        files = TextFiles.load(settings, prompting.override_generation_config, self._chat_template)
         self._engine = Engine(settings)
         weakref.finalize(self, self._engine.close).atexit = False
         files.media.load_processors()
@@ -74,17 +76,7 @@ class LLM:
         `sampling_params` holds for all prompts, or is a list with one for each. Left out, it is the
         model's own default. If any prompt is invalid, ValueError is raised and none is run.
         """
-        batch = _as_batch(prompts)
-        all_params = self._params_for_each(sampling_params, len(batch))
-        requests = []
-        for position, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
-            try:
-                requests.append(self._prepare(prompt, params))
-            except RequestError as error:
-                raise type(error)(f"Prompt {position}: {error}" if len(batch) > 1 else str(error)) from None
-        with self._one_batch_at_a_time:
-            run_batch(self._engine, [choice for request in requests for choice in request.choices], use_tqdm)
-        return [_request_output(request) for request in requests]
+        return self._answer(_as_batch(prompts), sampling_params, use_tqdm, are_chats=False)
 
     def chat(
         self,
@@ -109,7 +101,7 @@ class LLM:
         conversations: Sequence[Any] = messages if is_batch else [messages]
         prompts = []
         for conversation in conversations:
-            text = tokenizer.render_chat(
+            rendered = tokenizer.render_chat(
                 conversation,
                 tools=tools,
                 chat_template=chat_template or self._chat_template,
@@ -119,13 +111,13 @@ class LLM:
             )
             prompts.append(
                 TokensPrompt(
-                    prompt=text,
-                    prompt_token_ids=tokenizer.encode_chat(text),
-                    multi_modal_data=parts.as_data(parts.in_messages(conversation)),
+                    prompt=rendered.text,
+                    prompt_token_ids=tokenizer.encode_chat(rendered.guarded_text),
+                    multi_modal_data=parts.as_data(parts.in_parts(rendered.media)),
                     mm_processor_kwargs=mm_processor_kwargs,
                 )
             )
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self._answer(prompts, sampling_params, use_tqdm, are_chats=True)
 
     def get_tokenizer(self) -> Tokenizer:
         """The tokenizer, with the `encode`, `decode` and `apply_chat_template` of a transformers one."""
@@ -140,6 +132,20 @@ class LLM:
         with self._one_batch_at_a_time:
             self._engine.reset_prefix_cache()
         return True
+
+    def _answer(
+        self, batch: list[Any], sampling_params: object, use_tqdm: bool | ProgressBar, are_chats: bool
+    ) -> list[RequestOutput]:
+        all_params = self._params_for_each(sampling_params, len(batch))
+        requests = []
+        for position, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
+            try:
+                requests.append(self._prepare(prompt, params, are_chats))
+            except RequestError as error:
+                raise type(error)(f"Prompt {position}: {error}" if len(batch) > 1 else str(error)) from None
+        with self._one_batch_at_a_time:
+            run_batch(self._engine, [choice for request in requests for choice in request.choices], use_tqdm)
+        return [_request_output(request) for request in requests]
 
     def _params_for_each(self, given: object, count: int) -> list[SamplingParams]:
         # Cloning checks fields that were assigned after construction.
@@ -157,7 +163,7 @@ class LLM:
             )
         return [params.clone() for params in given]
 
-    def _prepare(self, prompt: object, params: SamplingParams) -> _Request:
+    def _prepare(self, prompt: object, params: SamplingParams, is_chat: bool) -> _Request:
         fields = _prompt_fields(prompt)
         text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if token_ids is None:
@@ -173,11 +179,19 @@ class LLM:
         )
         if attachments or settings:
             token_ids, media = self._processor.attach(token_ids, attachments, settings, salt)
+        form = self._chat_format(token_ids, params) if is_chat else None
         choices = self._processor.choices(
-            request_id, token_ids, params, salt, grammar_of(params), media=media
+            request_id, token_ids, params, salt, grammar_of(params), form, media
         )
         self._grammars.compile(choices)
         return _Request(request_id, text, choices)
+
+    def _chat_format(self, prompt: Sequence[int], params: SamplingParams) -> ReplyFormat:
+        """The text keeps its thought and its calls, but no stop string fires within them."""
+        markup = self._processor.markup
+        in_thought = markup.thinking(prompt) is Thinking.BEGUN
+        verbatim = params.structured_outputs is not None
+        return ReplyFormat(markup.thoughts, markup.calls, in_thought=in_thought, verbatim=verbatim)
 
 
 def _as_batch(prompts: Any) -> list[Any]:

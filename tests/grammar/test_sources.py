@@ -15,7 +15,8 @@ from snugllm._engine.grammar.matcher import GrammarMatcher, Thought, Vocabulary,
 from snugllm._errors import RequestError
 from snugllm._frontend.grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
 from snugllm._frontend.grammar.trial import has_passed, try_grammar
-from snugllm._frontend.output.reply_parser import ReplyParser, markers_of
+from snugllm._frontend.output.events import Arguments, CallStart
+from snugllm._frontend.output.reply_parser import ReplyFormat, ReplyParser
 from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from snugllm._frontend.text.tokenizer import Tokenizer
 
@@ -56,7 +57,7 @@ class Writer:
     def __init__(self, folder):
         save_toy_tokenizer(folder)
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        backend.add_special_tokens(markers_of(THOUGHT_SYNTAXES["gemma4"], GEMMA))
+        backend.add_special_tokens(ReplyFormat(THOUGHT_SYNTAXES["gemma4"], GEMMA).markers)
         backend.save(str(folder / "tokenizer.json"))
         self.tokenizer = Tokenizer(folder)
         self.compiler = GrammarCompiler(Vocabulary(self.tokenizer.to_json(), (EOS,)))
@@ -107,12 +108,16 @@ def test_forced_calls_parse_and_fit_their_schema(writer, schema, syntax):
     grammar = write_grammar(None, writer.calls(schema, syntax, several=True))
 
     for seed in range(12):
-        reply = ReplyParser(None, syntax).finish(writer.write(grammar, seed))
+        parser = ReplyParser(form := ReplyFormat(None, syntax), form.markers)
+        parser.add_text(writer.write(grammar, seed))
+        parser.finish()
+        events = parser.take_events()
 
-        assert reply.calls and not reply.content
-        for call in reply.calls:
-            assert call.name in ("get", "get.all")
-            jsonschema.validate(json.loads(call.arguments), schema | {"additionalProperties": False})
+        assert events
+        for start, arguments in zip(events[::2], events[1::2], strict=True):
+            assert (type(start), type(arguments)) == (CallStart, Arguments)
+            assert start.name in ("get", "get.all")
+            jsonschema.validate(json.loads(arguments.text), schema | {"additionalProperties": False})
 
 
 def test_gemma_may_write_a_call_as_it_was_trained_to(writer):

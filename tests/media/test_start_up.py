@@ -19,9 +19,8 @@ from snugllm._config.media import read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
 from snugllm._engine.media_limits import MediaLimits
-from snugllm._frontend.media.parts import Attachment, in_messages
-from snugllm._frontend.text.chat_template import render_chat
-from snugllm._frontend.text.messages import plain_messages
+from snugllm._frontend.media.parts import Attachment, in_parts
+from snugllm._frontend.text.chat_template import ChatTemplate
 from snugllm._models.towers import Towers, build_modules, stored_names
 from snugllm._weights.files import Entry
 
@@ -74,11 +73,11 @@ def test_the_published_templates_write_the_placeholders(name):
     ]
     messages = [{"role": "user", "content": parts}]
     template = shared(f"gemma4/templates/chat_template.{name}.jinja").read_text()
-    text = render_chat(
-        template, plain_messages(messages), {}, add_generation_prompt=True, continue_final_message=False
+    rendered = ChatTemplate(template, {}, ()).render(
+        messages, None, {}, add_generation_prompt=True, continue_final_message=False
     )
-    assert "user\n<|image|>Both?<|audio|><turn|>" in text
-    assert [attachment.kind for attachment in in_messages(messages)] == ["image", "audio"]
+    assert "user\n<|image|>Both?<|audio|><turn|>" in rendered.text
+    assert [attachment.kind for attachment in in_parts(rendered.media)] == ["image", "audio"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

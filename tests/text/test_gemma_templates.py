@@ -27,7 +27,7 @@ def tokenizer():
 def test_null_argument_and_untyped_property_render(tokenizer, name):
     template = shared(f"gemma4/templates/chat_template.{name}.jinja").read_text("utf-8")
 
-    text = tokenizer.render_chat(HISTORY, tools=[TOOL], chat_template=template)
+    text = tokenizer.render_chat(HISTORY, tools=[TOOL], chat_template=template).text
 
     assert "declaration:f{" in text
     assert f"call:f{{a:{'None' if name.endswith('04') else 'null'}}}" in text

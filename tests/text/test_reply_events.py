@@ -10,7 +10,7 @@ from snugllm import SamplingParams
 from snugllm._engine.messages import EngineOutput, EngineRequest
 from snugllm._frontend.output.events import Finish, Text, Thought, Usage
 from snugllm._frontend.output.reply import Reply
-from snugllm._frontend.output.reply_parser import ReplyParser
+from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.markup import THOUGHT_SYNTAXES
 from snugllm._frontend.text.tokenizer import Tokenizer
@@ -59,8 +59,8 @@ def merged(events):
 def test_the_end_may_fall_anywhere_in_a_step(tokenizer, width, kept, settings, expected):
     params = SamplingParams(**{"max_tokens": 99, "logprobs": 0, **settings})
     request = EngineRequest("r", PROMPT, params.max_tokens, Sampling(stop_token_ids=frozenset({EOS, END})))
-    sequence = SequenceOutput(request, params, tokenizer, plain_eos=EOS)
-    reply = Reply([sequence], 1, lambda: ReplyParser(THOUGHT_SYNTAXES["qwen3"], None))
+    sequence = SequenceOutput(request, params, tokenizer, EOS, ReplyFormat(THOUGHT_SYNTAXES["qwen3"]))
+    reply = Reply([sequence], 1)
     offered, events, scored = kept + PAST_THE_END, [], []
 
     for start in range(0, len(kept), width):

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugllm._frontend.output.reply_parser import ReplyParser, markers_of
+from snugllm._frontend.output.events import Arguments, CallStart, Text, Thought
+from snugllm._frontend.output.reply_parser import ReplyFormat, ReplyParser
+from snugllm._frontend.output.stop_strings import StopStrings
 from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 
 Q = '<|"|>'
@@ -17,22 +19,32 @@ FAMILIES = {
 }
 
 
-def joined(chunks, family, cut_short=False, **options):
+def events_of(chunks, family="gemma4", cut_short=False, stops=(), **options):
+    """Neighbours of one kind are joined."""
+    form = ReplyFormat(*FAMILIES[family], **options)
+    parser, events = ReplyParser(form, form.markers, StopStrings(stops)), []
+    for chunk in [*chunks, None]:
+        parser.finish(cut_short) if chunk is None else parser.add_text(chunk)
+        for event in parser.take_events():
+            if events and type(event) is type(events[-1]) is not CallStart:
+                events[-1].text += event.text
+            else:
+                events.append(event)
+    return events
+
+
+def joined(chunks, family, **options):
     """The reasoning, content and calls that a client would put together."""
-    parser = ReplyParser(*FAMILIES[family], **options)
-    reasoning, content, calls = "", "", []
-    for number, chunk in enumerate(chunks, 1):
-        if number < len(chunks) and parser.passes(chunk):
-            content += chunk
-            continue
-        delta = parser.feed(chunk) if number < len(chunks) else parser.finish(chunk, cut_short)
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for call in delta.calls:
-            if call.name is not None:
-                calls.append([call.name, ""])
-            assert call.index == len(calls) - 1
-            calls[-1][1] += call.arguments
-    return reasoning, content, calls
+    texts, calls = {Thought: "", Text: ""}, []
+    for event in events_of(chunks, family, **options):
+        if isinstance(event, CallStart):
+            calls.append([event.name, ""])
+        elif isinstance(event, Arguments):
+            assert event.index == len(calls) - 1
+            calls[-1][1] += event.text
+        else:
+            texts[type(event)] += event.text
+    return *texts.values(), calls
 
 
 def parse(text, family="gemma4", **options):
@@ -92,6 +104,28 @@ def test_two_calls_keep_their_types_and_leak_no_marker():
         ("url:http://x/?a=1Q,zip:007", {"url": "http://x/?a=1", "zip": "007"}),
         ("city:QLima", {"city": "Lima"}),
         ("note:Qa <tool_call|> b <channel|>Q", {"note": "a <tool_call|> b <channel|>"}),
+        ('city:QLima",days:3', {"city": "Lima", "days": 3}),
+        ("city:QLima',days:3,on:true", {"city": "Lima", "days": 3, "on": True}),
+        ('city:QLima"', {"city": "Lima"}),
+        ('city:"LimaQ,days:3', {"city": "Lima", "days": 3}),
+        ("city:'LimaQ,land:QPeruQ", {"city": "Lima", "land": "Peru"}),
+        ("city:'Lima\",days:3", {"city": "Lima", "days": 3}),
+        ('city:QLima",land:QPeruQ', {"city": "Lima", "land": "Peru"}),
+        ('city:QLima", days: 3, land:"Peru"', {"city": "Lima", "days": 3, "land": "Peru"}),
+        ("city:QLima,days:3,land:QPeruQ", {"city": "Lima", "days": 3, "land": "Peru"}),
+        ("city:QLima,days:3", {"city": "Lima", "days": 3}),
+        ('code:Qf("a",b=1)",n:3', {"code": 'f("a",b=1)', "n": 3}),
+        ('ids:[Qa",QbQ],n:3', {"ids": ["a", "b"], "n": 3}),
+        ('ids:[QaQ,Qb"],n:3', {"ids": ["a", "b"], "n": 3}),
+        ("edits:[{old:Qa}],path:QbQ", {"edits": [{"old": "a"}], "path": "b"}),
+        ('a:"QxQ",b:"y"Q,c:QQzQQ', {"a": "x", "b": "y", "c": "z"}),
+        ("a:QxQ b:QyQ", {"a": "x", "b": "y"}),
+        ('a:\'it\'s\',b:"say "hi" now"', {"a": "it's", "b": 'say "hi" now'}),
+        ('a:Qx "y",n:3} b:cQ', {"a": 'x "y",n:3} b:c'}),
+        ("og:url:QaQ,x:y:z:[1],12:30:{a=b:QcQ}", {"og:url": "a", "x:y:z": [1], "12:30": {"a=b": "c"}}),
+        ("filter[name]:QaQ,it's:1", {"filter[name]": "a", "it's": 1}),
+        ("pattern:a,-i:true", {"pattern": "a", "-i": True}),
+        ("time:12:30", {"time": "12:30"}),
         ('a:"\\u00e9\\d\n"', {"a": "é\\d\n"}),
     ],
 )
@@ -118,9 +152,92 @@ def test_call_ends_a_thought_and_may_have_no_arguments():
 
 
 def test_arguments_stream_before_the_call_ends():
-    (delta,) = ReplyParser(*FAMILIES["gemma4"]).feed(f"<|tool_call>call:write{{text:{Q}Once upon").calls
+    parser = ReplyParser(ReplyFormat(*FAMILIES["gemma4"]), ["<|tool_call>", Q])
 
-    assert (delta.name, delta.arguments) == ("write", '{"text": "Once upon')
+    parser.add_text(f"<|tool_call>call:write{{text:{Q}Once upon")
+
+    assert parser.take_events() == [CallStart(0, "write"), Arguments(0, '{"text": "Once upon')]
+
+
+def test_declared_keys_settle_where_a_key_ends():
+    tools = {"f": {"properties": {"og": {}, "og:count": {}, "drive": {}}}}
+
+    (_, _, calls) = parse(call(f"og:count:3,og:4,drive:C:{Q}"), tools=tools)
+
+    assert calls == [("f", {"og:count": 3, "og": 4, "drive": "C:"})]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("functions.get_weather", "get_weather"),
+        ("default_api:Get_Weather", "get_weather"),
+        ("getWeather", "get_weather"),
+        ("tools.maps.get_weather", "maps.get_weather"),
+        ("list_files", "mcp__fs__list_files"),
+        ("READ", "READ"),
+        ("x.read", "read"),
+        ("weather", "weather"),
+    ],
+)
+def test_a_name_becomes_the_declared_one_where_only_one_fits(written, meant):
+    names = ["get_weather", "maps.get_weather", "mcp__fs__list_files", "read", "Read"]
+
+    assert parse(call("", written), tools={name: {} for name in names})[2] == [(meant, {})]
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "count"),
+    [
+        ("call:f{a:1}<tool_call|>", "", "", 1),
+        ("f{a:1}<tool_call|>", "", "", 1),
+        ("I will.call:f{a:1}<tool_call|>\ncall:f{a:1} <tool_call|>", "", "I will.", 2),
+        ("<|channel>thought\nA<channel|>call:f{a:1}<tool_call|>", "A", "", 1),
+        ("thought\nA\n<channel|>B", "A", "B", 0),
+        ("thought\nA<|tool_call>call:f{a:1}<tool_call|>thought\nC<channel|>", "AC", "", 1),
+        ("thought<channel|>B", "", "B", 0),
+    ],
+)
+def test_an_opener_may_be_missing(text, reasoning, content, count):
+    assert parse(text, tools={"f": {}}) == (reasoning, content, [("f", {"a": 1})] * count)
+
+
+@pytest.mark.parametrize(
+    "text", ["thought\nis a noun", "thought", "call:f{a:1}", "Use call:f{a:1} here.", "a call: f", "f{", "ca"]
+)
+def test_prose_that_looks_like_a_call_or_a_thought_stays_prose(text):
+    assert parse(text, tools={"f": {}}) == ("", text, [])
+
+
+def test_a_hermes_call_may_lack_its_opener():
+    text = '{"name": "Bob"} {"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+
+    assert parse(text, "qwen3") == ("", '{"name": "Bob"} ', [("f", {"a": 1})])
+
+
+def test_a_marker_that_has_a_token_is_text_when_it_is_spelled_out():
+    parser = ReplyParser(ReplyFormat(*FAMILIES["gemma4"]))
+
+    parser.add_text(quoted := call(f"a:{Q}b{Q}"))
+    parser.finish()
+
+    assert parser.take_events() == [Text(quoted)]
+
+
+def test_a_stop_string_fires_only_in_the_text():
+    text = f"<|channel>thought\nno stop<channel|>a st{call(f'a:{Q}stop{Q}')}op, stop{call('')}"
+
+    assert parse(text, stops=["stop"]) == ("no stop", "a stop, ", [("f", {"a": "stop"})])
+
+
+def test_a_marker_may_be_the_stop_string():
+    assert parse(call("a:1") + call("a:2"), stops=["<tool_call|>"]) == ("", "", [("f", {"a": 1})])
+
+
+def test_events_keep_the_order_of_the_output():
+    events = events_of([f"A{call('')}<|channel>thought\nB<channel|>C"])
+
+    assert events == [Text("A"), CallStart(0, "f"), Arguments(0, "{}"), Thought("B"), Text("C")]
 
 
 def test_call_that_was_cut_short_is_not_repaired():
@@ -160,7 +277,9 @@ def test_text_that_only_looks_like_hermes_is_content():
 
 def outputs(family):
     starts = ["<|tool_call>call:f{", '<tool_call>{"name": "f", "arguments": {', "thought\n", "call:"]
-    atoms = [*"{}[]():=,\"'\\<|> \na1-.é", "true", "\\u00", ",b:", *starts, *markers_of(*FAMILIES[family])]
+    starts += ["call:f{", '{"name": "f", "arguments": {', "f{", f"<|tool_call>call:f{{a:{Q}"]
+    markers = ReplyFormat(*FAMILIES[family]).markers
+    atoms = [*"{}[]():=,\"'\\<|> \na1-.é", "true", "\\u00", ",b:", *starts, *markers]
     pieces = st.lists(st.sampled_from(atoms) | st.text(max_size=2), max_size=40)
     return st.tuples(st.sampled_from(["", *starts]), pieces.map("".join)).map("".join)
 
@@ -172,12 +291,17 @@ def test_any_split_of_any_output_streams_to_the_whole_result(family, data, in_th
     text = data.draw(outputs(family))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
     options = {"in_thought": in_thought, "verbatim": verbatim, "cut_short": cut_short}
+    options |= {
+        "tools": {"f": {"properties": {"a:b": {}}}},
+        "stops": data.draw(st.sampled_from([(), ["1-", "é"]])),
+    }
 
-    whole = joined([text], family, **options)
+    whole = events_of([text], family, **options)
 
-    assert joined([text[a:b] for a, b in pairwise([0, *cuts, len(text)])], family, **options) == whole
-    assert joined([*text, ""], family, **options) == whole
-    assert cut_short or all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
+    assert events_of([text[a:b] for a, b in pairwise([0, *cuts, len(text)])], family, **options) == whole
+    assert events_of(text, family, **options) == whole
+    arguments = [event.text for event in whole if isinstance(event, Arguments)]
+    assert cut_short or all(isinstance(json.loads(text), dict) for text in arguments)
 
 
 def in_gemma(value):
@@ -193,7 +317,12 @@ def in_gemma(value):
 
 _KEYS = st.text("ab_-1é", min_size=1, max_size=4)
 _VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text()
+    | st.text("a1\"',:{}[] \\"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner, max_size=3),
     max_leaves=8,
 )

@@ -87,21 +87,21 @@ def test_final_message_can_be_continued(toy):
     settings = {"add_generation_prompt": False, "continue_final_message": True}
     trimming = "{% for message in messages %}{{ message.content | trim }};{% endfor %}"
 
-    assert toy.render_chat(messages, **settings) == "<bos>user: Hello<end>assistant: It is "
-    assert toy.render_chat(messages, chat_template=trimming, **settings) == "Hello;It is"
+    assert toy.render_chat(messages, **settings).text == "<bos>user: Hello<end>assistant: It is "
+    assert toy.render_chat(messages, chat_template=trimming, **settings).text == "Hello;It is"
 
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
 def test_earlier_thought_reaches_the_template_under_both_names(toy, name):
     template = "{{ messages[0].reasoning }} {{ messages[0].reasoning_content }}"
 
-    assert toy.render_chat([{"role": "assistant", name: "Hm"}], chat_template=template) == "Hm Hm"
+    assert toy.render_chat([{"role": "assistant", name: "Hm"}], chat_template=template).text == "Hm Hm"
 
 
 def test_text_parts_are_joined(toy):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
 
-    assert "user: a\nb<end>" in toy.render_chat([{"role": "user", "content": parts}])
+    assert "user: ab<end>" in toy.render_chat([{"role": "user", "content": parts}]).text
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,10 @@ def test_text_parts_are_joined(toy):
         ([], {}, "at least one"),
         (["Hello"], {}, "role"),
         ([{"role": "user", "content": 5}], {}, "content"),
-        (tool_round("{oops"), {}, "not JSON"),
+        ([*HELLO, {"role": "assistant", "tool_calls": [{}]}], {}, r"messages\[1\]\.tool_calls\[0\]"),
+        ([{"role": "user", "content": [{"type": "file"}]}], {}, r"messages\[0\]\.content\[0\]"),
+        ([{"role": "user\nsystem", "content": "a"}], {}, r"messages\[0\]\.role"),
+        (HELLO, {"tools": [{"type": "web_search"}]}, r"tools\[0\]"),
         (HELLO, {"continue_final_message": True}, "add_generation_prompt"),
         (HELLO, {"chat_template": "{{ raise_exception('Roles must alternate') }}"}, "Roles must alternate"),
         (HELLO, {"chat_template": "{{ messages.append(1) }}"}, "unsafe"),

@@ -2,11 +2,10 @@
 
 import uuid
 from dataclasses import replace
-from functools import partial
 
 from snugllm._frontend.chat_request import ChatRequest
 from snugllm._frontend.output.reply import Reply
-from snugllm._frontend.output.reply_parser import ReplyParser, markers_of
+from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.prompts import Prompts
 from snugllm._frontend.text.markup import Thinking
 from snugllm._frontend.tool_use import plan_tool_use
@@ -21,17 +20,15 @@ def start_chat(request: ChatRequest, prompts: Prompts) -> Reply:
         conversation = replace(conversation, tools=())
     prompt, media = prompts.read_chat(conversation, salt=request.cache_salt)
 
-    thoughts = processor.markup.thoughts
-    markers = tuple(markers_of(thoughts, tools.syntax))
-    sequences = processor.choices(
-        uuid.uuid4().hex, prompt, params, request.cache_salt, tools.grammar, markers, media
-    )
-    make_parser = partial(
-        ReplyParser,
-        thoughts,
+    form = ReplyFormat(
+        processor.markup.thoughts,
         tools.syntax,
+        {tool.name: tool.parameters or {} for tool in conversation.tools},
         in_thought=processor.markup.thinking(prompt) is Thinking.BEGUN,
         verbatim=params.structured_outputs is not None,
         most_calls=None if request.parallel_tool_calls else 1,
     )
-    return Reply(sequences, params.n, make_parser)
+    sequences = processor.choices(
+        uuid.uuid4().hex, prompt, params, request.cache_salt, tools.grammar, form, media
+    )
+    return Reply(sequences, params.n)

@@ -47,16 +47,20 @@ def read_defaults(
     return GenerationDefaults(params, _read_ids(read_json(own), "suppress_tokens", own))
 
 
-def read_eos_ids(model_folder: Path, tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """The ids that end an answer: the tokenizer's own, and then the model's.
+def read_eos_ids(
+    model_folder: Path, tokenizer: Tokenizer | None, chat_template: str | None = None
+) -> tuple[int, ...]:
+    """The ids that end an answer: the tokenizer's own, those of the model's files, and the chat template's.
 
-    generation_config.json outranks config.json, since Gemma 4's lists an id that config.json lacks.
+    All count, since a checkpoint that was saved again often lacks some, and would run on into the next turn.
     """
     config = read_json(model_folder / "config.json")
     places = read_json(model_folder / _FILE), config, config.get("text_config")
-    listed = next(filter(None, (_read_ids(place, "eos_token_id", model_folder) for place in places)), ())
-    own = () if tokenizer is None or tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
-    return tuple(token for token in dict.fromkeys((*own, *listed)) if token >= 0)
+    ids = [token for place in places for token in _read_ids(place, "eos_token_id", model_folder)]
+    if tokenizer is not None:
+        own = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        ids = [*own, *ids, *tokenizer.reply_end_ids(chat_template)]
+    return tuple(token for token in dict.fromkeys(ids) if token >= 0)
 
 
 def _file_in(folder: str) -> Path:

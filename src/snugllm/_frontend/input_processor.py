@@ -21,6 +21,7 @@ from snugllm._errors import RequestError
 from snugllm._frontend.defaults import GenerationDefaults, read_defaults, read_eos_ids
 from snugllm._frontend.media.media_reader import MediaReader, Prompt
 from snugllm._frontend.media.parts import Attachment
+from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.markup import Markup, Thinking
 from snugllm._frontend.text.tokenizer import Tokenizer
@@ -40,14 +41,20 @@ class TextFiles:
     eos_ids: tuple[int, ...]
 
     @classmethod
-    def load(cls, options: EngineOptions, overrides: Mapping[str, Any] | None = None) -> "TextFiles":
+    def load(
+        cls,
+        options: EngineOptions,
+        overrides: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+    ) -> "TextFiles":
+        """`overrides` stand in for entries of generation_config.json, and `chat_template` for the model's."""
         folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
         defaults = read_defaults(folder, options.generation_config, overrides)
         media = MediaReader(folder, options)
         if defaults.params:
             logger.info("Sampling defaults from generation_config.json: %s", defaults.params)
         tokenizer = None if options.skip_tokenizer_init else _load_tokenizer(options)
-        return cls(tokenizer, defaults, media, read_eos_ids(folder, tokenizer))
+        return cls(tokenizer, defaults, media, read_eos_ids(folder, tokenizer, chat_template))
 
     def vocabulary(self) -> Vocabulary | None:
         """What grammars are compiled for."""
@@ -109,13 +116,13 @@ class InputProcessor:
         params: SamplingParams,
         cache_salt: object = None,
         grammar: Grammar | None = None,
-        markers: tuple[str, ...] = (),
+        form: ReplyFormat | None = None,
         media: tuple[Media, ...] = (),
     ) -> list[SequenceOutput]:
         """The `params.n` sequences that answer a prompt of token ids.
 
-        `grammar` is written by the caller, from `params.structured_outputs` or from tools. `markers` are
-        special tokens that must stay in the text, for a parser.
+        `grammar` is written by the caller, from `params.structured_outputs` or from tools. `form` says
+        what else than text the reply may hold.
         """
         token_ids = _as_token_ids(prompt)
         if not isinstance(cache_salt, str | None):
@@ -141,7 +148,7 @@ class InputProcessor:
             request = EngineRequest(
                 f"{request_id}-{index}", token_ids, max_tokens, own, salt, grammar, media, thought
             )
-            choices.append(SequenceOutput(request, params, tokenizer, plain_eos, markers))
+            choices.append(SequenceOutput(request, params, tokenizer, plain_eos, form))
         return choices
 
     def _thought(self, prompt: Sequence[int]) -> Thought | None:

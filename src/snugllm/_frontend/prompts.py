@@ -7,7 +7,7 @@ from snugllm._errors import ContextLengthError, RequestError
 from snugllm._frontend.chat_request import Conversation
 from snugllm._frontend.input_processor import InputProcessor
 from snugllm._frontend.media.media_reader import Prompt
-from snugllm._frontend.media.parts import in_messages
+from snugllm._frontend.media.parts import in_parts
 
 MAX_TEXT_BYTES = 2**23  # of one prompt: 32 for each token of the longest context
 _QUICK_TEXT_BYTES = 2**19
@@ -44,7 +44,7 @@ class Prompts:
         if effort := chat.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= {name: value for name, value in chat.template_variables.items() if value is not None}
-        text = self.processor.tokenizer.render_chat(
+        rendered = self.processor.tokenizer.render_chat(
             chat.messages,
             tools=[tool.for_template() for tool in chat.tools],
             chat_template=self.options.chat_template,
@@ -52,9 +52,9 @@ class Prompts:
             continue_final_message=chat.continue_final_message,
             variables=variables,
         )
-        self._refuse_if_huge(text, most)
-        token_ids = self.processor.tokenizer.encode_chat(text)
-        if (attachments := in_messages(chat.messages)) or chat.mm_processor_kwargs:
+        self._refuse_if_huge(rendered.guarded_text, most)
+        token_ids = self.processor.tokenizer.encode_chat(rendered.guarded_text)
+        if (attachments := in_parts(rendered.media)) or chat.mm_processor_kwargs:
             return self.processor.attach(token_ids, attachments, chat.mm_processor_kwargs, salt)
         return Prompt(token_ids)
 

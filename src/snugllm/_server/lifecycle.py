@@ -43,7 +43,7 @@ def _serve(options: EngineOptions, server: ServerOptions) -> int:
         # The child is busy importing torch and loading weights, so the rest of the start-up is free.
         from snugllm._server.http import run_http
 
-        files = TextFiles.load(options, server.override_generation_config)
+        files = TextFiles.load(options, server.override_generation_config, server.chat_template)
         files.media.load_processors()
         ready = process.wait_until_ready(files.vocabulary())
         parsers = server.reasoning_parser, server.tool_call_parser

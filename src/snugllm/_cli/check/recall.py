@@ -54,7 +54,7 @@ def _quiz_around(tokenizer: Tokenizer, filler: list[int]) -> Quiz:
     ]
     encode: Callable[[str], list[int]]
     try:
-        text, encode = tokenizer.render_chat(turns, add_generation_prompt=False), tokenizer.encode_chat
+        text, encode = tokenizer.render_chat(turns, add_generation_prompt=False).text, tokenizer.encode_chat
     except RequestError:  # a base model has no template
         text, encode = "\n".join(turn["content"] for turn in turns), tokenizer.encode
 

@@ -65,7 +65,7 @@ def _windows(document: Document, tokenizer: Tokenizer, window: int, total: int) 
             yield from (start + ids[first : first + step] for first in range(0, len(ids), step))
         else:
             chat = tokenizer.render_chat(document.content, tools=document.tools, add_generation_prompt=False)
-            yield tokenizer.encode_chat(chat)[:window]
+            yield tokenizer.encode_chat(chat.guarded_text)[:window]
     except RequestError as error:
         raise ConfigError(f"{document.source}: {error}") from None
 

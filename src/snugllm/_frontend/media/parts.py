@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from snugllm._errors import RequestError
-from snugllm._frontend.text.messages import MEDIA_PARTS
+from snugllm._frontend.text.chat_messages import MEDIA_PARTS, MediaPart
 from snugllm._step import MediaKind
 
 Messages = Sequence[Mapping[str, Any]]
@@ -20,9 +20,8 @@ class Attachment(NamedTuple):
     source: object  # a URL, Base64, a file's bytes, or pixels or samples
 
 
-def in_messages(messages: Messages) -> list[Attachment]:
-    """In the order of their parts. `plain_messages` checks all else about the messages."""
-    return [Attachment(MEDIA_PARTS[part["type"]], _source(part)) for part in _media_parts(messages)]
+def in_parts(parts: Sequence[MediaPart]) -> list[Attachment]:
+    return [Attachment(part.kind, _source(part.given)) for part in parts]
 
 
 def any_in_messages(messages: Messages) -> bool:
@@ -64,7 +63,7 @@ def _media_parts(messages: Messages) -> Iterator[Mapping[str, Any]]:
 
 
 def _source(part: Mapping[str, Any]) -> object:
-    name = part["type"]
+    name = part["type"].replace("input_image", "image_url")
     value = part.get(name)
     if name == "input_audio":
         if not isinstance(value, Mapping) or not isinstance(value.get("data"), str):

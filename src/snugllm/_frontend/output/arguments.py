@@ -1,53 +1,70 @@
 """Rewrites a tool call's arguments as JSON, while the model is still writing them.
 
-Gemma 4 writes `{city:<|"|>Lima<|"|>,days:3}`, and slips: into JSON, into Python, or by dropping a quote
-or adding a bracket. Whatever comes in, what comes out is the start of a JSON object, and `close` ends it.
+Gemma 4 writes `{city:<|"|>Lima<|"|>,days:3}`, and slips: into JSON, into Python, by mixing or dropping
+quotes, or by adding a bracket. Whatever comes in, what comes out is the start of a JSON object, and `close`
+ends it. Arguments that are sound come out unchanged.
 """
 
 import re
-from json.encoder import encode_basestring
+from collections.abc import Collection
+
+from snugllm._frontend.output.quoted_string import QuotedString, escaped
 
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 _CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
-_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
-_UNFINISHED_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{0,3}")
-_NEXT_KEY = re.compile(r",\s*([^\W\d][\w.-]*)\s*\Z")
+_NEXT_KEY = re.compile(r",\s*(-*[^\W\d][\w.-]*)\s*\Z")
+_REST_OF_KEY = re.compile(r"[^\s,]*:")
 _LONGEST_KEY = 128
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
+_AFTER_A_VALUE = (",", *_CLOSERS.values())
+_MOST_LOST_BRACKETS = 8
 
 
 class ArgumentWriter:
-    """Starts after the opening bracket. Takes a symbol at a time: a character, or a whole marker."""
+    """Starts after the opening bracket. Takes a symbol at a time: a character, or a whole marker.
 
-    def __init__(self, bracket: str = "{", quote: str | None = None) -> None:
+    `quote` is the marker that encloses strings. `keys` are those that the tool declares, at any depth.
+    """
+
+    def __init__(self, bracket: str = "{", quote: str | None = None, keys: Collection[str] = ()) -> None:
         self._quote = quote
+        self._declared_keys = set(map(escaped, keys))
         self._output = ["{"]
         self._closers = [_CLOSERS[bracket]]  # of the brackets that are open
         self._is_first = True  # in the innermost bracket
         self._key: str | None = None  # escaped, and waiting for its value
-        self._quoted_key: list[str] = []
+        self._separator = ":"  # that followed it
+        self._quoted_key = ""
         self._word: list[str] = []  # a key or value without quotes
         self._word_depth = 0  # brackets opened within it
         self._word_has_comma = False
-        self._delimiter: str | None = None  # of the string that is open
-        self._held = ""  # of that string: an unfinished escape, or a brace that may be the call's last
+        self._string: QuotedString | None = None
+        self._closing: list[str] = []  # a quote in that string, and the whitespace since
 
     @property
     def in_string(self) -> bool:
         """False where the string seems to lack only its closing quote."""
-        return self._delimiter is not None and self._held != "}"
+        if self._string is None or self._closing:
+            return False
+        return self._quote is None or not self._string.ends_in_brace
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._closers
 
     def take(self) -> str:
         """The JSON written since the last call."""
+        if self._string is not None and not self._wants_key:
+            self._output.append(self._string.take())
         text, self._output = "".join(self._output), []
         return text
 
     def add(self, symbol: str) -> None:
         if not self._closers:
             return
-        if self._delimiter is not None:
-            self._add_to_string(symbol)
+        if self._string is not None:
+            self._add_to_string(self._string, symbol)
         elif self._wants_key:
             self._add_to_key(symbol)
         elif self._word:
@@ -56,12 +73,17 @@ class ArgumentWriter:
             self._begin_value(symbol)
 
     def close(self) -> None:
-        if self._delimiter is not None and not self._wants_key:
-            self._output.append('"')
-            self._key = None
-        self._delimiter = None
+        while (string := self._string) is not None:
+            rest = None if self._closing else string.cut_at_lost_end(self._open_brackets(), False)
+            self._end_string(string)
+            self._replay(rest or "")
         while self._closers:
             self._close_bracket()
+
+    def break_off(self) -> None:
+        """Gives out what has been written, and completes nothing."""
+        if self._string is not None and not self._wants_key:
+            self._output.append(self._string.take_all())
 
     @property
     def _wants_key(self) -> bool:
@@ -71,22 +93,22 @@ class ArgumentWriter:
         return symbol in (self._quote, '"', "'")
 
     def _add_to_key(self, symbol: str) -> None:
-        if self._is_quote(symbol):
+        if self._is_quote(symbol) and not (symbol == "'" and self._word):
             if not self._word:
-                self._delimiter, self._quoted_key = symbol, []
+                self._string = QuotedString(symbol, has_escapes=symbol != self._quote)
         elif symbol in (":", "="):
-            self._key = "".join(self._quoted_key) or _escaped(self._take_word())
-            self._word, self._quoted_key = [], []
+            self._key, self._separator = self._quoted_key or escaped(self._take_word()), symbol
+            self._word, self._quoted_key = [], ""
         elif symbol == self._closers[-1]:
             self._close_bracket()
         elif symbol == ",":
-            self._word, self._quoted_key = [], []
-        elif symbol not in ("{", "[", "]") and (self._word or not symbol.isspace()):
+            self._word, self._quoted_key = [], ""
+        elif symbol != "{" and (self._word or not (symbol.isspace() or symbol in ("[", "]"))):
             self._word.append(symbol)
 
     def _begin_value(self, symbol: str) -> None:
         if self._is_quote(symbol):
-            self._delimiter = symbol
+            self._string = QuotedString(symbol, has_escapes=symbol != self._quote)
             self._write_lead('"')
         elif symbol in ("{", "["):
             self._write_lead(symbol)
@@ -101,12 +123,15 @@ class ArgumentWriter:
 
     def _add_to_word(self, symbol: str) -> None:
         """A comma may lie within text that has lost its opening quote, so only a number ends at one."""
-        recent = "".join(self._word[-_LONGEST_KEY:]) if symbol in (":", "=") or self._is_quote(symbol) else ""
+        is_telling = symbol in (":", "=", "{", "[") or self._is_quote(symbol)
+        recent = "".join(self._word[-_LONGEST_KEY:]) if is_telling else ""
+        if is_telling and len(self._word) < _LONGEST_KEY and self._extend_key(recent, symbol):
+            return
         if self._is_quote(symbol) and recent.rstrip().endswith(",") and not self._word_depth:
             self._end_word()
             self.add(symbol)
         elif symbol == self._quote:
-            self._write_value(f'"{_escaped(self._take_word())}"')
+            self._write_value(f'"{escaped(self._take_word())}"')
         elif self._word_depth or symbol in _CLOSERS:
             self._word_depth += (symbol in _CLOSERS) - (symbol in _CLOSERS.values())
             self._word.append(symbol)
@@ -117,35 +142,75 @@ class ArgumentWriter:
         elif symbol in (":", "=") and self._key is not None and (key := _NEXT_KEY.search(recent)):
             del self._word[-len(key[0]) :]
             self._end_word()
-            self._key = _escaped(key[1])
+            self._key, self._separator = escaped(key[1]), symbol
         else:
             self._word_has_comma |= symbol == ","
             self._word.append(symbol)
 
-    def _add_to_string(self, symbol: str) -> None:
-        text = self._quoted_key if self._wants_key else self._output
-        held, self._held = self._held, ""
-        if held.startswith("\\"):
-            if _ESCAPE.fullmatch(held + symbol):
-                text.append(held + symbol)
-                return
-            if _UNFINISHED_ESCAPE.fullmatch(held + symbol):
-                self._held = held + symbol
-                return
-            if held + symbol == "\\'":
-                text.append("'")
-                return
-        if held:
-            text.append(_escaped(held))
-        if symbol == self._delimiter:
-            self._delimiter = None
-            if not self._wants_key:
-                self._output.append('"')
-                self._key = None
-        elif symbol == ("}" if self._delimiter == self._quote else "\\"):
-            self._held = symbol
+    def _extend_key(self, word: str, symbol: str) -> bool:
+        """In `og:url:...`, what seemed to begin the value was the rest of the key."""
+        if self._key is None:
+            return False
+        key, begins_value = self._key + self._separator + escaped(word), symbol not in (":", "=")
+        if begins_value and (self._key in self._declared_keys or not _REST_OF_KEY.fullmatch(word)):
+            return False
+        if not begins_value and key not in self._declared_keys:
+            return False
+        self._take_word()
+        self._key = key[:-1] if begins_value else key
+        if begins_value:
+            self._begin_value(symbol)
+        return True
+
+    def _add_to_string(self, string: QuotedString, symbol: str) -> None:
+        if self._closing and symbol.isspace():
+            self._closing.append(symbol)
+        elif self._closing:
+            self._judge_quote(string, symbol)
+        elif string.escapes(symbol):
+            return
+        elif symbol not in (string.quote, self._quote):
+            string.add(symbol)
+        elif self._wants_key:
+            self._end_string(string)
         else:
-            text.append(_escaped(symbol))
+            self._closing = [symbol]
+
+    def _judge_quote(self, string: QuotedString, follower: str) -> None:
+        """What follows a quote tells whether it has closed the string."""
+        (quote, *blank), self._closing = self._closing, []
+        is_marker, replayed = quote == self._quote, [*blank, follower]
+        if follower in _AFTER_A_VALUE:
+            self._end_string(string)
+        elif is_marker and string.is_empty:  # the string was opened twice
+            self._string = QuotedString(quote, has_escapes=False)
+        elif is_marker and (rest := string.cut_at_lost_end(self._open_brackets()[:-1], True)):
+            self._end_string(string)  # and the marker opens the next one
+            replayed = [*rest, quote, *replayed]
+        elif self._is_quote(follower) and not blank and self._quote in (quote, follower):  # closed twice
+            self._end_string(string)
+            replayed = []
+        elif is_marker or "\n" in blank or (blank and self._is_quote(follower)):  # a comma is missing
+            self._end_string(string)
+        else:  # it only lacked its backslash
+            string.add(quote)
+        self._replay(replayed)
+
+    def _end_string(self, string: QuotedString) -> None:
+        if self._wants_key:
+            self._quoted_key = string.take_all()
+        else:
+            self._output.append(f'{string.take_all()}"')
+            self._key = None
+        self._string, self._closing = None, []
+
+    def _replay(self, symbols: Collection[str]) -> None:
+        for symbol in symbols:
+            self.add(symbol)
+
+    def _open_brackets(self) -> str:
+        """What would close them."""
+        return "".join(reversed(self._closers[-_MOST_LOST_BRACKETS:]))
 
     def _meet_closer(self, symbol: str) -> None:
         self._end_word()
@@ -157,7 +222,7 @@ class ArgumentWriter:
     def _close_bracket(self) -> None:
         self._end_word()
         self._output.append("]" if self._closers.pop() == "]" else "}")
-        self._is_first, self._quoted_key = False, []
+        self._is_first, self._quoted_key = False, ""
 
     def _end_word(self) -> None:
         word = self._take_word().removesuffix(",")
@@ -166,7 +231,7 @@ class ArgumentWriter:
         else:
             words = [] if self._key is None else [word or "null"]
         for value in words:
-            self._write_value(_constant(value) or f'"{_escaped(value)}"')
+            self._write_value(_constant(value) or f'"{escaped(value)}"')
 
     def _take_word(self) -> str:
         word = "".join(self._word).strip()
@@ -186,7 +251,3 @@ class ArgumentWriter:
 
 def _constant(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word)
-
-
-def _escaped(text: str) -> str:
-    return encode_basestring(text)[1:-1]

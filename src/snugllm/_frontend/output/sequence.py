@@ -3,7 +3,9 @@
 from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, Failure, FinishReason
 from snugllm._frontend.output.detokenizer import Detokenizer
-from snugllm._frontend.output.events import LogprobRow
+from snugllm._frontend.output.events import Event, Finish, LogprobRow
+from snugllm._frontend.output.reply_parser import ReplyFormat, ReplyParser
+from snugllm._frontend.output.stop_strings import StopStrings
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._step import Logprobs
 from snugllm.outputs import Logprob
@@ -19,7 +21,7 @@ class SequenceOutput:
         params: SamplingParams,
         tokenizer: Tokenizer | None,
         plain_eos: int | None,
-        markers: tuple[str, ...] = (),
+        form: ReplyFormat | None = None,
     ) -> None:
         self.request = request
         self.matcher: GrammarMatcher | None = None  # for an engine in this process
@@ -33,17 +35,15 @@ class SequenceOutput:
         self._tokenizer = tokenizer
         self._plain_eos = plain_eos
         self._prompt_scores: Logprobs | None = None
-        self._tokens_in_text = 0
         self._hides_last_token = False
-        self._detokenizer = (
-            None
-            if tokenizer is None
-            else Detokenizer(
-                tokenizer.token_bytes(params.skip_special_tokens, markers),
-                params.stop or (),
-                params.include_stop_str_in_output,
-            )
-        )
+
+        form = form or ReplyFormat()
+        self._markers = {} if tokenizer is None else _marker_tokens(form, tokenizer)
+        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._parser = ReplyParser(form, set(form.markers) - set(self._markers.values()), self._stops)
+        self._detokenizer = self._new_detokenizer()
+        self._tokens_parsed = 0
+        self._is_parsed = False  # to the end
 
     def absorb(self, output: EngineOutput) -> bool:
         """Take one step's tokens, up to the first that ends the sequence.
@@ -67,16 +67,24 @@ class SequenceOutput:
         rows, self.logprobs = self.logprobs or [], []
         return list(zip(self.token_ids[len(self.token_ids) - len(rows) :], rows, strict=True))
 
+    def take_events(self) -> list[Event]:
+        """What the sequence has said since the last call. `Finish` comes last."""
+        self._parse(self._shown_length)
+        if self.finish_reason is None:
+            return self._parser.take_events()
+        self._finish_parsing()
+        events = self._parser.take_events()
+        return [*events, Finish(self.finish_reason, self.stop_reason, self._parser.call_count > 0)]
+
     @property
     def text(self) -> str:
-        """The text so far. Later reads only add to it."""
-        if self._detokenizer is None:
-            return ""
-        end = len(self.token_ids) - self._hides_last_token
-        self._detokenizer.extend(self.token_ids[self._tokens_in_text : end])
-        self._tokens_in_text = end
-        may_stop = self._params.stop and not self.finish_reason
-        return self._detokenizer.settled_text if may_stop else self._detokenizer.text
+        """All that a finished sequence has written, with its thought and its calls left in."""
+        detokenizer = self._new_detokenizer()
+        text = "" if detokenizer is None else detokenizer.add(self.token_ids[: self._shown_length])
+        stop = self._stops.found
+        if stop is None or (start := text.find(stop, max(len(text) - self._stops.overrun, 0))) < 0:
+            return text
+        return text[: start + len(stop) * self._params.include_stop_str_in_output]
 
     @property
     def prompt_logprobs(self) -> list[LogprobRow | None] | None:
@@ -101,18 +109,47 @@ class SequenceOutput:
             self._hides_last_token = not self._params.include_stop_str_in_output
             self.stop_reason = None if self.token_ids[-1] == self._plain_eos else self.token_ids[-1]
 
+    @property
+    def _shown_length(self) -> int:
+        return len(self.token_ids) - self._hides_last_token
+
+    def _new_detokenizer(self) -> Detokenizer | None:
+        if self._tokenizer is None:
+            return None
+        return Detokenizer(self._tokenizer.token_bytes(self._params.skip_special_tokens))
+
+    def _parse(self, end: int) -> None:
+        """The new tokens, up to `end`."""
+        tokens, self._tokens_parsed = self.token_ids[self._tokens_parsed : end], end
+        if self._detokenizer is None:
+            return
+        start = 0
+        for position, token in enumerate(tokens):
+            if token in self._markers:
+                self._parser.add_text(self._detokenizer.add(tokens[start:position]))
+                self._parser.add_marker(self._markers[token])
+                start = position + 1
+        self._parser.add_text(self._detokenizer.add(tokens[start:]))
+
+    def _finish_parsing(self) -> None:
+        if not self._is_parsed:
+            self._is_parsed = True
+            self._parser.finish(cut_short=self.finish_reason != "stop")
+
     def _find_stop(self) -> None:
-        assert self._detokenizer is not None
-        for token in self.token_ids[self._tokens_in_text : len(self.token_ids) - self._hides_last_token]:
-            self._tokens_in_text += 1
-            if self._tokens_in_text <= self._params.min_tokens:
-                self._detokenizer.extend((token,))
-            elif stop := self._detokenizer.extend_until_stop(token):
-                if self.logprobs is not None:  # a stream takes rows away as it sends them
-                    del self.logprobs[len(self.logprobs) - len(self.token_ids) + self._tokens_in_text :]
-                del self.token_ids[self._tokens_in_text :]
-                self.finish_reason, self.stop_reason, self._hides_last_token = "stop", stop, False
-                return
+        """Token by token, so that none is kept past the stop string."""
+        while self._tokens_parsed < self._shown_length and self._stops.found is None:
+            self._stops.is_armed = self._tokens_parsed >= self._params.min_tokens
+            self._parse(self._tokens_parsed + 1)
+        if self._stops.found is not None:
+            if self.logprobs is not None:  # a stream takes rows away as it sends them
+                del self.logprobs[len(self.logprobs) - len(self.token_ids) + self._tokens_parsed :]
+            del self.token_ids[self._tokens_parsed :]
+            self.finish_reason, self._hides_last_token = "stop", False
+        if self.finish_reason in ("stop", "length"):
+            self._finish_parsing()  # what the parser has held back may hold one too
+            if self._stops.found is not None:
+                self.finish_reason, self.stop_reason = "stop", self._stops.found
 
     def _rows(self, scored: Logprobs) -> list[LogprobRow]:
         rows = []
@@ -132,3 +169,7 @@ class SequenceOutput:
         if self._tokenizer is None:
             return None
         return self._tokenizer.token_bytes()[token].decode(errors="replace")
+
+
+def _marker_tokens(form: ReplyFormat, tokenizer: Tokenizer) -> dict[int, str]:
+    return {token: marker for marker in form.markers if (token := tokenizer.token_id(marker)) is not None}

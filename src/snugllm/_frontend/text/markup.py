@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-
-from snugllm._frontend.text.tokenizer import Tokenizer
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class CallSyntax:
     opener: str
     closer: str
     header: re.Pattern[str]  # from the opener to the bracket that opens the arguments; group 1 is the name
+    lead: str  # how a header begins, by which a call without its opener is known
+    never_in_header: str  # characters that show such text to be prose
     quote: str | None = None  # encloses strings, which then have no escapes. None where calls are JSON
 
 
@@ -35,12 +36,19 @@ THOUGHT_SYNTAXES = {
 }
 CALL_SYNTAXES = {
     "gemma4": CallSyntax(
-        "<|tool_call>", "<tool_call|>", re.compile(r"\s*(?:(?:call)?:\s*)?([^\s{(<]+)\s*[{(]"), '<|"|>'
+        "<|tool_call>",
+        "<tool_call|>",
+        re.compile(r"\s*(?:(?:call)?:\s*)?([^\s{(<]+)\s*[{(]"),
+        lead="call:",
+        never_in_header=" \t\n",
+        quote='<|"|>',
     ),
     "hermes": CallSyntax(
         "<tool_call>",
         "</tool_call>",
-        re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*\{'),
+        re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'),
+        lead='{"name"',
+        never_in_header="}",
     ),
 }
 
@@ -53,11 +61,17 @@ class Thinking(Enum):
     BEGUN = auto()
 
 
+class _Vocabulary(Protocol):
+    all_special_ids: list[int]
+
+    def token_id(self, token: str | None) -> int | None: ...
+
+
 class Markup:
     """One model's syntaxes: those that are named, or else those whose markers its tokenizer has."""
 
     def __init__(
-        self, tokenizer: Tokenizer, reasoning_parser: str | None = None, tool_call_parser: str | None = None
+        self, tokenizer: _Vocabulary, reasoning_parser: str | None = None, tool_call_parser: str | None = None
     ) -> None:
         self._id = tokenizer.token_id
         known_thoughts = (s for s in THOUGHT_SYNTAXES.values() if self._id(s.opener) is not None)

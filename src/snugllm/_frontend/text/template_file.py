@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from snugllm._errors import ConfigError
-from snugllm._frontend.text.chat_template import check_template
+from snugllm._frontend.text.jinja import compile_template
 
 logger = logging.getLogger(__name__)
 
@@ -23,5 +23,5 @@ def read_template(given: str | None) -> str | None:
             logger.info("There is no %s here, so the model's own template serves. It has tools too.", given)
             return None
         raise ConfigError(f"Cannot read --chat-template: {error}. Give a Jinja file, or its text.") from None
-    check_template(source)
+    compile_template(source)
     return source

@@ -1,6 +1,8 @@
 """A model's tokenizer and chat template, read from its folder."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +10,27 @@ import tokenizers
 
 from snugllm._config.model_files import read_bytes, read_json
 from snugllm._errors import ConfigError, RequestError
-from snugllm._frontend.text.chat_template import Message, render_chat
-from snugllm._frontend.text.messages import plain_messages
+from snugllm._frontend.text.chat_messages import Message
+from snugllm._frontend.text.chat_template import ChatTemplate, RenderedChat
+from snugllm._frontend.text.control_tokens import drop_guards_when_encoding
 from snugllm._frontend.text.token_bytes import TokenBytes
 
+_CACHED_TEMPLATES = 16
+_TAG = re.compile(r"<.+>|\[.+\]")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
-    """Offers the commonly used part of a transformers tokenizer, under the same names."""
+    """Offers the commonly used part of a transformers tokenizer, under the same names.
 
-    def __init__(self, folder: Path) -> None:
+    With `allow_control_tokens`, a marker in a conversation's text is read as its token.
+    """
+
+    def __init__(self, folder: Path, allow_control_tokens: bool = False) -> None:
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._backend = _load_backend(folder, config)
+        drop_guards_when_encoding(self._backend)
+        self._allows_control_tokens = allow_control_tokens
         self._named_tokens = _named_tokens(config)
         self._templates = _load_templates(folder, config)
 
@@ -34,7 +44,10 @@ class Tokenizer:
 
         added = self._backend.get_added_tokens_decoder()
         self.all_special_ids: list[int] = sorted(i for i, token in added.items() if token.special)
-        self._token_bytes: dict[tuple[bool, tuple[str, ...]], TokenBytes] = {}
+        self._added_tokens: dict[str, bool] = {token.content: token.special for token in added.values()}
+        self._all_bytes = TokenBytes(self._backend)
+        self._plain_bytes = TokenBytes(self._backend, hidden=frozenset(self.all_special_ids))
+        self._template = lru_cache(_CACHED_TEMPLATES)(self._compile_template)
         # Gemma 4's tokenizer leaves <bos> to its template, but the model needs one before any text.
         self._needs_bos = "bos_token" in (self.chat_template or "")
 
@@ -86,7 +99,7 @@ class Tokenizer:
         **variables: Any,
     ) -> str | list[int]:
         """The conversation as token ids, or as text if `tokenize` is false."""
-        text = self.render_chat(
+        rendered = self.render_chat(
             conversation,
             tools=tools,
             chat_template=chat_template,
@@ -94,7 +107,7 @@ class Tokenizer:
             continue_final_message=continue_final_message,
             variables=variables,
         )
-        return self.encode_chat(text) if tokenize else text
+        return self.encode_chat(rendered.guarded_text) if tokenize else rendered.text
 
     def render_chat(
         self,
@@ -105,7 +118,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    ) -> RenderedChat:
         """The text of a conversation. `variables` reach the template only, so a client may supply them."""
         source = chat_template or (self._templates.get("tool_use") if tools else None) or self.chat_template
         if source is None:
@@ -113,10 +126,14 @@ class Tokenizer:
                 "This model has no chat template. Give it one, use an instruction-tuned model, "
                 "or send a plain prompt."
             )
-        return render_chat(
-            source,
-            plain_messages(messages, knows_developer="developer" in source),
-            {**self._named_tokens, **(variables or {}), "tools": tools or None},
+        try:
+            template = self._template(source)
+        except ConfigError as error:
+            raise RequestError(str(error)) from None
+        return template.render(
+            messages,
+            tools,
+            variables or {},
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
@@ -125,15 +142,21 @@ class Tokenizer:
         """The ids of a rendered conversation, whose template has written the special tokens."""
         return self._with_bos(self.encode(rendered, add_special_tokens=False))
 
-    def token_bytes(
-        self, skip_special_tokens: bool = False, markers: tuple[str, ...] = ()
-    ) -> Mapping[int, bytes]:
-        """What each token id adds to a text. `markers` are special tokens that are never skipped."""
-        key = skip_special_tokens, markers
-        if key not in self._token_bytes:
-            hidden = frozenset(self.all_special_ids if skip_special_tokens else ())
-            self._token_bytes[key] = TokenBytes(self._backend, hidden - set(map(self.token_id, markers)))
-        return self._token_bytes[key]
+    def reply_end_ids(self, chat_template: str | None = None) -> list[int]:
+        """The control tokens with which the chat template ends a reply."""
+        if (source := chat_template or self.chat_template) is None:
+            return []
+        try:
+            endings = self._template(source).reply_endings()
+        except ConfigError:  # only chats need the template, and they will say what is wrong with it
+            return []
+        tokens = self._control_tokens(source)
+        ends = [token for ending in endings for token in tokens if ending.lstrip().startswith(token)]
+        return [token for token in map(self.token_id, ends) if token is not None]
+
+    def token_bytes(self, skip_special_tokens: bool = False) -> Mapping[int, bytes]:
+        """What each token id adds to a text."""
+        return self._plain_bytes if skip_special_tokens else self._all_bytes
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -141,6 +164,18 @@ class Tokenizer:
     def token_id(self, token: str | None) -> int | None:
         token_id: int | None = None if token is None else self._backend.token_to_id(token)
         return token_id
+
+    def _compile_template(self, source: str) -> ChatTemplate:
+        guarded = [] if self._allows_control_tokens else self._control_tokens(source)
+        return ChatTemplate(source, self._named_tokens, guarded)
+
+    def _control_tokens(self, template: str) -> list[str]:
+        """Qwen's <think> and <tool_call> are not marked special. Gemma 3's <table> is no control token."""
+        return [
+            token
+            for token, is_special in self._added_tokens.items()
+            if is_special or token.startswith("<|") or (_TAG.fullmatch(token) and token in template)
+        ]
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         if self._needs_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
@@ -184,7 +219,10 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 def _load_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """The chat templates by name. Most models have only the default one."""
     if (path := folder / "chat_template.jinja").is_file():
-        return {"default": path.read_text(encoding="utf-8")}
+        try:
+            return {"default": path.read_text(encoding="utf-8")}
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read {path}: {error}. Save it as UTF-8.") from None
     listed = (
         config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template") or []
     )
