@@ -62,7 +62,7 @@ def test_windows_each_start_afresh_and_stop_at_the_total(read):
         (b"caf\xe9 au lait", "a.txt", "not text in UTF-8 or UTF-16"),
         ('{"text": "a"}\n\n{"text": ', "a.txt", "line 3 is not a JSON record"),
         ('{"prompt": "a"}', "a.jsonl", 'line 1 is not {"messages"'),
-        ('{"text": "a"}\n{"messages": [7]}', "a.jsonl", "line 2: Each message needs a role"),
+        ('{"text": "a"}\n{"messages": [7]}', "a.jsonl", "line 2: messages.0. must be an object with a role"),
         ('{"text": ""}', "a.jsonl", "too short"),
     ],
 )

@@ -22,6 +22,8 @@ from snugllm._frontend.text.tokenizer import Tokenizer
 
 GEMMA = CALL_SYNTAXES["gemma4"]
 STRING, POINT = {"type": "string"}, {"$ref": "#/$defs/Point"}
+PETS = {name: {"type": "object", "properties": {"kind": {"const": name}}} for name in ("cat", "dog")}
+PET_REFERENCES = [{"$ref": f"#/$defs/{name}"} for name in PETS]
 SCHEMAS = {
     "empty": {},
     "optional": {"properties": {"b": STRING, "a": {"type": "integer"}, "two words": {"type": "boolean"}}},
@@ -37,6 +39,25 @@ SCHEMAS = {
         "required": ["code", "days", "name", "tags", "level"],
     },
     "free": {"properties": {"any": {}, "map": {"type": "object"}}, "required": ["any", "map"]},
+    "maps": {
+        "properties": {
+            "any": {"type": "object", "propertyNames": STRING, "additionalProperties": {"type": "null"}},
+            "listed": {"type": "object", "propertyNames": {"$ref": "#/$defs/Key"}},
+            "shaped": {
+                "type": "object",
+                "propertyNames": {"pattern": "^[ab]{2}$"},
+                "additionalProperties": STRING,
+            },
+            "short": {"type": "object", "propertyNames": {"maxLength": 2}, "additionalProperties": STRING},
+        },
+        "required": ["any", "listed", "shaped", "short"],
+        "$defs": {"Key": {"type": "string", "enum": ["-i", "og:url"]}},
+    },
+    "tagged": {
+        "properties": {"pet": {"oneOf": PET_REFERENCES, "discriminator": {"propertyName": "kind"}}},
+        "required": ["pet"],
+        "$defs": PETS,
+    },
     "recursive": {
         "$defs": {
             "Point": {
@@ -89,8 +110,8 @@ class Writer:
             text += self.tokenizer.token_bytes()[token]
         pytest.fail(f"it does not end: {text}")
 
-    def calls(self, schema, syntax=GEMMA, several=False):
-        functions = [Function(name, schema, strict=True) for name in ("get", "get.all")]
+    def calls(self, schema, syntax=GEMMA, several=False, strict=True):
+        functions = [Function(name, schema, strict) for name in ("get", "get.all")]
         return Calls(functions, syntax, self.tokenizer.token_id, several)
 
     def takes(self, matcher, text):
@@ -126,6 +147,39 @@ def test_gemma_may_write_a_call_as_it_was_trained_to(writer):
 
     assert writer.takes(writer.matcher(grammar), call)
     assert not writer.takes(writer.matcher(grammar), call * 2)
+
+
+@pytest.mark.parametrize(
+    "loose",
+    [
+        *(
+            STRING | {"pattern": p}
+            for p in ["^(?!-)a+$", "(?<=a)b", r"\ba", r"(a)\1", r"[^\0]", "[^]", "[^[]", "{a}"]
+        ),
+        {"type": "STRING", "format": "path", "x-order": 1},
+        {"type": "any"},
+        {"$ref": "#/$defs/gone"},
+        {"enum": []},
+        {"oneOf": [STRING, STRING | {"maxLength": 3}]},
+        {"anyOf": [{"not": {}}, STRING, {"type": "number", "maximum": 1e308}]},
+        {"anyOf": [STRING, {"patternProperties": {"^a": STRING, "b": STRING}}]},
+        {"anyOf": [STRING, {"type": "object", "propertyNames": {"pattern": "^(?!_)"}}]},
+    ],
+)
+def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(writer, loose):
+    schema = {"properties": {"a": loose, "b": {"type": "integer"}}, "required": ["a"]}
+    grammar = write_grammar(None, writer.calls(schema, strict=False))
+
+    assert writer.takes(writer.matcher(grammar), '<|tool_call>call:get{a:<|"|>a<|"|>,b:1}<tool_call|>')
+    assert not writer.takes(writer.matcher(grammar), "<|tool_call>call:get{b:1}<tool_call|>")
+
+
+def test_a_plain_pattern_holds_also_where_a_tool_is_not_strict(writer):
+    schema = {"properties": {"a": STRING | {"pattern": r"^(?:[a-c\-]\d{1,2})+\.$"}}}
+    grammar = write_grammar(None, writer.calls(schema, strict=False))
+
+    texts = [f'<|tool_call>call:get{{a:"{value}"}}<tool_call|>' for value in ("a1.", "x1.")]
+    assert [writer.takes(writer.matcher(grammar), text) for text in texts] == [True, False]
 
 
 def test_schema_for_undeclared_keys_is_written_once_at_each_level(writer):
@@ -224,6 +278,8 @@ def test_grammar_begins_after_the_thought(writer):
         ({"json": "{"}, "grammar cannot be used"),
         ({"json": "[]"}, "must be an object"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"oneOf": PET_REFERENCES, "$defs": PETS}}, "oneOf"),
+        ({"json": {"pattern": "^(?!a)"}}, "look-around"),
         ({"json": {"minimum": float("nan")}}, "grammar cannot be used"),
         ({"regex": "(a"}, "regex"),
         ({"regex": "\ud800"}, "grammar cannot be used"),

@@ -109,7 +109,6 @@ def test_a_request_may_choose_its_images_size(llm, server):
             "Image 2: The image is damaged",
         ),
         ([image_part(encoded(picture()))] * 3, "limit_mm_per_prompt"),
-        ([image_part(encoded(picture())), {"type": "text", "text": "<|image|>"}], "2 <|image|> placeholders"),
         ([{"type": "image_url", "image_url": {}}], "needs"),
         ([{"type": "image", "image": {"a": 1}}], "unlike this dict"),
         ([{"type": "input_audio", "input_audio": "x"}], "needs"),
@@ -122,6 +121,14 @@ def test_a_bad_part_fails_only_its_own_request(server, parts, cause):
     reply = server.http.post(CHAT, json={"messages": said(*parts)})
     assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
     assert server.stream(CHAT, messages=said(image_part(encoded(picture()))), max_tokens=2)
+
+
+def test_a_typed_placeholder_is_text(server):
+    def image_tokens(*texts):
+        messages = said(image_part(encoded(picture())), *({"type": "text", "text": text} for text in texts))
+        return server.post("/tokenize", messages=messages)["tokens"].count(IMAGE)
+
+    assert image_tokens("<|image|>") == image_tokens() > 0
 
 
 def test_text_is_answered_while_many_images_are_awaited(server, site):

@@ -10,6 +10,7 @@ from llguidance import regex_to_lark
 
 from snugllm._engine.grammar.matcher import Grammar, describe_failure
 from snugllm._errors import GrammarError, RequestError
+from snugllm._frontend.grammar.enforceable import enforceable
 from snugllm._frontend.grammar.rules import Rules, literal, with_layout
 from snugllm._frontend.grammar.trial import gbnf_to_lark
 from snugllm._frontend.grammar.typed_arguments import TypedArguments
@@ -17,7 +18,7 @@ from snugllm._frontend.text.markup import CallSyntax
 from snugllm.sampling_params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+_OPEN_ENDED = {"$ref", "allOf", "anyOf", "oneOf", "propertyNames"}
 # The library's own test for this takes quadratic time on blank lines.
 _LARK = re.compile(r"^[ \t]*(?:%llguidance\b|\??start\s*:)", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\\\|\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})")
@@ -85,7 +86,7 @@ def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
         layout = {"whitespace_pattern": params.whitespace_pattern}
     if layout or params.disable_any_whitespace:
         layout |= {"item_separator": ",", "key_separator": ":"}
-    return {"json_schema": with_layout(schema, **layout)}
+    return {"json_schema": with_layout(enforceable(schema, strict=True), **layout)}
 
 
 def _unescaped(escape: re.Match[str]) -> str:
@@ -105,8 +106,9 @@ def _calls(calls: Calls, or_answer: bool) -> str:
     syntax, rules, bodies = calls.syntax, Rules(), []
     for function in calls.functions:
         schema = {**function.parameters, "type": "object"}
-        if not schema.keys() & _COMBINERS:  # a function takes no arguments but those it declares
+        if not schema.keys() & _OPEN_ENDED:  # a function takes no arguments but those it declares
             schema.setdefault("additionalProperties", False)
+        schema = enforceable(schema, function.strict)
         if syntax.quote is None:
             header = f'\n{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
             arguments = rules.json(schema, function.strict)

@@ -10,26 +10,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugllm._frontend.grammar.rules import Rules, literal
+from snugllm._frontend.text.json_schema import DEFINITIONS
 
-_DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *_DEFINITIONS}
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "discriminator"}
+_NOTES |= set(DEFINITIONS)
 _KEYWORDS = {
     "string": {"minLength", "maxLength"},
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
 }
+_INNER_REFERENCE = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 _BARE_KEY = r"[A-Za-z_$][A-Za-z0-9_.$-]*"
+_DECLARED_BARE_KEY = r"[\w$@.-]+"
 
 
 class TypedArguments:
     def __init__(self, rules: Rules, schema: Mapping[str, Any], quote: str, strict: bool) -> None:
         self._rules, self._root, self._quote, self._strict = rules, schema, quote, strict
-        self._definitions = {key: schema[key] for key in _DEFINITIONS if isinstance(schema.get(key), dict)}
+        self._definitions = {key: schema[key] for key in DEFINITIONS if isinstance(schema.get(key), dict)}
         self._references: dict[str, str] = {}
         self._any: str | None = None
 
     def rule(self) -> str:
-        if '"$ref": "#"' in (text := json.dumps(self._root)) or '"$ref": "#/properties' in text:
+        if _INNER_REFERENCE.search(json.dumps(self._root)):  # a part of such a schema cannot stand alone
             return self._rules.json(self._root, self._strict)
         return self._value(dict(self._root))
 
@@ -81,7 +84,7 @@ class TypedArguments:
         rest, starts = "", list[str]()
         undeclared = self._value(others or True) if needed - properties.keys() else ""
         for key in sorted(properties.keys() | needed, key=lambda key: (key.lower(), key), reverse=True):
-            name = literal(f"{key}:") if re.fullmatch(_BARE_KEY, key) else f'{self._quoted(key)} ":"'
+            name = literal(f"{key}:") if re.fullmatch(_DECLARED_BARE_KEY, key) else f'{self._quoted(key)} ":"'
             pair = f"{name} {self._value(properties[key]) if key in properties else undeclared}"
             if key in needed:
                 starts.clear()
