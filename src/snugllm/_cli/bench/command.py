@@ -1,4 +1,4 @@
-"""Measure the engine's latency or throughput, or its attention kernels."""
+"""Measure a running server, the engine's latency or throughput, or its attention kernels."""
 
 import argparse
 import json
@@ -7,10 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from snugllm._cli.bench.online.load import Load
 from snugllm._cli.flags import add_engine_flags, add_option_flags, read_engine_flags
-from snugllm._cli.parsing import size
+from snugllm._cli.parsing import flag, size
 from snugllm._config import hub
 from snugllm._config.cache_formats import FORMAT_CHOICES
+from snugllm._config.declaration import checked, declared
 from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
@@ -48,7 +50,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help=f"(default: {' '.join(_KERNEL_FORMATS)})",
     )  # fmt: skip
     add_option_flags(kernels, "engine", EngineOptions, ["compact_kv_rows"])
-    for benchmark in latency, throughput, kernels:
+    serve = benchmarks.add_parser("serve", help="a running server's speed, as its clients see it")
+    add_option_flags(serve, "load", Load)
+    for benchmark in latency, throughput, kernels, serve:
         benchmark.add_argument("--json", action="store_true", help="print JSON in place of the table")
         benchmark.add_argument(
             "--output-json", type=Path, metavar="FILE", help="also write the JSON to a file"
@@ -65,6 +69,10 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError(f"--output-json cannot write {str(file)!r}. Name a file in a folder that exists.")
     if benchmark == "kernels":
         report = _kernels(flags["kv_cache_dtype"], flags.get("compact_kv_rows", True))
+    elif benchmark == "serve":
+        from snugllm._cli.bench.online.traffic import measure
+
+        report = measure(Load(**checked(declared(Load), flags, flag)))
     else:
         report = _engine(benchmark, flags)
     if file is not None:
@@ -132,12 +140,12 @@ def _kernels(formats: list[str], compact: bool) -> dict[str, Any]:
 def _table(report: dict[str, Any]) -> Iterator[str]:
     for name, value in report.items():
         if name == "percentiles":
-            yield from (f"{f'latency_p{rank}':<26}{seconds:.4f}" for rank, seconds in value.items())
+            yield from (f"{f'latency_p{rank}':<31}{seconds:.4f}" for rank, seconds in value.items())
         elif name == "cases":
             yield from ("", f"{'case':<31}{'format':<21}{'microseconds':>12}  rate")
             yield from map(_kernel_line, value)
-        elif name != "latencies":
-            yield f"{name:<26}{value:.6g}" if isinstance(value, float) else f"{name:<26}{value}"
+        elif value is not None and not isinstance(value, list):
+            yield f"{name:<31}{value:.6g}" if isinstance(value, float) else f"{name:<31}{value}"
 
 
 def _kernel_line(record: dict[str, Any]) -> str:
