@@ -85,9 +85,10 @@ def main():
     processes.Process(target=clients, args=(listener.getsockname(), flags)).start()
 
     process = SimpleNamespace(connection=ours, cause_of_death=lambda: "The stand-in has finished.")
+    processes = SimpleNamespace(children=[process])
     start = time.process_time()
     asyncio.run(
-        run_http(listener, process, Ready(spec, 0, {}, STATS), processor, ServerOptions(), flags.model)
+        run_http(listener, processes, [Ready(spec, 0, {}, STATS)], processor, ServerOptions(), flags.model)
     )
     print(f"{(time.process_time() - start) / flags.streams / flags.tokens * 1e6:.1f} us of CPU per token")
 

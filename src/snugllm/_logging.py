@@ -21,7 +21,7 @@ class _FallbackHandler(logging.Handler):
             self.handleError(record)
 
 
-def set_up_logging() -> None:
+def set_up_logging(prefix: str = "") -> None:
     """Log at INFO, or at $SNUGLLM_LOG_LEVEL. Handlers and levels that the application has set are kept."""
     if level := os.environ.get("SNUGLLM_LOG_LEVEL", "").upper():
         if level not in logging.getLevelNamesMapping():
@@ -30,7 +30,9 @@ def set_up_logging() -> None:
     if _LOGGER.hasHandlers():
         return
     handler = _FallbackHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%m-%d %H:%M:%S"))
+    handler.setFormatter(
+        logging.Formatter(f"%(asctime)s %(levelname)-7s {prefix}%(message)s", "%m-%d %H:%M:%S")
+    )
     _LOGGER.addHandler(handler)
     if _LOGGER.level == logging.NOTSET:
         _LOGGER.setLevel(logging.INFO)

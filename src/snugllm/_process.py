@@ -1,5 +1,6 @@
 """Child processes, each joined to its parent by a socket pair that only they hold."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -55,3 +56,7 @@ def parent_channel(wire: Wire) -> Channel:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
     return Channel(socket.socket(fileno=int(sys.argv[1])), wire)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

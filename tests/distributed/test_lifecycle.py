@@ -3,29 +3,32 @@
 import ipaddress
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support.engines import engine_options
 from support.server import COMMAND, COMPLETIONS, serving
 from support.toy import only, save_toy_model
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
 from snugllm._cli import main
-from snugllm._distributed.hosts import _connect, _settings, gather_followers, join_leader
+from snugllm._distributed.hosts import _connect, _proof, _settings, gather_followers, join_leader
 from snugllm._distributed.processes import interface_of, start_ranks
-from snugllm._distributed.rank_messages import WIRE, Hello
+from snugllm._distributed.rank_messages import WIRE, Challenge, Hello, Welcome
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
+from snugllm._server.follower import _Drain
 from snugllm._wire import Channel
 
 SMALL = {"device": "cpu", "kv_cache_memory_bytes": 2**23}
@@ -112,7 +115,7 @@ def test_ranks_end_by_themselves_when_the_engine_vanishes(toy_model, monkeypatch
 
 def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(toy_model, tmp_path, port):
     flags = "--device=cpu --kv-cache-memory-bytes=8M"
-    flags += f" -tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
+    flags += f" -tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --api-key secret"
     second_log = tmp_path / "second"
     with ExitStack() as stack:
         second = subprocess.Popen(
@@ -121,7 +124,9 @@ def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(toy_model, tmp_path
         )
         stack.callback(second.wait)
         stack.callback(second.kill)
-        first = stack.enter_context(serving(tmp_path / "first", toy_model, *flags.split()))
+        first = stack.enter_context(
+            serving(tmp_path / "first", toy_model, *flags.split(), headers={"x-api-key": "secret"})
+        )
 
         reply = first.post(COMPLETIONS, prompt="x", max_tokens=5, logit_bias=only("y"))
         assert reply["choices"][0]["text"] == "yyyyy"
@@ -135,24 +140,60 @@ def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(toy_model, tmp_path
     assert not Path(f"/proc/{rank_0}").exists()
 
 
-def test_wrong_callers_are_turned_away_while_host_0_waits(toy_model, port):
+def test_wrong_callers_are_turned_away_while_host_0_waits(toy_model, port, tmp_path):
+    elsewhere, tuned = (shutil.copytree(toy_model, tmp_path / name) for name in ("elsewhere", "tuned"))
+    tensors = load_file(tuned / "model.safetensors")
+    tensors[min(tensors, key=lambda name: tensors[name].numel())] += 1
+    save_file(tensors, tuned / "model.safetensors")
     hosts = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
     first, second = (plan_setup(engine_options(toy_model, "cpu", node_rank=n, **hosts)) for n in (0, 1))
 
     with ThreadPoolExecutor() as pool:
-        gathering = pool.submit(gather_followers, first, 1234)
+        gathering = pool.submit(gather_followers, first, 1234, ["old", "key"])
         try:
+            for keys in [], ["wrong"]:
+                with pytest.raises(ConfigError, match="same API key"):
+                    join_leader(replace(second, dtype="float16"), keys)
+            with pytest.raises(ConfigError, match=r"differ in: weights\."):
+                join_leader(replace(second, weights=tuned), ["key"])
             with pytest.raises(ConfigError, match=r"differ in: dtype, max_num_seqs\."):
-                join_leader(replace(second, dtype="float16", max_num_seqs=3))
+                join_leader(replace(second, dtype="float16", max_num_seqs=3), ["key"])
             with socket.create_connection(("127.0.0.1", port)) as browser:
                 browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
         finally:
-            leader, welcome = join_leader(replace(second, weights=Path("/elsewhere")))
+            leader, welcome = join_leader(replace(second, weights=elsewhere), ["key"])
         (follower,) = gathering.result(SOON_S)
 
     assert (follower.name, welcome.store_port) == ("Host 1", 1234)
     leader.close()
     follower.close()
+
+
+def test_a_host_follows_no_leader_that_lacks_the_key(toy_model, port):
+    hosts = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
+    second = plan_setup(engine_options(toy_model, "cpu", node_rank=1, **hosts))
+
+    with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", port)) as listener:
+        joining = pool.submit(join_leader, second, ["the secret"])
+        with closing(Channel(listener.accept()[0], WIRE)) as follower:
+            follower.send(Challenge(b"nonce"))
+            hello = follower.receive()
+            follower.send(Welcome(1234, hello.proof))
+
+    assert b"the secret" not in WIRE.pack(hello)
+    with pytest.raises(ConfigError, match="same API key"):
+        joining.result()
+
+
+def test_a_follower_outlives_sigterm_while_steps_come():
+    drain = _Drain(patience=60)
+    with pytest.raises(KeyboardInterrupt):
+        drain.stop_once_idle()
+
+    drain.note_step()
+    drain.stop_once_idle()
+
+    assert signal.alarm(0) == 1
 
 
 def test_host_that_restarts_while_host_0_waits_joins_again(toy_model, port):
@@ -162,7 +203,7 @@ def test_host_that_restarts_while_host_0_waits_joins_again(toy_model, port):
     with ThreadPoolExecutor() as pool:
         gathering = pool.submit(gather_followers, first, 1234)
         early = Channel(_connect("127.0.0.1", port), WIRE)
-        early.send(Hello(1, _settings(others[0])))
+        early.send(Hello(1, _settings(others[0]), _proof("", b"hello", early.receive().nonce), b""))
         early.close()
         leaders = [leader for leader, _ in pool.map(join_leader, others)]
         followers = gathering.result(SOON_S)

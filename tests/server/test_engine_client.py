@@ -17,6 +17,7 @@ from snugllm._server.budget import Budget, Claim
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.engine_messages import WIRE, Abort, Progress
 from snugllm._server.metrics import Metrics
+from snugllm._server.replica import Replica
 from snugllm._step import Sampling
 from snugllm._wire import Channel
 
@@ -41,8 +42,8 @@ async def connected():
     ours, engine = socket.socketpair()
     engine.settimeout(10)
     reader, writer = await asyncio.open_connection(sock=ours)
-    client = EngineClient(reader, writer, Metrics("toy", {}, STATS), most_open=8)
-    relay = asyncio.create_task(client.relay())
+    client = EngineClient([Replica(reader, writer, Metrics("toy", {}, STATS))], most_open=8)
+    relay = asyncio.create_task(client.replicas[0].relay())
     with engine:
         yield client, engine
     await relay
@@ -60,7 +61,7 @@ def test_cancelling_aborts_only_what_still_runs(choice):
             engine.sendall(progress(EngineOutput("a", ids_of("x"), finish_reason="length")))
             assert await job.changes() == [0]
 
-            client.cancel(job, RequestError("gone"))
+            job.cancel(RequestError("gone"))
 
             assert Channel(engine, WIRE).receive() == Abort(["b"])
 

@@ -34,7 +34,7 @@ def run(flags: dict[str, Any]) -> int:
     options, server = _read(flags.pop("faults"), _with_config_files(flags))
     options.export_token()
     if options.node_rank:
-        return serve_as_follower(options)
+        return serve_as_follower(options, server)
     if server.headless:
         raise ConfigError(
             "--headless is for the hosts that follow host 0. Give --node-rank, or leave it out."

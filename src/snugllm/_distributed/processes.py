@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 
 from snugllm._distributed.rank_messages import WIRE, Place
-from snugllm._process import ChildProcess
+from snugllm._process import ChildProcess, usable_cores
 from snugllm._runner.protocol import RunnerSetup
 
 _MAIN = "snugllm._distributed.rank_main"
@@ -45,8 +45,7 @@ def start_ranks(
 
 
 def _environment(own_address: str, local_ranks: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(cores // local_ranks, 1)), "NCCL_RAS_ENABLE": "0"}
+    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // local_ranks, 1)), "NCCL_RAS_ENABLE": "0"}
     forced = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}  # scripts also put Path objects there
     # Left alone, gloo listens on the address of the host's name, and NCCL on any interface but loopback.
     if ipaddress.ip_address(own_address).is_loopback:

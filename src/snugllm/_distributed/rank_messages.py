@@ -2,7 +2,7 @@
 
 To a rank:        Place once. Then Load, and any number of Submit, TokenMasks and Collect.
 From rank 0:      an Answer to each Load and Collect.
-Between hosts:    Hello and Welcome, and then all that the ranks are told after Load.
+Between hosts:    Challenge, Hello and Welcome, and then all that the ranks are told after Load.
 Failed may come from any side, at any time.
 """
 
@@ -54,16 +54,24 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Challenge:
+    nonce: bytes
+
+
+@dataclass(frozen=True)
 class Hello:
     node_rank: int
     settings: dict[str, str]  # a digest of each, by its name
+    proof: bytes  # of the API key, for the Challenge's nonce
+    nonce: bytes
 
 
 @dataclass(frozen=True)
 class Welcome:
     store_port: int
+    proof: bytes  # of the same key, for the Hello's nonce
 
 
 # Those of the handshake come first, so that hosts of different versions can still tell each other so.
-Message = Failed | Hello | Welcome | Place | Load | Submit | TokenMasks | Collect | Answer
+Message = Failed | Challenge | Hello | Welcome | Place | Load | Submit | TokenMasks | Collect | Answer
 WIRE = Wire(Message)

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -18,11 +19,14 @@ logger = logging.getLogger(__name__)
 _numbers = itertools.count()
 
 
-def start_group(setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None) -> Group:
+def start_group(
+    setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None, keys: Sequence[str] = ()
+) -> Group:
     """On host 0. The socket of torch's store is opened here, since torch would listen on every address."""
+    keys = keys or [os.environ.get("VLLM_API_KEY", "")]  # which is how an LLM gets one
     with listen(setup.placement.address, 0) as store:
         address, port = store.getsockname()[:2]
-        followers = gather_followers(setup, port)
+        followers = gather_followers(setup, port, keys)
         ranks = start_ranks(setup, address, (address, port), store.fileno())
     return Group(ranks, followers, on_failure=on_failure)
 
@@ -71,16 +75,17 @@ class ParallelRunner:
                 return answer.value
 
 
-def follow(setup: RunnerSetup) -> None:
+def follow(setup: RunnerSetup, keys: Sequence[str], on_step: Callable[[], None]) -> None:
     """On any other host: pass host 0's steps on to the ranks here, until it stops."""
-    leader, welcome = join_leader(setup)
+    leader, welcome = join_leader(setup, keys)
     store = leader.connection.getpeername()[0], welcome.store_port
     ranks = start_ranks(setup, leader.connection.getsockname()[0], store)
     with closing(Group(ranks, leader=leader)) as group:
         logger.info("This host runs %d of the ranks. Host 0 takes the requests.", len(ranks))
         try:
             while True:
-                message = group.receive()
+                if isinstance(message := group.receive(), Submit):
+                    on_step()
                 # The weights are wherever this host keeps them.
                 group.send(Load(message.number, setup) if isinstance(message, Load) else message)
         except HostLeftError as error:

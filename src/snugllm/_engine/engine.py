@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
@@ -31,14 +31,16 @@ _TRIAL_PROMPT_TOKENS = 4
 _TRIAL_OUTPUT_TOKENS = 2
 
 
-def start_runner(setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None) -> Runner:
+def start_runner(
+    setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None, keys: Sequence[str] = ()
+) -> Runner:
     """Ranks in other processes may fail between steps. Then a thread calls `on_failure`."""
     if setup.backend == "XLA":
         from snugllm._jax.runner import JaxRunner
 
         return JaxRunner(setup)
     if setup.placement.ranks > 1:
-        return ParallelRunner(setup, start_group(setup, on_failure or _log_failure))
+        return ParallelRunner(setup, start_group(setup, on_failure or _log_failure, keys))
     from snugllm._runner.torch_runner import TorchRunner
 
     return TorchRunner(setup)

@@ -13,6 +13,7 @@ from snugllm._server.bodies import BoundedRoute, ClaimMemory
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import add_error_handlers
 from snugllm._server.guards import RefuseOtherSites, RequireKey
+from snugllm._server.metrics import render
 from snugllm._server.openai.responses_routes import add_responses_routes
 from snugllm._server.openai.routes import OpenAIRoutes
 from snugllm._server.options import ServerOptions
@@ -71,4 +72,6 @@ def _add_status_routes(app: FastAPI, engine: EngineClient) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         """Load, cache use and latencies for Prometheus, under vLLM's names."""
-        return Response(engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            render([replica.metrics for replica in engine.replicas]), media_type=CONTENT_TYPE_LATEST
+        )

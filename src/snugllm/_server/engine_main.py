@@ -19,7 +19,7 @@ from snugllm._engine.messages import EngineOutput, EngineRequest, Failure
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._process import parent_channel
-from snugllm._server.engine_messages import WIRE, Abort, Add, Progress, Ready
+from snugllm._server.engine_messages import WIRE, Abort, Add, Progress, Ready, Start
 from snugllm._wire import Channel, Failed
 
 logger = logging.getLogger("snugllm._server.engine_main")  # __name__ is "__main__" here
@@ -39,12 +39,13 @@ Command = list[EngineRequest] | _Compiled | Abort | Exception
 
 
 def main(server: Channel) -> int:
-    set_up_logging()
-    options: EngineOptions = server.receive()
+    start: Start = server.receive()
+    options = start.options
+    set_up_logging(start.log_prefix)
     commands: SimpleQueue[Command] = SimpleQueue()
     threading.Thread(target=_listen, args=(server, commands), daemon=True).start()
     try:
-        engine = Engine(options, partial(start_runner, on_failure=commands.put))
+        engine = Engine(options, partial(start_runner, on_failure=commands.put, keys=start.api_keys))
         config = _cache_config(engine, options)
         server.send(Ready(engine.spec, engine.max_model_len, config, engine.stats(), engine.limits.media))
         _run(engine, commands, server)

@@ -1,6 +1,6 @@
 """What the server and the engine's process tell each other, over a socket pair that only they hold.
 
-To the engine:   EngineOptions and Grammars once, then any number of Add and Abort.
+To the engine:   Start and Grammars once, then any number of Add and Abort.
 From the engine: Ready once, then Progress after each step or abort. Failed may end it at any time.
 """
 
@@ -20,6 +20,13 @@ from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._wire import Failed, Wire, from_plain
 
 _hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+
+
+@dataclass(frozen=True)
+class Start:
+    options: EngineOptions
+    api_keys: Sequence[str] = field(repr=False)  # which other hosts must prove that they hold
+    log_prefix: str
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Progress:
     stats: EngineStats
 
 
-WIRE = Wire(EngineOptions | Grammars | Add | Abort | Ready | Progress | Failed)
+WIRE = Wire(Start | Grammars | Add | Abort | Ready | Progress | Failed)
 
 
 def _changes(old: Any, new: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Runs the HTTP server for as long as the engine lives."""
+"""Runs the HTTP server for as long as an engine lives."""
 
 import asyncio
 import gc
@@ -17,9 +17,9 @@ from snugllm._server.bodies import SHUTTING_DOWN
 from snugllm._server.connections import BoundedConnection
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.engine_messages import Ready
-from snugllm._server.engine_process import EngineProcess
-from snugllm._server.metrics import Metrics
+from snugllm._server.engine_process import EngineProcesses
 from snugllm._server.options import ServerOptions
+from snugllm._server.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -31,17 +31,17 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none 
 
 async def run_http(
     listener: socket.socket,
-    process: EngineProcess,
-    ready: Ready,
+    processes: EngineProcesses,
+    readies: list[Ready],
     processor: InputProcessor,
     options: ServerOptions,
     model: str,
 ) -> int:
     """Returns the exit status. On a signal, uvicorn lets open requests finish and then raises it again."""
     name = options.served_model_name[0] if options.served_model_name else model
-    metrics = Metrics(name, ready.cache_config, ready.stats)
-    reader, writer = await asyncio.open_connection(sock=process.connection)
-    engine = EngineClient(reader, writer, metrics, options.max_num_queued_reqs)
+    supervisor = Supervisor(processes, readies, name)
+    await supervisor.connect()
+    engine = EngineClient(supervisor.replicas, options.max_num_queued_reqs)
     config = uvicorn.Config(
         build_app(engine, processor, options, model),
         interface="asgi3",
@@ -62,8 +62,7 @@ async def run_http(
 
     async def follow_engine() -> None:
         try:
-            cause = await engine.relay() or process.cause_of_death()
-            logger.error("The engine stopped, so the server stops too. %s", cause)
+            await supervisor.run()
         finally:
             server.should_exit, server.patience = True, 0
 

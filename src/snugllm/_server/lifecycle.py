@@ -14,7 +14,7 @@ from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._frontend.text.markup import Markup
-from snugllm._server.engine_process import EngineProcess
+from snugllm._server.engine_process import EngineProcesses
 from snugllm._server.limits import MAX_UNREAD_SECONDS
 from snugllm._server.options import ServerOptions
 
@@ -39,18 +39,22 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
 
 
 def _serve(options: EngineOptions, server: ServerOptions) -> int:
-    with _reserve_port(server.host, server.port) as listener, closing(EngineProcess(options)) as process:
+    with (
+        _reserve_port(server.host, server.port) as listener,
+        closing(EngineProcesses(options, server)) as processes,
+    ):
         # The child is busy importing torch and loading weights, so the rest of the start-up is free.
         from snugllm._server.http import run_http
 
         files = TextFiles.load(options, server.override_generation_config, server.chat_template)
         files.media.load_processors()
-        ready = process.wait_until_ready(files.vocabulary())
+        readies = processes.wait_until_ready(files.vocabulary())
+        ready = min(readies, key=lambda ready: ready.stats.slabs_total)  # a request must fit every replica
         parsers = server.reasoning_parser, server.tool_call_parser
         markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
         processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
         _listen(listener)
-        return asyncio.run(run_http(listener, process, ready, processor, server, options.model))
+        return asyncio.run(run_http(listener, processes, readies, processor, server, options.model))
 
 
 def _check_tls(server: ServerOptions) -> None:

@@ -36,10 +36,12 @@ class Histogram:
         return family
 
 
-class Metrics(Collector):
-    """Each sequence counts as a request, as it does in the engine."""
+class Metrics:
+    """One engine's. Each sequence counts as a request, as it does in the engine."""
 
-    def __init__(self, model_name: str, cache_config: Mapping[str, str], stats: EngineStats) -> None:
+    def __init__(
+        self, model_name: str, cache_config: Mapping[str, str], stats: EngineStats, engine: int = 0
+    ) -> None:
         self.stats = stats
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.first_token = Histogram(
@@ -58,14 +60,8 @@ class Metrics(Collector):
             "request_max_num_generation_tokens", "The longest of n answers.", _COUNTS
         )
         self.max_tokens = Histogram("request_params_max_tokens", "The max_tokens that applied.", _COUNTS)
-        self._labels = ("0", model_name)
+        self._labels = (str(engine), model_name)
         self._cache_config = cache_config
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
@@ -115,8 +111,28 @@ class Metrics(Collector):
         config = gauge(
             "vllm:cache_config_info", "The cache's settings.", labels=("engine", *self._cache_config)
         )
-        config.add_metric(("0", *self._cache_config.values()), 1)
+        config.add_metric((self._labels[0], *self._cache_config.values()), 1)
         yield config
         yield from (
             value.family(self._labels) for value in vars(self).values() if isinstance(value, Histogram)
         )
+
+
+class _AllEngines(Collector):
+    def __init__(self, engines: Sequence[Metrics]) -> None:
+        self._engines = engines
+
+    def collect(self) -> Iterator[Metric]:
+        """Prometheus wants each name once, with the samples of all engines under it."""
+        families: dict[str, Metric] = {}
+        for family in (family for engine in self._engines for family in engine.collect()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        yield from families.values()
+
+
+def render(engines: Sequence[Metrics]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_AllEngines(engines))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)

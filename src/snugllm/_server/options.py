@@ -62,6 +62,13 @@ class ServerOptions(PromptOptions):
     )
     root_path: str = option("", "the prefix that a proxy strips from paths")
     disable_fastapi_docs: bool = option(False, "serve no OpenAPI page")
+    data_parallel_size: int = option(
+        1,
+        "the engines behind this port, each with the whole model and GPUs of its own",
+        least=1,
+        most=256,
+        short="-dp",
+    )
     max_num_queued_reqs: int = option(16384, "past this many open sequences, answer 429", least=1)
     shutdown_timeout: float = option(
         60.0, "the seconds that open requests may run on after SIGTERM", least=0, metavar="SECONDS"

@@ -16,9 +16,10 @@ from snugllm._frontend.media.parts import any_in_messages
 from snugllm._frontend.output.reply import Reply
 from snugllm._frontend.prompts import Prompts
 from snugllm._server.bodies import claim_of
-from snugllm._server.engine_client import EngineClient, Job
+from snugllm._server.engine_client import EngineClient
 from snugllm._server.fields import GenerationBody, ModelBody
 from snugllm._server.ignored_fields import IgnoredFields
+from snugllm._server.job import Job
 from snugllm._server.json_text import Json, long_json
 
 Work = Literal["trivial", "usual", "slow"]  # what it takes to prepare a request
@@ -89,7 +90,7 @@ class Responder:
         # A completed response counts as a disconnect too, so this always ends.
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._engine.cancel(job, RequestError("The client closed the connection."))
+        job.cancel(RequestError("The client closed the connection."))
 
 
 def work_of_chat(body: GenerationBody, messages: Sequence[Mapping[str, Any]]) -> Work:
