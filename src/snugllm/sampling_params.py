@@ -4,14 +4,23 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
 from snugllm._errors import RequestError
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 _LARGEST = 1e9  # leaves room for float32 arithmetic on the logits
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # all of the answer so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # there is one output, as from `LLM`
 
 
 @dataclass(kw_only=True)
@@ -72,6 +81,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self.n = _integer("n", self.n, 1)
@@ -98,6 +108,8 @@ class SamplingParams:
         for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
             if not isinstance(getattr(self, name), bool):
                 raise _refusal(name, "True or False", getattr(self, name))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise _refusal("output_kind", "a RequestOutputKind", self.output_kind)
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
                 raise _refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)

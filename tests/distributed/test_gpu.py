@@ -78,7 +78,7 @@ def test_a_rank_on_nccl_measures_its_memory_and_decodes_in_graphs(monkeypatch):
         assert not setup.enforce_eager
         return ParallelRunner(setup, start_group(setup))
 
-    monkeypatch.setattr("snugllm.llm.Engine", partial(Engine, make_runner=in_a_process))
+    monkeypatch.setattr("snugllm._frontend.local_model.Engine", partial(Engine, make_runner=in_a_process))
 
     assert wrong_answers(LLM(tiny_model(), gpu_memory_utilization=0.25, **ON_KERNELS, **LIMITS)) == []
 

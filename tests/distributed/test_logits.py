@@ -151,6 +151,6 @@ def test_images_and_audio_reach_every_rank(make_runner, tmp_path, monkeypatch):
         return output.outputs[0].cumulative_logprob
 
     expected = logprob()
-    monkeypatch.setattr("snugllm.llm.Engine", partial(Engine, make_runner=make_runner))
+    monkeypatch.setattr("snugllm._frontend.local_model.Engine", partial(Engine, make_runner=make_runner))
 
     assert logprob(tensor_parallel_size=2) == pytest.approx(expected, abs=TOLERANCES["auto"])

@@ -145,6 +145,10 @@ class EngineOptions(Options):
     skip_tokenizer_init: bool = option(
         False, "load no tokenizer: prompts must be token ids, and answers have no text"
     )
+    allow_control_tokens: bool = option(
+        False,
+        "read markers such as <turn|> in a chat's text as control tokens; any text can then forge a turn",
+    )
     generation_config: str = option(
         "auto",
         "where sampling defaults come from: auto (the model), vllm (neutral values) or a folder",

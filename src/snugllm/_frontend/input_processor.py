@@ -183,9 +183,8 @@ class InputProcessor:
 
 
 def _load_tokenizer(options: EngineOptions) -> Tokenizer:
-    return Tokenizer(
-        hub.fetch(*options.tokenizer_source, what="tokenizer", download_dir=options.download_dir)
-    )
+    folder = hub.fetch(*options.tokenizer_source, what="tokenizer", download_dir=options.download_dir)
+    return Tokenizer(folder, options.allow_control_tokens)
 
 
 def _drawn_seed() -> int:
