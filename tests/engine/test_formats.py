@@ -23,6 +23,7 @@ ERRORS = {
     "fp8_e4m3": 0.09,
     "fp8_e5m2": 0.18,
     "int4_per_token_head": 0.25,
+    "int4_recent_int8": 0.05,
 }
 NARROW = {
     "hidden_size": 32,
@@ -65,7 +66,7 @@ def test_every_format_decodes_with_a_published_config(tmp_path, name):
         assert [(g.kv_heads, g.key_dim, g.value_dim, g.window) for g in layout.groups] == [
             (g.kv_heads, g.key_dim, g.value_dim, g.window) for g in engine.layout.groups
         ]
-        assert max(map(layout.padding, layout.groups)) <= 0.02
+        assert max(map(layout.padding, layout.main_groups)) <= 0.02
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -89,6 +90,26 @@ def test_every_format_stays_near_the_oracle_at_any_head_size(tmp_path, device, h
         with open_engine(tmp_path, device, kv_cache_dtype=kv_cache_dtype) as engine:
             [answer] = generate(engine, [random_tokens(40)], 12)
         assert logprob_errors(answer, oracle).mean() < ERRORS[kv_cache_dtype], kv_cache_dtype
+
+
+def test_a_prefix_hit_brings_back_the_precise_copies(tmp_path, device):
+    """Sliding, global and KV-shared layers. With prompts fed 16 tokens at a time, a hit changes no read."""
+    save_random_model(tmp_path, "gemma4-e2b")
+    prompt = random_tokens(100)
+    with open_engine(
+        tmp_path, device, kv_cache_dtype="int4_recent_int8", max_num_batched_tokens=16, max_num_seqs=1
+    ) as engine:
+        [cold], [warm] = (generate(engine, [prompt], 40) for _ in range(2))
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 96)
+    assert warm.tokens == cold.tokens
+
+
+def test_a_turboquant_name_starts_on_the_nearest_format(tmp_path, caplog):
+    save_random_model(tmp_path, "llama")
+    with open_engine(tmp_path, "cpu", kv_cache_dtype="turboquant_4bit_nc") as engine:
+        assert engine.layout.format_name == "int4_recent_int8"
+        size = engine.layout.groups[0].bytes_per_token
+    assert f"starts on its own int4_recent_int8. The cache takes {size:,} bytes a token." in caplog.text
 
 
 def test_experts_answer_as_the_oracles_do(tmp_path, device):

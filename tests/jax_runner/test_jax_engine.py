@@ -171,6 +171,7 @@ def test_every_program_of_a_step_lowers_for_a_tpu(request, monkeypatch, model):
             "activation order",
         ),
         ("gemma4-e2b", {}, {"quantization": "fp8"}, "fp8 weights"),
+        ("gemma4-e2b", {}, {"kv_cache_dtype": "int4_recent_int8"}, "the int4_recent_int8 cache"),
         ("gemma4-e2b", {}, {"dtype": "half"}, "float16"),
         ("gemma4-e2b", {}, {"enforce_eager": True}, "enforce_eager"),
         ("gemma4-e2b", {}, {"attention_backend": "TRITON_ATTN"}, "attention_backend"),

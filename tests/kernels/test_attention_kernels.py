@@ -8,6 +8,7 @@ from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
 
 from snugllm._ops.gpu import attention
 
+RECENT = "int4_recent_int8"
 FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
 RARER_FORMATS = ["float16", "fp8_e4m3", "fp8_e5m2"]
 LAYERS = {
@@ -26,11 +27,19 @@ RUNS = [(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 203, 1), (4, 0, 3), (5, 119, 11)]
 LONG_RUNS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (5, 3001, 1300)]
 
 if DEVICE == "cuda":
-    CASES = [*itertools.product(LAYERS, FORMATS), *itertools.product(["96", "512 compact"], RARER_FORMATS)]
+    CASES = [
+        *itertools.product(LAYERS, [*FORMATS, RECENT]),
+        *itertools.product(["96", "512 compact"], RARER_FORMATS),
+    ]
 else:  # every layer and every format once, and Gemma's own layers in both integer formats
     CASES = [*zip(LAYERS, itertools.cycle([*FORMATS[::-1], *RARER_FORMATS]))]
     CASES = sorted(
-        {*CASES, *itertools.product(["256 sliding", "512 compact"], FORMATS[1:3]), ("96", FORMATS[2])}
+        {
+            *CASES,
+            *itertools.product(["256 sliding", "512 compact"], FORMATS[1:3]),
+            ("96", FORMATS[2]),
+            ("64", RECENT),
+        }
     )
 
 
@@ -47,6 +56,29 @@ def test_ragged_batches_match_float64(ops, layer, fmt):
         rig = Rig(LAYERS[layer], fmt, len(runs), length, dtype, norms=layer != "64")
         errors = rig.attention_errors(ops, runs)
         assert all(error < BOUND for error in errors), errors
+
+
+# Wide and narrow runs, in one block of columns and in several.
+DRAFT_CASES = [
+    (layer_spec(64, q_heads=6, kv_heads=2, window=47), "fp8_per_token_head", 4),
+    (layer_spec(128, q_heads=7, kv_heads=1), RECENT, 6),
+    (layer_spec(32, q_heads=2, kv_heads=1, window=70), RECENT, 5),
+]
+DRAFT_STARTS = [0, 43, 94]
+if DEVICE == "cuda":
+    DRAFT_CASES += itertools.product(
+        [LAYERS["256 sliding"], LAYERS["512 compact"], layer_spec(256, 8, 1, window=512)],
+        [*FORMATS, RECENT],
+        [2, 5, 9],
+    )
+    DRAFT_STARTS += [12, 15, 31, 47, 48, 1023, 4999]
+
+
+@pytest.mark.parametrize(("spec", "fmt", "query_len"), DRAFT_CASES)
+def test_a_token_and_its_drafts_each_see_what_they_would_alone(ops, spec, fmt, query_len):
+    runs = [(slot, start, query_len) for slot, start in enumerate(DRAFT_STARTS)]
+    errors = Rig(spec, fmt, len(runs), max(DRAFT_STARTS) + query_len).attention_errors(ops, runs, drafts=True)
+    assert all(error < BOUND for error in errors), errors
 
 
 def test_contexts_that_overflow_the_scratch_take_several_passes(ops, monkeypatch):

@@ -25,7 +25,9 @@ def spec_26b():
     return ModelSpec("gemma4", layers, 262144, 2816, 262144, 1e-6, "gelu_tanh", True, "bfloat16")
 
 
-@pytest.mark.parametrize(("name", "least"), [("int8_per_token_head", 50), ("int4_per_token_head", 98)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("int8_per_token_head", 50), ("int4_per_token_head", 98), ("int4_recent_int8", 92)]
+)
 def test_the_allocator_holds_as_many_26b_requests_as_the_plan_says(name, least):
     layout = plan_layout(spec_26b(), FORMATS[name])
     slabs = layout.slabs_in(BUDGET)
@@ -81,7 +83,7 @@ def test_a_layout_depends_only_on_its_inputs_and_its_budgets_are_exact(name, com
 
     layout = plan()
     assert layout == plan()
-    assert sorted(layer for group in layout.groups for layer in group.layers) == list(range(depth))
+    assert sorted(layer for group in layout.main_groups for layer in group.layers) == list(range(depth))
     assert all(group.slab_tokens % TOKEN_GRAIN == 0 and layout.padding(group) >= 0 for group in layout.groups)
     budget = budget_for(layout, length)
     assert longest_request(layout, layout.slabs_in(budget), length) == length

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.kernel_rig import in_random_bases, relative_error
+from support.kernel_rig import in_random_bases, relative_error, shuffled_pool
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
@@ -35,11 +35,9 @@ class Rig:
         torch.manual_seed(0)
         model = ModelSpec("gemma4", (spec,) * 3, 8, 8, LENGTH, EPS, "silu", True, "float32")
         self.layout = plan_layout(model, FORMATS[fmt], compact)
-        columns = self.layout.groups[0].slabs_for(LENGTH)
-        self.pool = torch.full((SLOTS * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8)
-        self.table = (torch.randperm(SLOTS * columns) + 1).int().view(SLOTS, columns)
+        self.pool, self.tables = shuffled_pool(self.layout, SLOTS, LENGTH)
         norms = torch.rand(2, spec.head_dim, dtype=torch.float64) + 0.5
-        cache = in_random_bases(LayerCache.of(self.pool, self.layout, 1, self.table))
+        cache = in_random_bases(LayerCache.of(self.pool, self.layout, 1, self.tables))
         self.spec, self.ops = spec, ReferenceOps()
         self.layer = AttentionLayer(spec, cache, EPS, *norms, value_norm=True)
         self.q, self.k, self.v = (
@@ -75,11 +73,21 @@ class Rig:
     def check(self, runs):
         """Compare each row with the formula, on the rows that the cache holds."""
         queries = self.finished(self.q, self.layer.query_norm)
-        for output, slot, position in zip(*self.attend(runs), strict=True):
+        starts = [start for _, start, length in runs for _ in range(length)]
+        for output, slot, position, start in zip(*self.attend(runs), starts, strict=True):
             first = max(position + 1 - (self.spec.window or LENGTH), 0)
+            # A chunk's rows read what its first row does, and its later tokens as recent ones.
+            pieces = [
+                (0, start + 1),
+                *((at, min(at + 32, position + 1)) for at in range(start + 1, position + 1, 32)),
+            ]
+            if self.layer.cache.precise is None:
+                pieces = [(0, position + 1)]
             keys, values = (
-                rows.repeat_interleave(self.spec.q_heads // self.spec.kv_heads, dim=1)
-                for rows in read_rows(self.layer, slot, first, position + 1, torch.float64)
+                torch.cat(rows)[first:].repeat_interleave(self.spec.q_heads // self.spec.kv_heads, dim=1)
+                for rows in zip(
+                    *(read_rows(self.layer, slot, *piece, torch.float64) for piece in pieces), strict=True
+                )
             )
             scores = torch.einsum("hd,thd->ht", queries[slot, position], keys) * self.spec.score_scale
             expected = torch.einsum("ht,thd->hd", scores.softmax(-1), values).flatten()
@@ -93,6 +101,15 @@ def test_ragged_batches_match_the_formula(kind, fmt):
     rig.check([(0, 0, 1), (1, 0, 15), (2, 0, 19), (3, 0, 37)])
     rig.check([(2, 19, 1), (0, 1, 1), (1, 15, 1), (3, 37, 23)])
     rig.check([(1, 16, 1), (3, 60, 1), (3, 61, 1), (0, 2, 1), (2, 20, 1)])
+
+
+def test_only_the_first_16_and_the_newest_32_tokens_are_read_in_8_bits():
+    rig = Rig(LAYERS["plain"], "int4_recent_int8")
+    rig.attend([(0, 0, LENGTH)])
+    _, values = read_rows(rig.layer, 0, 0, 71, torch.float64)
+    errors = (values - rig.finished(rig.v[0], 1, turned=False)[:71]).square().mean((1, 2)).sqrt()
+    assert (errors < 0.02).tolist() == [True] * 16 + [False] * 23 + [True] * 32
+    assert errors.max() < 0.2
 
 
 @pytest.mark.parametrize("kind", ["plain", "sliding"])
@@ -138,7 +155,7 @@ def test_columns_behind_the_window_are_never_read():
     tokens = rig.layer.cache.group.slab_tokens
     start = 2 * tokens + 19
     rig.attend([(0, 0, start), (1, 0, start)])
-    rig.table[:, :2] = NULL_SLAB  # still full of NaN
+    rig.tables[0][:, :2] = NULL_SLAB  # still full of NaN
     rig.check([(0, start, 1), (2, 0, 1), (1, start, 30)])
 
 
@@ -146,7 +163,7 @@ def test_columns_behind_the_window_are_never_read():
 def test_a_write_touches_only_its_own_rows(fmt):
     rig = Rig(LAYERS["k_eq_v"], fmt)
     rig.attend([(1, 0, 5)])
-    cache, slab = rig.layer.cache, rig.table[1, 0]
+    cache, slab = rig.layer.cache, rig.tables[0][1, 0]
     for plane in cache.keys, cache.values, cache.key_scales, cache.value_scales:
         if plane is not None:
             written = plane[slab, :, :5].view(torch.uint8)

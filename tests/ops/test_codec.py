@@ -17,6 +17,7 @@ RELATIVE_ERRORS = {
     "fp8_per_token_head": 0.03,
     "int8_per_token_head": 0.008,
     "int4_per_token_head": 0.125,
+    "int4_recent_int8": 0.125,
 }
 
 

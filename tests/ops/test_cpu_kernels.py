@@ -43,6 +43,15 @@ def test_ragged_batches(ops, layer, fmt):
 
 
 @on_the_cpu
+@pytest.mark.parametrize("fmt", ["float32", "int8_per_token_head", "int4_recent_int8"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_token_and_its_drafts_each_see_what_they_would_alone(ops, layer, fmt):
+    runs = [(slot, start, 9) for slot, start in enumerate([0, 11, 30, 44, 195])]
+    rig = Rig(LAYERS[layer], fmt, len(runs), 204, torch.float32)
+    assert all(error < 1e-5 for error in rig.attention_errors(ops, runs, drafts=True))
+
+
+@on_the_cpu
 def test_a_16_bit_model_and_steep_scores(ops):
     rig = Rig(LAYERS["sliding"], "int8_per_token_head", len(RUNS), 204)
     rig.layer.query_norm.mul_(100)

@@ -11,7 +11,12 @@ from support.simulation import Simulation
 MAX_LEN = 260
 
 groups = st.tuples(st.sampled_from([None, None, 1, 5, 16, 17, 40, 64]), st.sampled_from([16, 32, 48, 80]))
-layouts = st.lists(groups, min_size=1, max_size=3).map(lambda pairs: fake_layout(*pairs))
+precise_copies = st.sampled_from([None, None, (32, 16), (32, 80)])
+layouts = st.builds(
+    lambda pairs, recent: fake_layout(*pairs, recent=recent),
+    st.lists(groups, min_size=1, max_size=3),
+    precise_copies,
+)
 
 
 def random_request(rng, earlier):

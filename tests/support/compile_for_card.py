@@ -25,7 +25,7 @@ from support.offline_compile import compiling_for
 VARIANTS = [
     (layer_spec(256, 32, 16, window=1024), "int8_per_token_head"),
     (layer_spec(512, 32, 4, k_eq_v=True), "fp8_per_token_head"),
-    (layer_spec(96, 32, 32), "int4_per_token_head"),
+    (layer_spec(96, 32, 32), "int4_recent_int8"),
 ]
 WIDEST = layer_spec(512, 8, 1, pairs=64), "float16"
 

@@ -1,6 +1,7 @@
 """A runner with no model, whose pool records which prefix wrote each row. Any wrong read fails a test."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,15 +16,16 @@ _NAN = -2
 _WIDTH = 4
 
 
-def fake_layout(*groups):
-    """A layout from (window, slab tokens) pairs."""
-    return CacheLayout(
-        tuple(
-            GroupLayout((index,), 1, 16, 16, window, FORMATS["float32"], tokens)
-            for index, (window, tokens) in enumerate(groups)
-        ),
-        slab_bytes=1,
-    )
+def fake_layout(*groups, recent=None):
+    """A layout from (window, slab tokens) pairs. With one more as `recent`, it has precise copies."""
+    main = [
+        GroupLayout((index,), 1, 16, 16, window, FORMATS["float32"], tokens)
+        for index, (window, tokens) in enumerate(groups)
+    ]
+    if recent:
+        copies = replace(main[0], window=recent[0], slab_tokens=recent[1], copies="recent")
+        main += [copies, replace(copies, window=None, copies="sinks")]
+    return CacheLayout(tuple(main), slab_bytes=1)
 
 
 def _fold(digest, token):
@@ -195,8 +197,16 @@ class FakeRunner:
         columns = self.layout.groups[group].slabs_for(self.max_model_len)
         return self.tables.setdefault((group, slot), np.zeros(columns, int))
 
-    def _cells(self, group, slot, start, end):
-        columns, rows = np.divmod(np.arange(start, end), self.layout.groups[group].slab_tokens)
+    def _held(self, group, start, end):
+        """The positions in [start, end) for which a group has columns."""
+        group = self.layout.groups[group]
+        return np.arange(
+            max(start, group.first_column(0) * group.slab_tokens),
+            min(end, group.slabs_for(end) * group.slab_tokens),
+        )
+
+    def _cells(self, group, slot, positions):
+        columns, rows = np.divmod(positions, self.layout.groups[group].slab_tokens)
         return self._table(group, slot)[columns], rows
 
     def _first_nan(self, slot):
@@ -207,9 +217,10 @@ class FakeRunner:
         written = []
         rows = np.where(np.arange(start, end) < self._first_nan(slot), self.digests[slot][start:end], _NAN)
         for group in range(len(self.layout.groups)):
-            cells = self._cells(group, slot, start, end)
+            positions = self._held(group, start, end)
+            cells = self._cells(group, slot, positions)
             assert NULL_SLAB not in cells[0]
-            self.pool[cells] = rows
+            self.pool[cells] = rows[positions - start]
             self.writer_group[cells[0]] = group
             written += set(cells[0].tolist())
         return written
@@ -219,10 +230,12 @@ class FakeRunner:
         finite = True
         for index, group in enumerate(self.layout.groups):
             first = 0 if group.window is None else max(start - group.window + 1, 0)
-            cells = self._cells(index, slot, first, end)
+            positions = self._held(index, first, end)
+            cells = self._cells(index, slot, positions)
+            expected = self.digests[slot][positions[0] : positions[-1] + 1] if len(positions) else []
             rows = self.pool[cells]
             assert (self.writer_group[cells[0]] == index).all(), "read another group's slab"
-            assert ((rows == self.digests[slot][first:end]) | (rows == _NAN)).all(), "read a wrong row"
+            assert ((rows == expected) | (rows == _NAN)).all(), "read a wrong row"
             finite &= _NAN not in rows
         return finite
 

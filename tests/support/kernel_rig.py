@@ -39,6 +39,15 @@ def in_random_bases(cache):
     return cache
 
 
+def shuffled_pool(layout, slots, length, device="cpu"):
+    """A pool of NaN, and for each group a table that covers `length` tokens of every slot."""
+    columns = [group.slabs_for(length) for group in layout.groups]
+    slabs = slots * sum(columns)
+    pool = torch.full((slabs + 1, layout.slab_bytes), 255, dtype=torch.uint8, device=device)
+    shuffled = (torch.randperm(slabs, device=device) + 1).int().view(slots, -1)
+    return pool, [table.contiguous() for table in shuffled.split(columns, dim=1)]
+
+
 class Rig:
     """The second layer of two. The pool starts as NaN, so any read of an unwritten row shows."""
 
@@ -46,13 +55,9 @@ class Rig:
         torch.manual_seed(0)
         model = ModelSpec("gemma4", (spec,) * 2, 8, 8, length, 1e-6, "silu", True, "bfloat16")
         self.layout = plan_layout(model, FORMATS[fmt], compact)
-        columns = self.layout.groups[0].slabs_for(length)
-        self.pool = torch.full(
-            (slots * columns + 1, self.layout.slab_bytes), 255, dtype=torch.uint8, device=DEVICE
-        )
-        table = (torch.randperm(slots * columns, device=DEVICE) + 1).int().view(slots, columns)
+        self.pool, tables = shuffled_pool(self.layout, slots, length, DEVICE)
         weights = (torch.rand(2, spec.head_dim, device=DEVICE) + 0.5).to(dtype) if norms else (None, None)
-        cache = LayerCache.of(self.pool, self.layout, 1, table)
+        cache = LayerCache.of(self.pool, self.layout, 1, tables)
         self.layer = AttentionLayer(spec, in_random_bases(cache) if bases else cache, 1e-6, *weights, norms)
         self.spec, self.dtype = spec, dtype
 
@@ -90,19 +95,28 @@ class Rig:
         ops, batch = ReferenceOps(), self.batch(runs)
         ops.store(self.layer, batch, self.rope(ops, batch), *self.projections(batch)[1])
 
-    def attention_errors(self, ops, runs, blocks=()):
+    def spoil_stale_copies(self, runs):
+        """Point at NaN the precise copies that a request would have shed by now."""
+        if (precise := self.layer.cache.precise) is not None:
+            for slot, start, _ in runs:
+                precise.table[slot, 1 : precise.group.first_column(start)] = 0
+
+    def attention_errors(self, ops, runs, blocks=(), drafts=False):
         """Each run's error against float64 attention over the codes that the kernels stored.
 
-        The last run gets the `blocks`.
+        The last run gets the `blocks`. With `drafts` all runs are equally long, and errors are by row.
         """
         self.fill([(slot, 0, start) for slot, start, _ in runs if start])
         batch, oracle = self.batch(runs), ReferenceOps()
+        self.spoil_stale_copies(runs)
+        if drafts:
+            batch = replace(batch, chunks=(), query_len=runs[0][2])
         if blocks:
             batch = replace(batch, chunks=(*batch.chunks[:-1], batch.chunks[-1]._replace(blocks=blocks)))
         q, kv = self.projections(batch)
         found = ops.attend(self.layer, batch, self.rope(ops, batch), q, kv)
         expected = oracle.attend(self.layer, batch, self.rope(oracle, batch), q.double(), None)
-        lengths = [length for *_, length in runs]
+        lengths = 1 if drafts else [length for *_, length in runs]
         return [
             relative_error(*pair) for pair in zip(found.split(lengths), expected.split(lengths), strict=True)
         ]

@@ -34,7 +34,7 @@ class ModelDriver:
             slabs += count
         pool = torch.full((slabs, layout.slab_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
         writers = [i if layer.kv_source is None else layer.kv_source for i, layer in enumerate(spec.layers)]
-        self.caches = tuple(LayerCache.of(pool, layout, i, tables[layout.locate(i)[0]]) for i in writers)
+        self.caches = tuple(LayerCache.of(pool, layout, i, tables) for i in writers)
 
     @torch.inference_mode()
     def run(self, sequences, chunk_sizes, narrow=False):

@@ -79,10 +79,11 @@ class Simulation:
             for group, columns, first in zip(self.layout.groups, table.columns, table.first, strict=True):
                 references.update(columns[first:])
                 window_start = 0 if group.window is None else max(request.computed - group.window + 1, 0)
+                window_start = max(window_start, group.first_column(0) * group.slab_tokens)
                 assert first * group.slab_tokens <= window_start, "released a slab inside the window"
                 most = group.peak_slabs(request.computed + 1 + self._slack, 1 + self._slack)
                 assert len(columns) - first <= most, "a slab was not shed"
-                for slab in columns[request.computed // group.slab_tokens :]:
+                for slab in columns[max(request.computed // group.slab_tokens, first) :]:
                     assert pool.holders[slab] == 1, "a slab is shared before it is full"
         states = [*references, *pool.blank, *pool.eviction.shed, *pool.eviction.kept]
         assert sorted(states) == list(range(NULL_SLAB + 1, pool.size + 1)), (

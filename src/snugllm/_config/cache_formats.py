@@ -1,6 +1,6 @@
 """How one row (a token's key or value, for one head) is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from snugllm._errors import ConfigError
@@ -27,12 +27,21 @@ class CacheFormat:
         The even dim is a byte's low nibble.
 
     Scales and steps are at least `MIN_SCALE`, so that a row of zeros divides safely.
+
+    With `recent_tokens`, a request also keeps *precise copies* of a few rows, in 8 bits and the same basis.
+    A query reads those for the first `SINK_TOKENS`, and for the newest `recent_tokens` up to its own.
     """
 
     name: str
     code: Code
     scaled: bool = False
-    rotated: bool = False  # rows are turned by a randomized Hadamard matrix first, which spreads outliers
+    rotated: bool = False  # rows are turned by a randomized Hadamard matrix first, which evens out outliers
+    recent_tokens: int = 0
+
+    @property
+    def precise(self) -> "CacheFormat":
+        """The format of the precise copies."""
+        return replace(self, name="int8_per_token_head", code="uint8", recent_tokens=0)
 
     @property
     def short_name(self) -> str:
@@ -56,6 +65,7 @@ class CacheFormat:
 
 
 MIN_SCALE = 2.0**-60
+SINK_TOKENS = 16  # most heads rest much of their attention on the first few. This is one tile of the kernels
 INT4_COVER = 0.94  # a finer grid for all values is worth clipping the two extremes by half a step
 
 FORMATS = {
@@ -69,20 +79,26 @@ FORMATS = {
         CacheFormat("fp8_per_token_head", "e4m3", scaled=True),
         CacheFormat("int8_per_token_head", "uint8", scaled=True),
         CacheFormat("int4_per_token_head", "uint4", scaled=True, rotated=True),
+        CacheFormat("int4_recent_int8", "uint4", scaled=True, rotated=True, recent_tokens=32),
     )
 }
 
-# What `kv_cache_dtype` accepts. A float32 cache comes only from "auto" with a float32 model.
+# A float32 cache comes only from "auto" with a float32 model.
 FORMAT_CHOICES = ("auto", "fp8", *(name for name in FORMATS if name != "float32"))
+# vLLM's TurboQuant formats, and the nearest of ours to each.
+STAND_INS = dict.fromkeys(
+    ("turboquant_k8v4", "turboquant_4bit_nc", "turboquant_k3v4_nc", "turboquant_3bit_nc"), "int4_recent_int8"
+)
+ACCEPTED_FORMATS = (*FORMAT_CHOICES, *STAND_INS)
 
 
 def cache_format(kv_cache_dtype: str, model_dtype: str) -> CacheFormat:
     """The format that the `kv_cache_dtype` option names."""
-    if kv_cache_dtype not in FORMAT_CHOICES:
+    if kv_cache_dtype not in ACCEPTED_FORMATS:
         raise ConfigError(
             f"Unknown kv_cache_dtype {kv_cache_dtype!r}. Use one of: {', '.join(FORMAT_CHOICES)}."
         )
-    return FORMATS[{"auto": model_dtype, "fp8": "fp8_e4m3"}.get(kv_cache_dtype, kv_cache_dtype)]
+    return FORMATS[{"auto": model_dtype, "fp8": "fp8_e4m3", **STAND_INS}.get(kv_cache_dtype, kv_cache_dtype)]
 
 
 def rotation_block(width: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
-from snugllm._config.cache_formats import FORMAT_CHOICES
+from snugllm._config.cache_formats import ACCEPTED_FORMATS
 from snugllm._config.declaration import Options, option
 from snugllm._config.format_mix import FormatMix, read_skip_layers
 from snugllm._config.media_options import ImageSettings, MediaCounts
@@ -48,13 +48,13 @@ class EngineOptions(Options):
     kv_cache_dtype: str = option(
         "auto",
         "the cache's format; auto is the model's dtype, or fp8 where the checkpoint declares it",
-        choices=FORMAT_CHOICES,
+        choices=ACCEPTED_FORMATS,
     )
     kv_cache_dtype_sliding: str | None = option(
-        None, "another format for the layers with a sliding window", choices=FORMAT_CHOICES
+        None, "another format for the layers with a sliding window", choices=ACCEPTED_FORMATS
     )
     kv_cache_dtype_global: str | None = option(
-        None, "another format for the layers with no window", choices=FORMAT_CHOICES
+        None, "another format for the layers with no window", choices=ACCEPTED_FORMATS
     )
     kv_cache_dtype_skip_layers: Sequence[str] = option(
         (),

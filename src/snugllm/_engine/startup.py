@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from snugllm._config import hub
+from snugllm._config.cache_formats import STAND_INS
 from snugllm._config.media import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.spec import ModelSpec
@@ -66,6 +67,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         check_gpu_count(placement)
     speculation = _plan_speculation(options, spec, platform.backend)
     layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
+    _note_stand_ins(formats.names, layout)
     seqs, tokens = options.batch_limits(device)
     tokens = _fit_whole_media(options, media, seqs, tokens)
     options.note_unused_utilization(device)
@@ -158,6 +160,16 @@ def _check_load_format(load_format: str, model: Path) -> None:
     found = "gguf" if model.is_file() else "safetensors"
     if load_format not in ("auto", "dummy") and (load_format == "gguf") != (found == "gguf"):
         raise ConfigError(f"load_format is {load_format!r}, but {model} is in {found}. Leave the option out.")
+
+
+def _note_stand_ins(names: tuple[str, ...], layout: CacheLayout) -> None:
+    for name in sorted(STAND_INS.keys() & names):
+        logger.warning(
+            "snugllm has no %s cache, and starts on its own %s. The cache takes %s bytes a token.",
+            name,
+            STAND_INS[name],
+            f"{sum(group.bytes_per_token for group in layout.main_groups):,}",
+        )
 
 
 def _placement(options: EngineOptions, device: str) -> Placement:

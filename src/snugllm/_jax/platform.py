@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from snugllm._config.cache_formats import cache_format
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
-from snugllm._config.options import EngineOptions
+from snugllm._config.options import EngineOptions, resolve_formats
 from snugllm._errors import ConfigError
 from snugllm._jax.programs import RANKS
 from snugllm._runner.device import Platform, cpu_dtype
@@ -69,8 +70,10 @@ def _refuse_the_unsupported(options: EngineOptions, spec: ModelSpec) -> None:
     schemes = spec.quantization.schemes if spec.quantization else []
     ranks = options.tensor_parallel_size
     shapes = [Share(spec, ranks, rank).shapes for rank in range(ranks)]
+    formats = [cache_format(name, "bfloat16") for name in resolve_formats(options, spec).names]
     for what, asked in {
         f"{spec.family} models, only Gemma 4": spec.family != "gemma4",
+        **{f"the {fmt.name} cache": bool(fmt.recent_tokens) for fmt in formats},
         "attention_bias": spec.qkv_bias or spec.output_bias,
         **{
             f"{s.storage} weights of {s.bits} bits, only w4a16": s.code != "uint4"

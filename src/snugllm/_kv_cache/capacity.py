@@ -18,14 +18,17 @@ class GroupCapacity:
     slab_tokens: int
     padding: float  # the share of each slab that holds nothing
     slabs_per_request: int
+    precise_slabs_per_request: int  # further slabs, with 8-bit copies of the first and newest tokens
 
     def describe(self, with_format: bool = False) -> str:
         kind = "global layers" if self.window is None else f"sliding layers (window {self.window:,})"
         kind += f" in {self.kv_cache_dtype}" if with_format else ""
+        precise = self.precise_slabs_per_request
         return (
             f"{self.layers} {kind}: {self.bytes_per_token:,} bytes per token"
             f"{' in compact rows' if self.compact_rows else ''}, "
             f"{self.slab_tokens:,} tokens per slab, {self.padding:.1%} padding"
+            + (f", and {precise} slabs a request for the first and newest tokens in int8" if precise else "")
         )
 
 
@@ -66,8 +69,13 @@ def capacity(layout: CacheLayout, slabs: int, length: int) -> Capacity:
             slab_tokens=group.slab_tokens,
             padding=layout.padding(group),
             slabs_per_request=group.peak_slabs(length),
+            precise_slabs_per_request=sum(
+                other.peak_slabs(length)
+                for other in layout.groups
+                if other.copies and other.layers == group.layers
+            ),
         )
-        for group in layout.groups
+        for group in layout.main_groups
     )
     per_request = layout.slabs_per_request(length)
     return Capacity(
@@ -77,7 +85,8 @@ def capacity(layout: CacheLayout, slabs: int, length: int) -> Capacity:
         slabs=slabs,
         groups=groups,
         bytes_per_token=sum(group.bytes_per_token for group in groups),
-        padding=sum(group.padding * group.slabs_per_request for group in groups) / per_request,
+        padding=sum(layout.padding(group) * group.peak_slabs(length) for group in layout.groups)
+        / per_request,
         bytes_per_request=per_request * layout.slab_bytes,
         resident_requests=layout.resident_requests(slabs, length),
     )

@@ -153,7 +153,9 @@ class SlabTables:
         blocks = min(computed, len(table.chain.tokens)) // size  # the last token may still be on the device
         for g, group in enumerate(self._groups):
             for index in range(table.published[g], blocks):
-                self.index.publish(g, table.chain[index], table.columns[g][index * size // group.slab_tokens])
+                column = index * size // group.slab_tokens
+                if table.first[g] <= column < len(table.columns[g]):  # precise copies cover only some columns
+                    self.index.publish(g, table.chain[index], table.columns[g][column])
             table.published[g] = max(table.published[g], blocks)
 
     def _resumes_from(self, table: SlabTable, g: int, column: int) -> bool:

@@ -1,5 +1,6 @@
 """What attention knows of one layer: its views into the cache, and its norms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,28 +33,22 @@ class LayerCache:
     value_scales: Tensor | None
     key_basis: Tensor | None = None  # float32 [kv heads, 2, row's dims]: the channel scales, then h
     value_basis: Tensor | None = None
+    precise: "LayerCache | None" = None  # the copies of the sinks and the recent tokens, in this one's bases
 
     @staticmethod
-    def of(pool: Tensor, layout: CacheLayout, layer: int, table: Tensor) -> "LayerCache":
-        """Cut a cache-writing layer's views from the pool, which is uint8 [slabs, slab bytes]."""
-        group_index, place = layout.locate(layer)
-        group = layout.groups[group_index]
-        fmt, tokens = group.format, group.slab_tokens
-
-        def sides(plane: Tensor, key_bytes: int, dtype: torch.dtype) -> list[Tensor]:
-            heads = torch.unflatten(plane, 1, (len(group.layers), group.kv_heads, -1))[:, place]
-            parts = heads.tensor_split([tokens * key_bytes], dim=-1)
-            return [torch.unflatten(part.view(dtype), -1, (tokens, -1)) for part in parts]
-
-        codes_end = tokens * group.code_bytes_per_token
-        keys, values = sides(
-            pool[:, :codes_end], fmt.code_bytes(group.key_dim), _CODE_DTYPES.get(fmt.code, torch.uint8)
-        )
-        if not fmt.scaled:
-            return LayerCache(group, table, keys, values, None, None)
-        scales = sides(pool[:, codes_end : tokens * group.bytes_per_token], fmt.scale_bytes, torch.int32)
-        cache = LayerCache(group, table, keys, values, scales[0][..., 0], scales[1][..., 0])
+    def of(pool: Tensor, layout: CacheLayout, layer: int, tables: Sequence[Tensor]) -> "LayerCache":
+        """Cut a cache-writing layer's views from the pool, uint8 [slabs, slab bytes]. Tables are by group."""
+        g, place = layout.locate(layer)
+        cache, fmt = _views(pool, layout.groups[g], place, tables[g]), layout.groups[g].format
+        if fmt.recent_tokens:
+            g = layout.recent_group(layer)
+            cache = replace(cache, precise=_views(pool, layout.groups[g], place, tables[g]))
         return cache.with_channel_scales(1.0, 1.0) if fmt.calibrated else cache
+
+    @property
+    def stores(self) -> tuple["LayerCache", ...]:
+        """Each place to which a new row is written."""
+        return (self,) if self.precise is None else (self, self.precise)
 
     def with_channel_scales(self, of_keys: Tensor | float, of_values: Tensor | float) -> "LayerCache":
         """The same rows in new bases, with no reflection. Scales broadcast to [kv heads, row's dims]."""
@@ -68,6 +63,22 @@ class LayerCache:
             key_basis=basis(of_keys, self.group.key_dim),
             value_basis=basis(of_values, self.group.value_dim),
         )
+
+
+def _views(pool: Tensor, group: GroupLayout, place: int, table: Tensor) -> LayerCache:
+    fmt, tokens = group.format, group.slab_tokens
+
+    def sides(plane: Tensor, key_bytes: int, dtype: torch.dtype) -> list[Tensor]:
+        heads = torch.unflatten(plane, 1, (len(group.layers), group.kv_heads, -1))[:, place]
+        parts = heads.tensor_split([tokens * key_bytes], dim=-1)
+        return [torch.unflatten(part.view(dtype), -1, (tokens, -1)) for part in parts]
+
+    codes_end, code_dtype = tokens * group.code_bytes_per_token, _CODE_DTYPES.get(fmt.code, torch.uint8)
+    keys, values = sides(pool[:, :codes_end], fmt.code_bytes(group.key_dim), code_dtype)
+    if not fmt.scaled:
+        return LayerCache(group, table, keys, values, None, None)
+    scales = sides(pool[:, codes_end : tokens * group.bytes_per_token], fmt.scale_bytes, torch.int32)
+    return LayerCache(group, table, keys, values, scales[0][..., 0], scales[1][..., 0])
 
 
 @dataclass(frozen=True)

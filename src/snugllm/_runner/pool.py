@@ -28,15 +28,17 @@ class Pool:
 
         # The tables lie end to end, so that one write updates them all. Their rows are 16-byte aligned.
         slots = setup.max_num_seqs + 1
-        self._columns = np.array([-(-g.slabs_for(setup.max_model_len) // 4) * 4 for g in layout.groups])
-        sizes = slots * self._columns
-        self._origins = sizes.cumsum() - sizes
+        columns = np.array([-(-g.slabs_for(setup.max_model_len) // 4) * 4 for g in layout.groups])
+        sizes = slots * columns
         self._cells = torch.full((int(sizes.sum()),), NULL_SLAB, dtype=torch.int32, device=setup.device)
-        self.tables = [cells.view(slots, -1) for cells in self._cells.split_with_sizes(sizes.tolist())]
+        tables = [cells.view(slots, -1) for cells in self._cells.split_with_sizes(sizes.tolist())]
+        owners = [layout.table_owner(g) for g in range(len(layout.groups))]
+        self._columns, self._origins = columns[owners], (sizes.cumsum() - sizes)[owners]
+        self.tables = [tables[owner] for owner in owners]
 
         written = {
-            layer: LayerCache.of(self.slabs, layout, layer, table)
-            for group, table in zip(layout.groups, self.tables, strict=True)
+            layer: LayerCache.of(self.slabs, layout, layer, self.tables)
+            for group in layout.main_groups
             for layer in group.layers
         }
         for layer, sides in scales.items():
@@ -58,8 +60,12 @@ class Pool:
         """With no scheduler: give slot 0 its `slabs_per_request`. A sliding group's serve as a ring."""
         first = NULL_SLAB + 1
         for group, table in zip(self._layout.groups, self.tables, strict=True):
-            columns, slabs = group.slabs_for(length), group.peak_slabs(length, chunk)
-            table[0, :columns] = first + torch.arange(columns) % slabs
+            start, end, slabs = (
+                group.first_column(0),
+                group.slabs_for(length),
+                group.peak_slabs(length, chunk),
+            )
+            table[0, start:end] = first + torch.arange(end - start) % slabs
             first += slabs
 
     def _copy_slabs(self, copies: Ints) -> None:

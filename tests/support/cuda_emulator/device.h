@@ -16,7 +16,7 @@
 #define __device__
 #define __forceinline__ inline
 #define threadIdx (Index{unsigned(current)})
-using std::min;
+using std::max, std::min;
 
 struct Index { unsigned x; };
 struct alignas(16) float4 { float x, y, z, w; };

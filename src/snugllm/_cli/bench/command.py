@@ -17,7 +17,13 @@ from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
 
-_KERNEL_FORMATS = ["bfloat16", "int8_per_token_head", "fp8_per_token_head", "int4_per_token_head"]
+_KERNEL_FORMATS = [
+    "bfloat16",
+    "int8_per_token_head",
+    "fp8_per_token_head",
+    "int4_per_token_head",
+    "int4_recent_int8",
+]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

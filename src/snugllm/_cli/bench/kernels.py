@@ -17,6 +17,7 @@ from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
 _FILL_ROWS = 32768
 _COPY_BYTES = 2**30
+_MOST_DECODE_ROWS = 9
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,11 @@ class Case:
     window: int | None
     requests: int
     context: int
-    new_tokens: int = 1
+    new_tokens: int = 1  # a few are a token and its drafts; more are a chunk
+
+    @property
+    def prefills(self) -> bool:
+        return self.new_tokens > _MOST_DECODE_ROWS
 
     @property
     def layer(self) -> LayerSpec:
@@ -55,6 +60,10 @@ CASES = (
     Case("26B sliding, 32 x 4k", 16, 8, 256, 1024, 32, 4096),
     Case("26B global, 16 x 32k", 16, 2, 512, None, 16, 32768),
     Case("Phi-3, 32 x 1k", 32, 32, 96, None, 32, 1024),
+    Case("31B sliding, 1 x 32k", 32, 16, 256, 1024, 1, 32768),
+    Case("31B sliding, 1 x 32k, 5 rows", 32, 16, 256, 1024, 1, 32768, 5),
+    Case("31B global, 1 x 32k", 32, 4, 512, None, 1, 32768),
+    Case("31B global, 1 x 32k, 5 rows", 32, 4, 512, None, 1, 32768, 5),
     Case("31B sliding, prefill 8k", 32, 16, 256, 1024, 1, 8192, 8192),
     Case("31B global, prefill 4k of 16k", 32, 4, 512, None, 1, 16384, 4096),
 )
@@ -66,23 +75,29 @@ class AttentionCall:
     def __init__(self, case: Case, kv_cache_dtype: str, compact: bool = True) -> None:
         model = ModelSpec("gemma4", (case.layer,), 0, 0, case.context, 1e-6, "gelu_tanh", True, "bfloat16")
         layout = plan_layout(model, cache_format(kv_cache_dtype, "bfloat16"), compact)
-        slabs = case.requests * layout.groups[0].slabs_for(case.context)
-        pool = torch.empty((slabs, layout.slab_bytes), dtype=torch.uint8, device="cuda")
-        table = torch.randperm(slabs, dtype=torch.int32, device="cuda").view(case.requests, -1)
+        columns = [group.slabs_for(case.context) for group in layout.groups]
+        slabs = case.requests * sum(columns)
+        pool = torch.empty((1 + slabs, layout.slab_bytes), dtype=torch.uint8, device="cuda")
+        shuffled = 1 + torch.randperm(slabs, dtype=torch.int32, device="cuda").view(case.requests, -1)
+        tables = [table.contiguous() for table in shuffled.split_with_sizes(columns, dim=1)]
         norm = torch.ones(case.head_dim, dtype=torch.bfloat16, device="cuda")
         self.case, self.ops = case, TritonOps(GpuInfo.of(pool.device))
-        self.layer = AttentionLayer(case.layer, LayerCache.of(pool, layout, 0, table), 1e-6, norm, norm, True)
+        self.layer = AttentionLayer(
+            case.layer, LayerCache.of(pool, layout, 0, tables), 1e-6, norm, norm, True
+        )
         self._frequencies = torch.tensor(case.layer.rope.frequencies, device="cuda")
         self._fill()
         self._batch = self._rows(
             np.arange(case.requests * case.context).reshape(case.requests, -1)[:, -case.new_tokens :]
         )
-        if case.new_tokens > 1:
+        if case.prefills:
             start = case.context - case.new_tokens
             chunks = (
                 Chunk(slot, slot * case.new_tokens, start, case.new_tokens) for slot in range(case.requests)
             )
             self._batch = replace(self._batch, chunks=tuple(chunks))
+        else:
+            self._batch = replace(self._batch, query_len=case.new_tokens)
         self._rope = self.ops.rope_table(self._batch.positions, self._frequencies, 1.0)
         self._queries = self._random(len(self._rope), case.q_heads)
 
@@ -145,8 +160,8 @@ def measure(formats: Sequence[str], compact: bool, bandwidth: float) -> Iterator
                 "format": name,
                 "microseconds": seconds * 1e6,
             }
-            if case.new_tokens == 1:
-                rate = case.visible_pairs * call.layer.cache.group.bytes_per_token / seconds
+            if not case.prefills:
+                rate = case.visible_pairs / case.new_tokens * call.layer.cache.group.bytes_per_token / seconds
                 yield record | {"terabytes_per_s": rate / 1e12, "share_of_copy": rate / bandwidth}
             else:
                 yield record | {

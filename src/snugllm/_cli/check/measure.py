@@ -68,12 +68,17 @@ class Meter:
         return layout.slabs_per_request(self._length, _STEP_ROWS) + 1
 
     def _states(self, sequence: list[int], advance: Callable[[int], object]) -> Tensor:
-        """The kernels take each token as a decode row. The reference does the same sums in a chunk."""
+        """Each token reads the cache as it would while decoding.
+
+        Without the GPU's kernels a chunk does the same sums sooner, unless it reads its own tokens precisely.
+        """
+        recent = any(group.format.recent_tokens for group in self._setup.layout.groups)
+        decoding = recent or self._setup.backend == "TRITON_ATTN"
         runner, device, states = self._runner, self._setup.device, []
         for start in range(0, len(sequence), _STEP_ROWS):
             ids = torch.tensor(sequence[start : start + _STEP_ROWS], dtype=torch.int32, device=device)
             positions = torch.arange(start, start + len(ids), dtype=torch.int32, device=device)
-            chunks = () if self._setup.backend == "TRITON_ATTN" else (Chunk(0, 0, start, len(ids)),)
+            chunks = () if decoding else (Chunk(0, 0, start, len(ids)),)
             states.append(
                 runner.model.forward(InputBatch(ids, ids * 0, positions, runner.pool.caches, chunks))
             )

@@ -18,7 +18,7 @@ LANES = 8  # as in lanes.h
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-Werror=implicit-function-declaration")
 _MOST_SECONDS = 30
 _ARGUMENTS = {
-    "decode": (c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int, c_float, c_void_p, c_int),
+    "decode": (c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p, c_int, c_float, c_void_p, c_int),
     "gated_product": (c_void_p, c_int64, c_int, c_float, c_float, c_void_p, c_int),
     "norm_and_turn": (
         c_void_p, c_int64, c_int64, c_int, c_int, c_void_p, c_float, c_void_p, c_int, c_int, c_void_p, c_int,

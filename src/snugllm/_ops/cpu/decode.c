@@ -1,5 +1,5 @@
-// Decode attention, straight from the slabs. A thread takes one KV head of one row, and keeps a running softmax
-// over tiles of tokens. Everything is in the stored basis.
+// Decode attention, straight from the slabs. A thread takes one KV head for a run of rows: a token and its drafts.
+// It unpacks each tile of tokens once, and keeps a running softmax for every query. All is in the stored basis.
 
 #include <string.h>
 
@@ -15,11 +15,12 @@ typedef struct {
 } Side;
 
 // decode.py declares the same fields.
-typedef struct {
+typedef struct Cache {
     Side keys, values;
     const int32_t *table;
     const float *float_of_code;  // the value of every code of a narrow float
-    int64_t columns, slab_tokens, window, kv_heads, code, compact;
+    const struct Cache *precise;  // the copies of the sinks and the recent tokens, or null
+    int64_t columns, slab_tokens, window, kv_heads, code, compact, sink_tokens, recent_tokens;
 } Cache;
 
 static float float_of_bits(uint32_t bits) {
@@ -88,69 +89,115 @@ static Lanes products(const Lanes *query, const Lanes *rows[TILE], int64_t dims)
     return sums[0];
 }
 
-static void attend_head(
-    const Cache *cache, int64_t slot, int end, int64_t head, const float *queries, int group, float scale, float *out
-) {
-    const int64_t key_dims = cache->keys.dims, dims = cache->values.dims;
-    const int64_t query_dims = key_dims + (cache->compact ? dims : 0);
-    const int first = cache->window && end > cache->window ? end - cache->window : 0, tokens = cache->slab_tokens;
-    const int32_t *slabs = cache->table + slot * cache->columns;
-    float key_room[TILE][key_dims], value_room[TILE][dims], peaks[group];
-    Lanes totals[group];
-    for (int q = 0; q < group; q++) peaks[q] = -INFINITY, totals[q] = (Lanes){0};
-    memset(out, 0, group * dims * sizeof(float));
+// One KV head of one run. Query q is head `q % group` of row `q / group`.
+typedef struct {
+    const Cache *cache;
+    int64_t slot, head;
+    int position, rows, group;
+    float scale;
+    const float *queries;
+    float *out, *peaks;
+    Lanes *totals;
+} Job;
 
-    for (int at = first / TILE * TILE; at < end; at += TILE) {
+// Where a query lies in `queries` and in `out`, counted in heads.
+static int64_t place_of(const Job *job, int q) {
+    return q / job->group * job->cache->kv_heads * job->group + q % job->group;
+}
+
+// Which tokens of the tile at `at` a row reads from `store`: the cache, or its precise copies.
+static Integers visible_to(const Job *job, int row, const Cache *store, int at) {
+    const Cache *cache = job->cache;
+    const Integers tokens = at + LANE, ages = job->position + row - tokens;
+    const Integers visible = (ages >= 0) & (ages < (cache->window ? (int)cache->window : INT32_MAX));
+    if (!cache->precise) return visible;
+    const Integers precise = (ages < (int)cache->recent_tokens) | (tokens < (int)cache->sink_tokens);
+    return visible & (store == cache ? ~precise : precise);
+}
+
+static void add_tile(const Job *job, int q, const Lanes *keys[TILE], const Lanes *values[TILE], Integers visible) {
+    const int64_t key_dims = job->cache->keys.dims, dims = job->cache->values.dims, compact = job->cache->compact;
+    const Lanes *query = (const Lanes *)(job->queries + place_of(job, q) * (key_dims + compact * dims));
+    Lanes scores = products(query, keys, key_dims), *sums = (Lanes *)(job->out + place_of(job, q) * dims);
+    if (compact) scores += products(query + key_dims / LANES, values, dims);
+    scores *= job->scale * (float)M_LOG2E;
+    float peak = job->peaks[q];
+    for (int t = 0; t < TILE; t++) peak = visible[t] && scores[t] > peak ? scores[t] : peak;
+    const Lanes weights = where(visible, power_of_two(scores - peak), (Lanes){0});
+    const float kept = peak == job->peaks[q] ? 1 : exp2f(job->peaks[q] - peak);
+    job->peaks[q] = peak;
+    job->totals[q] = job->totals[q] * kept + weights;
+    for (int64_t d = 0; d < dims / LANES; d++) {
+        Lanes sum = sums[d] * kept;
+        for (int t = 0; t < TILE; t++) sum += weights[t] * values[t][d];
+        sums[d] = sum;
+    }
+}
+
+static void attend_tokens(const Job *job, const Cache *store, int first, int end) {
+    const int32_t *slabs = store->table + job->slot * store->columns;
+    const int tokens = store->slab_tokens;
+    float key_room[TILE][store->keys.dims], value_room[TILE][store->values.dims];
+    for (int at = first / TILE * TILE; first < end && at < end; at += TILE) {
         if (at + TILE < end) {
-            prefetch_tile(&cache->keys, slabs[(at + TILE) / tokens], head, (at + TILE) % tokens);
-            prefetch_tile(&cache->values, slabs[(at + TILE) / tokens], head, (at + TILE) % tokens);
+            prefetch_tile(&store->keys, slabs[(at + TILE) / tokens], job->head, (at + TILE) % tokens);
+            prefetch_tile(&store->values, slabs[(at + TILE) / tokens], job->head, (at + TILE) % tokens);
         }
-        // Rows outside the context may never have been written. Their lanes repeat a real row, and weigh nothing.
-        const Integers visible = (at + LANE >= first) & (at + LANE < end);
+        // Tokens outside the range may never have been written. Their lanes repeat a real one, and weigh nothing.
+        const Integers inside = (at + LANE >= first) & (at + LANE < end);
         const Lanes *keys[TILE], *values[TILE];
         for (int t = 0; t < TILE; t++) {
-            const int token = at % tokens + (visible[t] ? t : at < first ? first - at : 0);
-            keys[t] = read_row(cache, &cache->keys, slabs[at / tokens], head, token, key_room[t]);
-            values[t] = read_row(cache, &cache->values, slabs[at / tokens], head, token, value_room[t]);
+            const int token = at % tokens + (inside[t] ? t : at < first ? first - at : 0);
+            keys[t] = read_row(store, &store->keys, slabs[at / tokens], job->head, token, key_room[t]);
+            values[t] = read_row(store, &store->values, slabs[at / tokens], job->head, token, value_room[t]);
         }
-
-        for (int q = 0; q < group; q++) {
-            const Lanes *query = (const Lanes *)(queries + q * query_dims);
-            Lanes scores = products(query, keys, key_dims), *sums = (Lanes *)(out + q * dims);
-            if (cache->compact) scores += products(query + key_dims / LANES, values, dims);
-            scores *= scale * (float)M_LOG2E;
-            float peak = peaks[q];
-            for (int t = 0; t < TILE; t++) peak = scores[t] > peak ? scores[t] : peak;
-            const Lanes weights = where(visible, power_of_two(scores - peak), (Lanes){0});
-            const float kept = peak == peaks[q] ? 1 : exp2f(peaks[q] - peak);
-            peaks[q] = peak;
-            totals[q] = totals[q] * kept + weights;
-            for (int64_t d = 0; d < dims / LANES; d++) {
-                Lanes sum = sums[d] * kept;
-                for (int t = 0; t < TILE; t++) sum += weights[t] * values[t][d];
-                sums[d] = sum;
-            }
+        for (int row = 0; row < job->rows; row++) {
+            const Integers visible = inside & visible_to(job, row, store, at);
+            for (int q = row * job->group; q < (row + 1) * job->group; q++) add_tile(job, q, keys, values, visible);
         }
     }
+}
 
-    for (int q = 0; q < group; q++) {
-        const float total = lane_sum(totals[q]);
-        for (int64_t d = 0; d < dims; d++) out[q * dims + d] /= total;
+static int larger(int a, int b) { return a > b ? a : b; }
+
+static void attend_head(const Job *job) {
+    const Cache *cache = job->cache;
+    const int64_t dims = cache->values.dims, queries = job->rows * job->group;
+    for (int q = 0; q < queries; q++) {
+        job->peaks[q] = -INFINITY;
+        job->totals[q] = (Lanes){0};
+        memset(job->out + place_of(job, q) * dims, 0, dims * sizeof(float));
+    }
+    const int first = cache->window ? larger(job->position + 1 - cache->window, 0) : 0, end = job->position + job->rows;
+    if (cache->precise) {
+        const int sinks = cache->sink_tokens, after_sinks = larger(first, sinks);
+        attend_tokens(job, cache->precise, first, end < sinks ? end : sinks);
+        attend_tokens(job, cache, after_sinks, end - cache->recent_tokens);
+        attend_tokens(job, cache->precise, larger(after_sinks, job->position + 1 - cache->recent_tokens), end);
+    } else {
+        attend_tokens(job, cache, first, end);
+    }
+    for (int q = 0; q < queries; q++) {
+        const float total = lane_sum(job->totals[q]);
+        for (int64_t d = 0; d < dims; d++) job->out[place_of(job, q) * dims + d] /= total;
     }
 }
 
 // queries: [rows, kv heads, group, key dims, and then value dims if compact]. out: [rows, kv heads, group, value dims].
 void decode(
-    const Cache *cache, const int32_t *slots, const int32_t *positions, int rows, const float *queries, int group,
-    float scale, float *out, int threads
+    const Cache *cache, const int32_t *slots, const int32_t *positions, int rows, int query_len, const float *queries,
+    int group, float scale, float *out, int threads
 ) {
-    const int64_t dims = cache->values.dims, query_dims = cache->keys.dims + (cache->compact ? dims : 0);
+    const int64_t dims = cache->values.dims, query_dims = cache->keys.dims + cache->compact * dims;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t item = 0; item < rows * cache->kv_heads; item++) {
-        const int64_t row = item / cache->kv_heads;
-        attend_head(
-            cache, slots[row], positions[row] + 1, item % cache->kv_heads, queries + item * group * query_dims, group,
-            scale, out + item * group * dims
-        );
+    for (int64_t item = 0; item < rows / query_len * cache->kv_heads; item++) {
+        const int64_t row = item / cache->kv_heads * query_len, head = item % cache->kv_heads;
+        const int64_t first_query = (row * cache->kv_heads + head) * group;
+        float peaks[query_len * group];
+        Lanes totals[query_len * group];
+        attend_head(&(Job){
+            cache, slots[row], head, positions[row], query_len, group, scale, queries + first_query * query_dims,
+            out + first_query * dims, peaks, totals,
+        });
     }
 }

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from snugllm._config.cache_formats import CacheFormat, Code
+from snugllm._config.cache_formats import SINK_TOKENS, CacheFormat, Code
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.layer_cache import LayerCache
 from snugllm._ops.reference.codec import FLOAT_CODES
@@ -26,8 +26,9 @@ class _Cache(ctypes.Structure):
     floats: Tensor | None  # keeps alive what `float_of_code` points at
     _fields_ = (
         *((name, _Side) for name in ("keys", "values")),
-        *((name, c_void_p) for name in ("table", "float_of_code")),
+        *((name, c_void_p) for name in ("table", "float_of_code", "precise")),
         *((name, c_int64) for name in ("columns", "slab_tokens", "window", "kv_heads", "code", "compact")),
+        *((name, c_int64) for name in ("sink_tokens", "recent_tokens")),
     )
 
 
@@ -39,7 +40,7 @@ class NativeBundle:
 
     def __init__(self, library: ctypes.CDLL, batch: InputBatch) -> None:
         self.rows = slice(batch.decode_rows)
-        self._kernel = library.decode
+        self._kernel, self._query_len = library.decode, batch.query_len
         self._slots, self._positions = batch.slots.contiguous(), batch.positions.contiguous()
 
     def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
@@ -48,7 +49,7 @@ class NativeBundle:
         out = wide.new_empty(rows, heads, group, cache.group.value_dim)
         self._kernel(
             ctypes.addressof(_described(cache)), self._slots.data_ptr(), self._positions.data_ptr(), rows,
-            wide.data_ptr(), group, scale, out.data_ptr(), torch.get_num_threads(),
+            self._query_len, wide.data_ptr(), group, scale, out.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
         return out
 
@@ -70,8 +71,9 @@ def _described(cache: LayerCache) -> _Cache:
         side(cache.keys, cache.key_scales, group.key_dim),
         side(cache.values, cache.value_scales, group.value_dim),
         cache.table.data_ptr(), None if floats is None else floats.data_ptr(),
+        None if cache.precise is None else ctypes.addressof(_described(cache.precise)),
         cache.table.stride(0), group.slab_tokens, group.window or 0, group.kv_heads,
-        get_args(Code).index(fmt.code), group.compact,
+        get_args(Code).index(fmt.code), group.compact, SINK_TOKENS, fmt.recent_tokens,
     )  # fmt: skip
     described.floats = floats
     _descriptions[cache] = described

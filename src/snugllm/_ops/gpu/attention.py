@@ -6,7 +6,7 @@ from torch import Tensor
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
-from snugllm._ops.gpu.decode.kv_splits import empty_partials, merge_splits, plan_splits
+from snugllm._ops.gpu.decode.kv_splits import merge_splits, plan_splits
 from snugllm._ops.gpu.decode.triton_decode import TritonDecode
 from snugllm._ops.gpu.heads import prepare_heads
 from snugllm._ops.gpu.info import GpuInfo, cdiv
@@ -28,9 +28,9 @@ class Attention:
         self._gpu = gpu
         self._query_group = spec.q_heads // spec.kv_heads
         self.decode: CudaDecode | TritonDecode = (
-            CudaDecode(gpu, group, self._query_group)
+            CudaDecode(gpu, layer.cache, self._query_group)
             if cuda and CudaDecode.supports(gpu, group)
-            else TritonDecode(gpu, group)
+            else TritonDecode(gpu, group, self._query_group)
         )
         self.prefill: CudaPrefill | TritonPrefill = (
             CudaPrefill(gpu, spec, operand_dtype(group), dtype)
@@ -49,13 +49,12 @@ class Attention:
         spec, group = layer.spec, layer.cache.group
         # The plan goes first: the decode kernel reads it while the heads are still being prepared.
         if batch.decode_rows:
-            shape = group.window, self.decode.target_splits
+            shape = group.window, self.decode.target_splits(batch.query_len)
             plan = batch.once(self.decode, lambda: plan_splits(self._gpu, batch, *shape))
         queries = prepare_heads(self._gpu, layer, batch, rope, q, kv)
         out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:
-            partials = empty_partials(plan, spec.q_heads, group.value_dim)
-            self.decode(layer, queries.stored_basis, plan, partials)
+            partials = self.decode(layer, queries.stored_basis, plan)
             merge_splits(self._gpu, plan, partials, layer.cache, out)
         if batch.chunks:
             self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])

@@ -8,10 +8,16 @@ import torch
 import triton
 import triton.language as tl
 
+from snugllm._config import cache_formats
+from snugllm._kv_cache import layout
 from snugllm._kv_cache.layout import GroupLayout
 from snugllm._ops.gpu.codec import decode, encode, step_and_low
 from snugllm._ops.gpu.info import padded, rounded
 from snugllm._ops.layer_cache import LayerCache
+
+KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
+NULL_SLAB = tl.constexpr(layout.NULL_SLAB)
+SINK_TOKENS = tl.constexpr(cache_formats.SINK_TOKENS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +27,7 @@ class RowLayout:
     code: tl.constexpr
     scaled: tl.constexpr
     rotated: tl.constexpr
+    recent_tokens: tl.constexpr
     planes: tl.constexpr
     key_dim: tl.constexpr
     value_dim: tl.constexpr
@@ -35,7 +42,9 @@ def _row_layout(group: GroupLayout, slab_words: int) -> RowLayout:
     planes = max(1, 16 // fmt.bits)
     head_words = group.slab_tokens * (group.key_dim + group.value_dim) // planes
     shape = (group.key_dim, group.value_dim, group.slab_tokens, slab_words, head_words)
-    return RowLayout(*map(tl.constexpr, (fmt.code, fmt.scaled, fmt.rotated, planes, *shape)))
+    return RowLayout(
+        *map(tl.constexpr, (fmt.code, fmt.scaled, fmt.rotated, fmt.recent_tokens, planes, *shape))
+    )
 
 
 def operand_dtype(group: GroupLayout) -> torch.dtype:
@@ -44,20 +53,19 @@ def operand_dtype(group: GroupLayout) -> torch.dtype:
 
 
 def cache_arguments(cache: LayerCache) -> dict[str, Any]:
-    """The kernel arguments that describe one layer's cache."""
-    keys, values = cache.keys, cache.values
-    slab_words = keys.stride(0)
-    if keys.dtype == torch.uint8:
-        keys, values, slab_words = (
-            triton.reinterpret(keys, tl.int16),
-            triton.reinterpret(values, tl.int16),
-            slab_words // 2,
-        )
+    """The kernel arguments that describe one layer's cache, and then its precise copies, if it has any."""
+    main = _arguments(cache)
+    precise = dict.fromkeys(main) if cache.precise is None else _arguments(cache.precise)
+    return main | {f"{'PRECISE' if name.isupper() else 'precise'}_{name}": precise[name] for name in main}
+
+
+def _arguments(cache: LayerCache) -> dict[str, Any]:
+    codes, slab_words = cache.keys, cache.keys.stride(0)
+    if codes.dtype == torch.uint8:
+        codes, slab_words = triton.reinterpret(codes, tl.int16), slab_words // 2
     return {
-        "keys": keys,
-        "values": values,
-        "key_scales": cache.key_scales,
-        "value_scales": cache.value_scales,
+        "codes": codes,
+        "scales": cache.key_scales,
         "table": cache.table,
         "table_stride": cache.table.stride(0),
         "ROWS": _row_layout(cache.group, slab_words),
@@ -72,52 +80,60 @@ def locate(slot_table, positions, live, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _word_pointers(
-    side, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr
-):
-    """Pointers [rows, at least LEAST words] to one side of some rows, and the mask to use with them."""
-    WORDS: tl.constexpr = DIM // ROWS.planes
+def _word_pointers(codes, at, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr):
+    """Pointers [rows, at least LEAST words] to one side of located rows, and the mask to use with them."""
+    KEY_WORDS: tl.constexpr = ROWS.key_dim // ROWS.planes
+    WORDS: tl.constexpr = ROWS.value_dim // ROWS.planes if SIDE == VALUES else KEY_WORDS
+    slabs, places = at
     words = tl.arange(0, padded(WORDS, LEAST))
-    starts = slabs + (head * ROWS.head_words + places * WORDS)
-    return side + starts[:, None] + words[None, :], live[:, None] & (words[None, :] < WORDS)
+    starts = slabs + (head * ROWS.head_words + places * WORDS + SIDE * ROWS.slab_tokens * KEY_WORDS)
+    return codes + starts[:, None] + words[None, :], live[:, None] & (words[None, :] < WORDS)
 
 
 @triton.jit
-def _scale_pointers(side_scales, slabs, places, head, ROWS: tl.constexpr):
+def _scale_pointers(scales, at, head, SIDE: tl.constexpr, ROWS: tl.constexpr):
     """A scale is two words wide."""
-    return side_scales + (slabs >> 1) + (head * 2 * ROWS.slab_tokens + places)
+    slabs, places = at
+    return scales + (slabs >> 1) + ((head * 2 + SIDE) * ROWS.slab_tokens + places)
 
 
 @triton.jit
-def load_side(
-    side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr
-):
+def load_side(codes, scales, at, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr):
     """One side of some rows as (words, step, low): a value is `code * step + low`. Dead rows are zeros."""
-    pointers, mask = _word_pointers(side, slabs, places, head, live, DIM, ROWS, LEAST)
+    pointers, mask = _word_pointers(codes, at, head, live, SIDE, ROWS, LEAST)
     words = tl.load(pointers, mask=mask, other=0)
     if ROWS.scaled:
-        scales = tl.load(_scale_pointers(side_scales, slabs, places, head, ROWS), mask=live, other=0)
-        step, low = step_and_low(scales, ROWS)
+        step, low = step_and_low(
+            tl.load(_scale_pointers(scales, at, head, SIDE, ROWS), mask=live, other=0), ROWS
+        )
     else:
         step, low = tl.full(live.shape, 1.0, tl.float32), tl.zeros(live.shape, tl.float32)
     return words, step, low
 
 
 @triton.jit
-def read_side(side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
-    """One side of some rows as float32 [rows, dims], in the stored basis."""
-    words, step, low = load_side(side, side_scales, slabs, places, head, live, DIM, ROWS, 1)
-    return decode(words, step, low, ROWS)
+def read_rows(codes, scales, slot_table, positions, head, live, ROWS: tl.constexpr):
+    """One head's keys and values as float32 [positions, dims], in the stored basis."""
+    at = locate(slot_table, positions, live, ROWS)
+    k, k_step, k_low = load_side(codes, scales, at, head, live, KEYS, ROWS, 1)
+    v, v_step, v_low = load_side(codes, scales, at, head, live, VALUES, ROWS, 1)
+    return decode(k, k_step, k_low, ROWS), decode(v, v_step, v_low, ROWS)
 
 
 @triton.jit
-def write_side(x, side, side_scales, slabs, places, head, live, DIM: tl.constexpr, ROWS: tl.constexpr):
-    """Quantize and store float32 rows. Codes and scales are only ever written together, here."""
-    pointers, mask = _word_pointers(side, slabs, places, head, live, DIM, ROWS, 1)
+def write_rows(keys, values, codes, scales, at, heads, live, ROWS: tl.constexpr):
+    """Quantize and store one token's float32 [heads, dims]. Codes and scales are only ever written here."""
+    _write_side(keys, codes, scales, at, heads, live, ROWS.key_dim, KEYS, ROWS)
+    _write_side(values, codes, scales, at, heads, live, ROWS.value_dim, VALUES, ROWS)
+
+
+@triton.jit
+def _write_side(x, codes, scales, at, heads, live, DIM: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr):
+    pointers, mask = _word_pointers(codes, at, heads, live, SIDE, ROWS, 1)
     if ROWS.planes == 1:
-        tl.store(pointers, rounded(x, side.dtype.element_ty), mask=mask)
+        tl.store(pointers, rounded(x, codes.dtype.element_ty), mask=mask)
     else:
-        words, scales = encode(x, DIM, ROWS)
+        words, scale_bits = encode(x, DIM, ROWS)
         tl.store(pointers, words, mask=mask)
         if ROWS.scaled:
-            tl.store(_scale_pointers(side_scales, slabs, places, head, ROWS), scales, mask=live)
+            tl.store(_scale_pointers(scales, at, heads, SIDE, ROWS), scale_bits, mask=live)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import load_basis, to_stored
-from snugllm._ops.gpu.cache_rows import cache_arguments, locate, operand_dtype, write_side
+from snugllm._ops.gpu.cache_rows import NULL_SLAB, cache_arguments, locate, operand_dtype, write_rows
 from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.layer_cache import AttentionLayer
@@ -81,14 +81,16 @@ def _store_heads(x, heads, live, WIDTH: tl.constexpr):
 @triton.jit(do_not_specialize=["decode_rows"], do_not_specialize_on_alignment=["slots", "positions"])
 def _prepare_heads(
     q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, slots, positions, decode_rows, stored_basis,
-    plain, eps, key_bases, value_bases, keys, values, key_scales, value_scales, table, table_stride,
-    ROWS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    Q_TILE: tl.constexpr, KV_TILE: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
-    DISTANCE: tl.constexpr, PDL: tl.constexpr,
+    plain, eps, key_bases, value_bases, codes, scales, table, table_stride, precise_codes, precise_scales,
+    precise_table, precise_table_stride, ROWS: tl.constexpr, PRECISE_ROWS: tl.constexpr,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, Q_TILE: tl.constexpr,
+    KV_TILE: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some query heads of one row, or some KV heads."""
+    """A program takes some query heads of one row, or some KV heads, or their precise copies."""
     DIM: tl.constexpr = ROWS.value_dim
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
+    KV_TILES: tl.constexpr = (KV_HEADS + KV_TILE - 1) // KV_TILE
     tl.static_assert(PAIRS <= DISTANCE and DISTANCE + PAIRS <= DIM, "rope's pairs lie within a head")
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     await_inputs_alone(PDL)
@@ -107,12 +109,25 @@ def _prepare_heads(
                     stored_basis, row * Q_HEADS + head, ROWS, PAIRS, DISTANCE,
                 )  # fmt: skip
     elif k is not None:
-        _write_heads(
-            k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps, key_bases, value_bases,
-            (tile - Q_TILES) * KV_TILE + tl.arange(0, KV_TILE), table + tl.load(slots + row) * table_stride,
-            tl.load(positions + row), keys, values, key_scales, value_scales, ROWS, KV_HEADS, VALUE_NORM,
-            PAIRS, DISTANCE,
+        slot, position = tl.load(slots + row), tl.load(positions + row)
+        heads = (tile - Q_TILES) % KV_TILES * KV_TILE + tl.arange(0, KV_TILE)
+        real = heads < KV_HEADS
+        # The table is in main memory, so ask for it first.
+        at = locate(table + slot * table_stride, position, position >= 0, ROWS)
+        if ROWS.recent_tokens:
+            copy_at = locate(
+                precise_table + slot * precise_table_stride, position, position >= 0, PRECISE_ROWS
+            )
+        key, value = _stored_heads(
+            k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps, key_bases, value_bases, heads,
+            real, ROWS, VALUE_NORM, PAIRS, DISTANCE,
         )  # fmt: skip
+        if not ROWS.recent_tokens:
+            write_rows(key, value, codes, scales, at, heads, real, ROWS)
+        elif tile >= Q_TILES + KV_TILES:
+            write_rows(key, value, precise_codes, precise_scales, copy_at, heads, real, PRECISE_ROWS)
+        elif at[0] != NULL_SLAB:  # there a padding row would overwrite the copy that it reads
+            write_rows(key, value, codes, scales, at, heads, real, ROWS)
 
 
 @triton.jit
@@ -158,23 +173,19 @@ def _move_queries(
 
 
 @triton.jit
-def _write_heads(
-    k, v, key_norm, rope, eps, key_bases, value_bases, head, slot_table, position, keys, values, key_scales,
-    value_scales, ROWS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr,
-    DISTANCE: tl.constexpr,
+def _stored_heads(
+    k, v, key_norm, rope, eps, key_bases, value_bases, head, live, ROWS: tl.constexpr,
+    VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
 ):  # fmt: skip
-    """Finish one token's keys and values for some KV heads, and store them."""
+    """One token's keys and values for some KV heads, finished and in the stored basis."""
     DIM: tl.constexpr = ROWS.value_dim
-    live = head < KV_HEADS
     key_basis = None if key_bases is None else load_basis(key_bases, head, live, ROWS.key_dim)
     value_basis = None if value_bases is None else load_basis(value_bases, head, live, DIM)
-    slab, place = locate(slot_table, position, position >= 0, ROWS)
     value, _ = _load_heads(v + head * DIM, live, None, eps, VALUE_NORM, DIM)
     key = _stored_dims(k + head * DIM, live, key_norm, rope, eps, ROWS, PAIRS, DISTANCE)
-    key = to_stored(key, key_basis, ROWS.key_dim, ROWS.rotated)
-    value = to_stored(value, value_basis, DIM, ROWS.rotated)
-    write_side(key, keys, key_scales, slab, place, head, live, ROWS.key_dim, ROWS)
-    write_side(value, values, value_scales, slab, place, head, live, DIM, ROWS)
+    return to_stored(key, key_basis, ROWS.key_dim, ROWS.rotated), to_stored(
+        value, value_basis, DIM, ROWS.rotated
+    )
 
 
 def prepare_heads(
@@ -199,8 +210,9 @@ def prepare_heads(
     most_heads = max(1, warps * _WARP_ELEMENTS // next_power_of_2(spec.head_dim))
     q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
+    kv_tiles = cdiv(kv_heads, kv_tile) * (1 if layer.cache.precise is None else 2)
     launch(
-        gpu, _prepare_heads, (rows, cdiv(q_heads, q_tile) + cdiv(kv_heads, kv_tile)), q, k, v,
+        gpu, _prepare_heads, (rows, cdiv(q_heads, q_tile) + kv_tiles), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
         rope, batch.slots, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
         layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,

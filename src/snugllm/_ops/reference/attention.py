@@ -11,7 +11,7 @@ from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference.basis import from_stored, to_stored
 from snugllm._ops.reference.cache_rows import (
-    Addresses,
+    Context,
     Locations,
     gather_rows,
     gather_stored,
@@ -38,7 +38,7 @@ class _GatheredBundle(NamedTuple):
     """Rows with contexts of similar length, padded to the longest."""
 
     rows: Tensor | slice
-    context: Addresses
+    context: Context
     visible: Tensor | None  # [rows, 1, 1, tokens]; None where nothing is padded
 
     def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
@@ -52,7 +52,7 @@ class GroupPlan:
     """Where a batch writes and reads in the slabs of one group."""
 
     def __init__(self, cache: LayerCache, batch: InputBatch, bundles: Iterable[Bundle]) -> None:
-        self.locations = Locations.of(cache, batch.slots, batch.positions)
+        self.locations = [Locations.of(store, batch.slots, batch.positions) for store in cache.stores]
         self._bundles = list(bundles)
         self._chunks = [(chunk, _chunk_context(cache, chunk)) for chunk in batch.chunks]
 
@@ -89,15 +89,15 @@ def gathered_bundles(cache: LayerCache, batch: InputBatch) -> Iterator[Bundle]:
         # Padding repeats position 0, as a row that was never written could leak NaN through the mask.
         # A context is only shorter than another while it still starts there.
         positions = batch.positions[rows, None] + torch.arange(1 - longest, 1, device=batch.slots.device)
-        context = Addresses.of(cache, Locations.of(cache, batch.slots[rows, None], positions.clamp(min=0)))
+        context = Context.of(cache, batch.slots[rows, None], positions.clamp(min=0), positions[:, -1:])
         padded = any(lengths[row] < longest for row in members)
         yield _GatheredBundle(rows, context, (positions >= 0)[:, None, None] if padded else None)
 
 
-def _chunk_context(cache: LayerCache, chunk: Chunk) -> Addresses:
+def _chunk_context(cache: LayerCache, chunk: Chunk) -> Context:
     first = _first_visible(chunk.start, cache.group.window)
     positions = torch.arange(first, chunk.start + chunk.length, device=cache.table.device)
-    return Addresses.of(cache, Locations.of(cache, chunk.slot, positions[None]))
+    return Context.of(cache, chunk.slot, positions[None], chunk.start)
 
 
 def _attend_bundle(layer: AttentionLayer, bundle: Bundle, queries: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ def _attend_bundle(layer: AttentionLayer, bundle: Bundle, queries: Tensor) -> Te
 
 
 def _attend_chunk(
-    layer: AttentionLayer, chunk: Chunk, context: Addresses, queries: Tensor, output: Tensor
+    layer: AttentionLayer, chunk: Chunk, context: Context, queries: Tensor, output: Tensor
 ) -> None:
     keys, values = gather_rows(layer, context, queries.dtype)
     window, device = layer.cache.group.window, queries.device

@@ -5,21 +5,24 @@
 enum Code { BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };
 
 constexpr Code CODE = Code(CODE_INDEX);
+constexpr Code PRECISE_CODE = RECENT ? UINT8 : CODE;  // of the copies of the sinks and the RECENT tokens
 constexpr bool BFLOAT = CODE == BFLOAT16;  // planes of every other code are float16
 constexpr bool INTEGER = CODE >= UINT8;
-constexpr int PLANES = CODE == UINT4 ? 4 : CODE >= E4M3 ? 2 : 1;  // codes in a 16-bit word: see codec.py
-constexpr int TILE = 16;                                          // tokens: the long side of an `mma`
+constexpr int TILE = 16;  // tokens: the long side of an `mma`
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-static_assert(SLAB_TOKENS % TILE == 0, "a tile lies in one slab");
+template <Code C> constexpr int PLANES = C == UINT4 ? 4 : C >= E4M3 ? 2 : 1;  // codes in a word: see codec.py
+
+static_assert(SLAB_TOKENS % TILE == 0 && PRECISE_SLAB_TOKENS % TILE == 0, "a tile lies in one slab");
 static_assert(SCALED || !INTEGER, "integer codes need a step and a low");
+static_assert(!RECENT || CODE == UINT4, "a format and its precise copies differ in nothing but their planes");
 
 // One plane of two words, as two float16 in units of `plane_unit`.
-DEVICE unsigned plane_of(unsigned words, int plane) {
-  if (CODE == UINT4) return (words >> plane / 2 * 8) & (0x000f000f << plane % 2 * 4);
-  if (CODE == UINT8) return plane ? __byte_perm(words, 0, 0x4341) : words & 0x00ff00ff;
-  if (CODE == E5M2) return plane ? words & 0xff00ff00 : __byte_perm(words, 0, 0x2404);
-  if (CODE != E4M3) return words;
+template <Code C> DEVICE unsigned plane_of(unsigned words, int plane) {
+  if (C == UINT4) return (words >> plane / 2 * 8) & (0x000f000f << plane % 2 * 4);
+  if (C == UINT8) return plane ? __byte_perm(words, 0, 0x4341) : words & 0x00ff00ff;
+  if (C == E5M2) return plane ? words & 0xff00ff00 : __byte_perm(words, 0, 0x2404);
+  if (C != E4M3) return words;
 #ifdef NATIVE_FP8
   return widen_e4m3(__byte_perm(words, 0, 0x3120) >> plane * 16);
 #else
@@ -29,17 +32,17 @@ DEVICE unsigned plane_of(unsigned words, int plane) {
 }
 
 // For the sums of V, plane 2 of 4-bit codes keeps plane 3 above it. That saves a mask, and is subtracted at the end.
-DEVICE unsigned summed_plane(unsigned words, int plane) {
-  if (CODE != UINT4 || plane < 2) return plane_of(words, plane);
+template <Code C> DEVICE unsigned summed_plane(unsigned words, int plane) {
+  if (C != UINT4 || plane < 2) return plane_of<C>(words, plane);
   return __byte_perm(words, 0, 0x4341) & (plane == 2 ? 0xffffffff : 0x00f000f0);
 }
 
 // A code's value, divided by the float16 that `plane_of` makes of it.
-DEVICE constexpr float plane_unit(int plane) {
+template <Code C> DEVICE constexpr float plane_unit(int plane) {
 #ifndef NATIVE_FP8
-  if (CODE == E4M3) return 0x1p8f;
+  if (C == E4M3) return 0x1p8f;
 #endif
-  return CODE == UINT4 && plane % 2 ? 0x1p20f : INTEGER ? 0x1p24f : 1;
+  return C == UINT4 && plane % 2 ? 0x1p20f : INTEGER ? 0x1p24f : 1;
 }
 
 // A value is `code * step + low`.
@@ -51,14 +54,14 @@ DEVICE Scale scale_of(unsigned bits, bool live) {
   return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
 }
 
-// One warp's share of a tile of keys or values. In shared memory its rows lie end to end, in units of 16 bytes.
-// They are swizzled, so that reading one unit of eight rows meets no bank conflict:
+// One warp's share of a tile of keys or values: a *team* of warps divides the dims. In shared memory the rows lie end
+// to end, in units of 16 bytes. They are swizzled, so that reading one unit of eight rows meets no bank conflict:
 //
 //     row 0   | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 |      unit u lies at u ^ swizzle(row)
 //     row 1   | 1 | 0 | 3 | 2 | 5 | 4 | 7 | 6 |
 //     row 2   | 2 | 3 | 0 | 1 | 6 | 7 | 4 | 5 |      a *step* is two units: the 16 words of one `mma`
-template <int DIM> struct Side {
-  static constexpr int ROW_BYTES = DIM * 2 / PLANES;  // in the cache
+template <Code C, int DIM> struct Side {
+  static constexpr int ROW_BYTES = DIM * 2 / PLANES<C>;  // in the cache
   static constexpr int DIMS = DIM / TEAM, BYTES = ROW_BYTES / TEAM;
   static constexpr int UNITS = BYTES / 16, STEPS = (UNITS + 1) / 2;
   static constexpr int SWIZZLES = UNITS % 8 ? UNITS & -UNITS : 8;
@@ -102,11 +105,11 @@ template <int DIM> struct Side {
     }
   }
 };
-using Keys = Side<KEY_DIM>;
-using Values = Side<VALUE_DIM>;
+template <Code C> using Keys = Side<C, KEY_DIM>;
+template <Code C> using Values = Side<C, VALUE_DIM>;
 
 // One tile, as a warp holds it.
-struct Stage {
-  char keys[TILE * Keys::BYTES], values[TILE * Values::BYTES];
+template <Code C> struct Stage {
+  char keys[TILE * Keys<C>::BYTES], values[TILE * Values<C>::BYTES];
   unsigned scales[2][TILE];  // of keys, then of values
 };

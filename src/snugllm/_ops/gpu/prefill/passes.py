@@ -20,7 +20,7 @@ class Pass(NamedTuple):
     """
 
     heads: range  # KV heads
-    tiles: Ints  # rows of (slot, first position, end of the context, unused)
+    tiles: Ints  # rows of (slot, first position, end of the context, the chunk's first position)
     # Rows of (chunk's first row, first packed query, chunk's length, chunk's first token, first tile,
     # end tile, unused, unused), longest first.
     items: Ints
@@ -60,7 +60,7 @@ def _lay_out(chunks: list[Chunk], window: int | None, group: int, item_queries: 
     tiles, items, origin = [], [], 0
     for chunk in chunks:
         first, end = _first_position(chunk, window), chunk.start + chunk.length
-        tiles.append(_columns(chunk.slot, np.arange(first, end, TILE), end, 0))
+        tiles.append(_columns(chunk.slot, np.arange(first, end, TILE), end, chunk.start))
         queries = np.arange(0, chunk.length * group, item_queries)
         offset = origin + chunk.start - first
         earliest = origin if window is None else np.maximum(offset + queries // group - window + 1, origin)

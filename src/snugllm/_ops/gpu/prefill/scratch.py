@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
-from snugllm._ops.gpu.cache_rows import cache_arguments, locate, read_side
+from snugllm._ops.gpu.cache_rows import SINK_TOKENS, cache_arguments, read_rows
 from snugllm._ops.gpu.info import GpuInfo, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.prefill import passes
@@ -48,9 +48,10 @@ def offsets_in_tile(tokens, dims):
 
 @triton.jit(do_not_specialize=["first_head"])
 def _unpack(
-    tiles, scratch, key_norm, key_bases, value_bases, first_head, keys, values, key_scales, value_scales,
-    table, table_stride, ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
-    DISTANCE: tl.constexpr, PDL: tl.constexpr,
+    tiles, scratch, key_norm, key_bases, value_bases, first_head, codes, scales, table, table_stride,
+    precise_codes, precise_scales, precise_table, precise_table_stride, ROWS: tl.constexpr,
+    PRECISE_ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     PER_TILE: tl.constexpr = TILE // TOKENS
@@ -60,11 +61,16 @@ def _unpack(
     key_basis = None if key_bases is None else load_head_basis(key_bases, head, ROWS.key_dim)
     value_basis = None if value_bases is None else load_head_basis(value_bases, head, DIM)
     await_inputs(PDL)
-    positions = tl.load(tiles + 4 * tile + 1) + tokens
+    slot, positions = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1) + tokens
     live = positions < tl.load(tiles + 4 * tile + 2)
-    slabs, places = locate(table + tl.load(tiles + 4 * tile) * table_stride, positions, live, ROWS)
-    key = read_side(keys, key_scales, slabs, places, head, live, ROWS.key_dim, ROWS)
-    value = read_side(values, value_scales, slabs, places, head, live, DIM, ROWS)
+    if ROWS.recent_tokens:  # dead rows are zeros, so the two reads add up
+        precise = (positions < SINK_TOKENS) | (positions > tl.load(tiles + 4 * tile + 3) - ROWS.recent_tokens)
+        copies = precise_table + slot * precise_table_stride
+        copy = read_rows(precise_codes, precise_scales, copies, positions, head, live & precise, PRECISE_ROWS)
+        live &= ~precise
+    key, value = read_rows(codes, scales, table + slot * table_stride, positions, head, live, ROWS)
+    if ROWS.recent_tokens:
+        key, value = key + copy[0], value + copy[1]
     key = from_stored(key, key_basis, ROWS.key_dim, ROWS.rotated)
     value = from_stored(value, value_basis, DIM, ROWS.rotated)
 
@@ -88,7 +94,7 @@ def _unpack(
 
 
 def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
-    """Tokens past a context's end become zeros."""
+    """Tokens past a context's end become zeros. All that is recent to any row of a chunk is precise."""
     spec = layer.spec
     tokens = min(_PROGRAM_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
     launch(
