@@ -177,3 +177,17 @@ def test_an_image_that_no_step_could_hold_is_refused(models, llm):
     assert tight.generate(given, GREEDY)[0].outputs[0].finish_reason == "length"
     with pytest.raises(ValueError, match="the KV cache cannot hold it"):
         tight.generate(given | {"mm_processor_kwargs": {"max_soft_tokens": 280}}, GREEDY)
+
+
+def test_an_image_reaches_the_model_through_every_protocol(server):
+    data = base64.b64encode(encoded(picture())).decode()
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    item = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+    chat = server.post(CHAT, messages=said(image_part(item["image_url"])), max_tokens=1)["usage"]
+
+    message = server.post("/v1/messages", messages=said(block), max_tokens=1)["usage"]
+    counted = server.post("/v1/messages/count_tokens", messages=said(block))
+    response = server.post("/v1/responses", input=said(item), max_output_tokens=1)["usage"]
+
+    assert message["input_tokens"] + message["cache_read_input_tokens"] == chat["prompt_tokens"]
+    assert counted["input_tokens"] == response["input_tokens"] == chat["prompt_tokens"]
