@@ -151,7 +151,7 @@ def test_namespaces_are_flattened_for_the_model_and_restored_for_the_client():
     assert "Skies" in toolbox.tools[1].description
     assert (toolbox.choice, toolbox.named) == ("required", "sky__rain")
     assert toolbox.address("look") == {"name": "look"}
-    assert toolbox.address("sky__rain") == toolbox.address("rain") == {"namespace": "sky", "name": "rain"}
+    assert toolbox.address("sky__rain") == {"namespace": "sky", "name": "rain"}
 
 
 def test_allowed_tools_narrows_the_list():

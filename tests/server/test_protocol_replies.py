@@ -138,6 +138,13 @@ def test_a_call_that_is_cut_short_is_not_offered_as_complete(prompts):
     assert response["status"] == response["output"][0]["status"] == "incomplete"
 
 
+def test_arguments_are_passed_on_as_they_were_written(prompts):
+    reply = messages_reply(prompts)
+    list(steps(reply, CALL.replace("%d", "1e999"), CONTEXT, "stop"))
+
+    assert '"input":{"n": 1e999}' in long_json(reply.whole())
+
+
 def test_a_last_message_from_the_assistant_is_continued(prompts):
     reply = messages_reply(prompts, messages=[*HELLO, {"role": "assistant", "content": "Well,"}])
 

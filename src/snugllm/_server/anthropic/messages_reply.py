@@ -10,7 +10,7 @@ from snugllm._frontend.chat_request import ChatRequest
 from snugllm._frontend.prompts import Prompts
 from snugllm._server.blocks import Block, BlockTranslator
 from snugllm._server.errors import anthropic_error, status_of
-from snugllm._server.json_text import Json
+from snugllm._server.json_text import Json, RawJson
 
 _DELTAS = {
     "thought": ("thinking_delta", "thinking"),
@@ -27,7 +27,7 @@ class MessagesTranslator(BlockTranslator):
         self._max_tokens = request.params.max_tokens
 
     def finished_body(self) -> Json:
-        content = [self._filled(block) for block in self.blocks]
+        content = map(self._filled, self.blocks)
         return {**self._head, "content": content, **self._stop(), "usage": self._final_usage()}
 
     def begin(self) -> Iterator[Json]:
@@ -104,8 +104,10 @@ def _signature(thought: Block) -> str:
     return hashlib.sha256(thought.text.encode()).hexdigest()
 
 
-def _arguments(call: Block) -> object:
+def _arguments(call: Block) -> RawJson:
+    """As the model wrote them: parsing and writing again would turn 1e999 into Infinity, which is no JSON."""
     try:
-        return json.loads(call.text)
+        json.loads(call.text)
     except (ValueError, RecursionError):  # it was cut short, and half a call must not be run
-        return {}
+        return RawJson("{}")
+    return RawJson(call.text)

@@ -42,7 +42,7 @@ class Toolbox:
 
     def address(self, called: str) -> Json:
         """The `name`, and the `namespace` if there is one, by which the client knows a function."""
-        return self._grouped.get(self._resolve(called), {"name": called})
+        return self._grouped.get(called, {"name": called})
 
     def _add_group(self, namespace: str, about: object, members: list[object], place: str) -> None:
         if len(self.tools) + len(members) > limits.MAX_TOOLS or len(namespace) > 256:
@@ -60,7 +60,7 @@ class Toolbox:
             self._grouped[name] = {"namespace": namespace, "name": tool.name}
 
     def _resolve(self, name: str) -> str:
-        """Models and clients both leave the namespace out where the name alone is clear."""
+        """A `tool_choice` may leave the namespace out where the name alone is clear."""
         if any(tool.name == name for tool in self.tools):
             return name
         matches = [full for full, address in self._grouped.items() if address["name"] == name]
