@@ -53,11 +53,15 @@ def test_defaults_can_come_from_elsewhere_or_nowhere(tmp_path):
 def test_llm_takes_the_servers_options_that_vllms_does(tmp_path):
     save_toy_model(tmp_path / "model", top_k=64)
     (tmp_path / "own.jinja").write_text("{{ messages[0].content }}?")
-    options = {"override_generation_config": {"top_k": 3}, "served_model_name": "x", "hf_token": True}
+    options = {
+        "override_generation_config": {"top_k": 3, "presence_penalty": 1.5},
+        "served_model_name": "x",
+        "hf_token": True,
+    }
 
     llm = LLM(tmp_path / "model", chat_template=tmp_path / "own.jinja", **options, **SMALL)
 
-    assert llm.get_default_sampling_params().top_k == 3
+    assert llm.get_default_sampling_params() == SamplingParams(top_k=3, presence_penalty=1.5)
     assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1))[0].prompt == "Hi?"
 
 
@@ -74,14 +78,15 @@ def test_a_drawn_seed_differs_at_each_start_and_is_logged(toy_model, caplog):
     assert sample() == sample(seed=0)
 
 
-def test_stop_ids_come_from_the_generation_config_first(tmp_path):
+def test_stop_ids_come_from_every_file(tmp_path):
     (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 8}}')
     assert read_eos_ids(tmp_path, None) == (8,)
     (tmp_path / "config.json").write_text('{"eos_token_id": 7, "text_config": {"eos_token_id": 8}}')
-    assert read_eos_ids(tmp_path, None) == (7,)
+    assert read_eos_ids(tmp_path, None) == (7, 8)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 106, 50]}')
-    assert read_eos_ids(tmp_path, None) == (1, 106, 50)
-    assert read_eos_ids(tmp_path, SimpleNamespace(eos_token_id=106)) == (106, 1, 50)
+    assert read_eos_ids(tmp_path, None) == (1, 106, 50, 7, 8)
+    tokenizer = SimpleNamespace(eos_token_id=106, reply_end_ids=lambda template: [9])
+    assert read_eos_ids(tmp_path, tokenizer) == (106, 1, 50, 7, 8, 9)
 
 
 def test_bad_generation_config_is_named(tmp_path):

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from support.server import serving
+from support.server import COMPLETIONS, serving
 
 from snugllm._cli import main
 from snugllm._cli.bench.online.load import Load
@@ -21,6 +21,7 @@ SMALL = ["--random-input-len", "12", "--random-output-len", "3", "--num-prompts"
 @pytest.fixture(scope="module")
 def server(toy_model, tmp_path_factory):
     flags = "--device", "cpu", "--kv-cache-memory-bytes", "8M", "--served-model-name", "toy", "--api-key", "k"
+    flags += ("--enable-force-include-usage",)
     with serving(tmp_path_factory.mktemp("bench") / "log", toy_model, *flags) as server:
         yield server
 
@@ -51,6 +52,15 @@ def test_random_prompts_have_the_lengths_asked_for(server, bench, tmp_path):
     (file,) = (tmp_path / "new").glob("openai-infqps-concurrency2-*.json")
     assert json.loads(file.read_text()) == report
     assert report["card"] == "none"
+
+
+def test_a_server_may_count_tokens_for_clients_that_do_not_ask(server):
+    server.http.headers["Authorization"] = "Bearer k"
+
+    chunks = server.stream(COMPLETIONS, prompt="Hi", max_tokens=3, ignore_eos=True)
+
+    assert all(chunk["usage"] for chunk in chunks)
+    assert (chunks[-1]["choices"], chunks[-1]["usage"]["completion_tokens"]) == ([], 3)
 
 
 def test_sharegpt_chats(server, bench, tmp_path):

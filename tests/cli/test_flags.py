@@ -1,6 +1,7 @@
 """How the command reads its flags."""
 
 import os
+import runpy
 
 import pytest
 from support import flag_docs
@@ -204,6 +205,15 @@ def test_every_flag_with_no_effect_starts(served, caplog):
 )
 def test_vllms_other_spellings(line, meaning, served):
     assert served(f"a/b {line}") == served(f"a/b {meaning}")
+
+
+def test_vllms_module_is_the_serve_command(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["api_server", "--model", "a/b", "--port", "x"])
+
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_module("snugllm.entrypoints.openai.api_server", run_name="__main__")
+
+    assert "--port must be" in capsys.readouterr().err
 
 
 def test_a_template_file_may_begin_with_a_byte_order_mark(served, tmp_path):

@@ -73,6 +73,7 @@ class Engine:
         self.layout = setup.layout
         self.runner = make_runner(setup)
         self._closed = False
+        self._scheduler: Scheduler
         self._prefix_caching = options.enable_prefix_caching
         self._depth = 2 if (setup.device != "cpu" if overlap is None else overlap) else 1
         self._in_flight: deque[tuple[Plan, Callable[[], StepResult], float]] = deque()  # and when it began
@@ -182,7 +183,7 @@ class Engine:
 
     def _start_afresh(self, options: EngineOptions, setup: RunnerSetup) -> None:
         self._speculator = Speculator(options, setup) if setup.speculation else None
-        self._scheduler: Scheduler = self._empty_scheduler(Totals())
+        self._scheduler = self._empty_scheduler(Totals())
 
     def _empty_scheduler(self, totals: Totals) -> Scheduler:
         tables = SlabTables(self.layout, self.runner.num_slabs, self._prefix_caching)

@@ -27,7 +27,7 @@ def build_app(engine: EngineClient, processor: InputProcessor, options: ServerOp
     app.router.route_class = BoundedRoute
     add_error_handlers(app)
     responder = Responder(engine, Prompts(processor, options), options.served_model_name or (model,))
-    OpenAIRoutes(responder, model).add_to(app)
+    OpenAIRoutes(responder, model, options.enable_force_include_usage).add_to(app)
     add_responses_routes(app, responder)
     add_messages_routes(app, responder)
     _add_status_routes(app, engine)

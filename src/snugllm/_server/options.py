@@ -82,6 +82,9 @@ class ServerOptions(PromptOptions):
         "of the HTTP server; above info, requests are not logged",
         choices=("trace", "debug", "info", "warning", "error", "critical"),
     )
+    enable_force_include_usage: bool = option(
+        False, "every chunk of a chat or completion stream counts its tokens, whatever stream_options says"
+    )
     headless: bool = option(False, "serve no HTTP, which any --node-rank but 0 implies")
 
     # Chat

@@ -9,7 +9,14 @@ from snugllm._server import limits
 from snugllm._server.json_text import Json
 from snugllm._server.openai.chat_completions import ChatTranslator
 from snugllm._server.openai.completions import CompletionTranslator
-from snugllm._server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from snugllm._server.openai.schemas import (
+    ChatBody,
+    ChoicesBody,
+    CompletionBody,
+    DetokenizeBody,
+    StreamOptions,
+    TokenizeBody,
+)
 from snugllm._server.responder import Responder, Work, json_response, work_of_chat
 
 _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
@@ -18,7 +25,8 @@ _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
 class OpenAIRoutes:
     """FastAPI runs those that are not async in a thread."""
 
-    def __init__(self, responder: Responder, model: str) -> None:
+    def __init__(self, responder: Responder, model: str, forces_usage: bool) -> None:
+        self._forces_usage = forces_usage
         self._responder = responder
         self._prompts = responder.prompts
         self._processor = responder.prompts.processor
@@ -34,7 +42,7 @@ class OpenAIRoutes:
 
     async def create_chat_completion(self, body: ChatBody, request: Request) -> Response:
         """Write a conversation's next message."""
-        name = self._responder.accept(body)
+        name = self._accept(body)
         work = work_of_chat(body, body.messages)
         return await self._responder.answer(
             request, lambda: ChatTranslator(body, name, self._prompts), body.stream, work
@@ -42,7 +50,7 @@ class OpenAIRoutes:
 
     async def create_completion(self, body: CompletionBody, request: Request) -> Response:
         """Continue a prompt, or a batch of them, given as text or token ids."""
-        name = self._responder.accept(body)
+        name = self._accept(body)
         work: Work = "slow" if body.has_own_grammar() else "usual"
         # Without a thread in between, the first of a burst reaches the engine before the last has been read.
         if len(await request.body()) < _SHORT_BODY_BYTES and body.is_simple():
@@ -86,3 +94,8 @@ class OpenAIRoutes:
         if not all(token in known for token in body.tokens):
             raise RequestError(f"tokens must be token ids from 0 to {known[-1]}.", "tokens")
         return json_response({"prompt": tokenizer.decode(body.tokens)})
+
+    def _accept(self, body: ChoicesBody) -> str:
+        if self._forces_usage:
+            body.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        return self._responder.accept(body)

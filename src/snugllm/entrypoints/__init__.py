@@ -1,0 +1,1 @@
+"""Here because launch lines for vLLM name this path."""
