@@ -182,8 +182,8 @@ def test_a_stored_response_is_continued_by_its_id_or_its_items(prompts):
     first = Response.model_validate(whole(responses_reply(prompts, store, instructions="Be brief."), "Hi."))
     more = {"role": "user", "content": "More"}
 
-    by_id = responses_reply(prompts, store, input=[more], previous_response_id=first.id)
-    by_item = responses_reply(prompts, store, input=[*HELLO, {"id": first.output[0].id}, more])
+    by_id = responses_reply(prompts, store, tools=[], input=[more], previous_response_id=first.id)
+    by_item = responses_reply(prompts, store, tools=[], input=[*HELLO, {"id": first.output[0].id}, more])
 
     expected = "<bos>user: Hello<end>assistant: Hi.<end>user: More<end>assistant: "
     assert prompt_of(by_id, prompts) == prompt_of(by_item, prompts) == expected
