@@ -91,15 +91,29 @@ def test_one_row_by_eight_bit_weights(either_ops, scheme):
     check_products(either_ops, draw(1, columns), random_matrix(scheme, 192, columns))
 
 
-@pytest.mark.parametrize("rows", [1, 13, 30, 70, 200])
+@pytest.mark.parametrize("rows", [1, 13, 30, 40, 70, 200])
 def test_every_number_of_rows(either_ops, rows, monkeypatch):
     monkeypatch.setattr(linear, "UNPACKED_BYTES", 2**18)
     height, width = (1568, 5376 + 64) if DEVICE == "cuda" else (96, 2112)
     check_products(either_ops, draw(rows, width), random_matrix("int4 with zeros", height, width))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_few_rows_by_plain_weights(either_ops, dtype):
+    check_products(either_ops, draw(5, 1056, dtype=dtype), draw(96, 1056, dtype=dtype) / 32)
+
+
+def test_float16_keeps_its_range_under_large_scales(either_ops):
+    """A gate's scales grow a thousandfold when its input is shrunk to make headroom."""
+    x, matrix = draw(3, 704, dtype=FP16) / 2**10, random_matrix("int4", 96, 704, dtype=FP16)
+    matrix = replace(matrix, scales=matrix.scales * 2**15)
+    expected = x.double() @ dequantize(matrix, torch.float64).T
+    assert relative_error(either_ops.linear(x, matrix), expected) < BOUND
+
+
 @pytest.mark.parametrize(
-    ("scheme", "rows"), [("int4 with zeros", 1), ("nvfp4", 20), ("fp8 by row", 90), ("int4 reordered", 5)]
+    ("scheme", "rows"),
+    [("int4", 7), ("int4 with zeros", 1), ("nvfp4", 20), ("fp8 by row", 90), ("int4 reordered", 5)],
 )
 def test_experts(either_ops, scheme, rows):
     count, hidden, width = (40, 2816, 704) if DEVICE == "cuda" else (5, 96, 32)

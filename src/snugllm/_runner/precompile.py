@@ -50,4 +50,5 @@ def _batches_of_every_kind(
 
 
 def _doublings(most: int) -> set[int]:
-    return {min(2**power, most) for power in range(most.bit_length() + 1)}
+    """And 48, which has a variant of its own: eight requests and their drafts fill most of it."""
+    return {min(rows, most) for rows in (48, *(2**power for power in range(most.bit_length() + 1)))}

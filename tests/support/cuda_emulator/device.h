@@ -13,6 +13,7 @@
 
 #define DEVICE static inline
 #define KERNEL(threads, blocks) static void
+#define KERNEL_WITH_REGISTERS(count) static void
 #define __device__
 #define __forceinline__ inline
 #define threadIdx (Index{unsigned(current)})
@@ -121,6 +122,13 @@ template <bool BFLOAT> static unsigned fma_pairs(unsigned a, unsigned b, unsigne
 }
 
 static unsigned mask_into(unsigned a, unsigned mask, unsigned b) { return a & mask | b; }
+static unsigned twice(unsigned short half) { return half * 0x10001u; }
+static float __fdividef(float a, float b) { return a / b; }
+
+template <int LOW, int HIGH> static unsigned extend_bytes(unsigned word) {
+  return (unsigned short)(signed char)(word >> 8 * LOW) | unsigned((signed char)(word >> 8 * HIGH)) << 16;
+}
+
 static void await_inputs() {}
 static void publish_writes() {}
 static void begin_products() {}
@@ -128,7 +136,7 @@ template <int> static void shrink_registers() {}
 template <int> static void grow_registers() {}
 static unsigned shared_address(const void* pointer) { return (const char*)pointer - shared_memory; }
 
-static void copy_async(char* target, const char* source, bool real) {
+template <bool ONCE = false> static void copy_async(char* target, const char* source, bool real) {
   if ((size_t(target) | size_t(source)) % 16) abort();
   memset(target, 255, 16);
   threads[current].copies.add([=] { real ? memcpy(target, source, 16) : memset(target, 0, 16); });
@@ -178,6 +186,12 @@ struct Barrier {
   void copy(char* target, const char* source, int bytes) { memcpy(target, source, bytes), arrive(); }
 };
 
+// The copies land now, which is the latest that the barrier allows.
+static void arrive_after_copies(Barrier& barrier) { commit_copies(), await_copies<0>(), barrier.arrive(); }
+
+template <int COUNT> static void pin_sums(float (&)[COUNT]) {}
+static void pin_operand(unsigned (&)[4]) {}
+
 using Product = float[32];
 static void pin(Product&) {}
 static unsigned opaque(unsigned x) { return x; }
@@ -209,6 +223,16 @@ template <bool BFLOAT> static void product_by_columns(Product& c, const unsigned
   threads[current].products.add([=, &c] {
     for (int i = 0; i < 32; i++)
       for (int k = 0; k < 16; k++) c[i] += left[i / 2 % 2][k] * swizzled<BFLOAT>(b, k, product_column(i));
+  });
+}
+
+template <bool BFLOAT, int COUNT> static void product_by_tokens(float (&c)[COUNT], const unsigned (&a)[4], unsigned b) {
+  const Fragments* lanes = exchange(Fragments{{a[0], a[1], a[2], a[3]}});
+  float left[2][16];
+  for (int i = 0; i < 32; i++) left[i / 16][i % 16] = widen<BFLOAT>(a_element(lanes, product_row(i / 16 * 2), i % 16));
+  threads[current].products.add([=, &c] {
+    for (int i = 0; i < COUNT; i++)
+      for (int k = 0; k < 16; k++) c[i] += left[i / 2 % 2][k] * swizzled<BFLOAT>(b, product_column(i), k);
   });
 }
 

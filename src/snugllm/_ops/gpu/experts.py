@@ -1,5 +1,7 @@
 """Runs the routed experts as two grouped matrix products, whose tiles are found on the device."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import triton
@@ -8,12 +10,13 @@ from torch import Tensor
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import activate
-from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, padded, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.matvec import matvec
-from snugllm._ops.gpu.packed import fused
+from snugllm._ops.gpu.packed import fused, warpgroup
+from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import load_packed, matrix_arguments
-from snugllm._ops.gpu.routing import Rosters, Routes, list_pairs
+from snugllm._ops.gpu.routing import Rosters, Routes, list_pairs, tile_pairs
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import Matrix, PackedMatrix
 
@@ -59,17 +62,10 @@ def _grouped_product(
     COLUMNS: tl.constexpr = WIDTH // STACK
     BLOCKS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    experts = tl.arange(0, padded(EXPERTS))
     await_inputs(PDL)
-    sizes = tl.load(counts + experts, mask=experts < EXPERTS, other=0)
-    tiles = (sizes + PAIRS - 1) // PAIRS
-    passed = tl.cumsum(tiles) <= tile
-    expert = tl.sum(passed.to(tl.int32))
+    expert, pairs, live = tile_pairs(rosters, counts, rows, tile, EXPERTS, PAIRS)
     if expert >= EXPERTS:
         return
-    places = (tile - tl.sum(tl.where(passed, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
-    live = places < tl.load(counts + expert)
-    pairs = tl.load(rosters + expert * rows + places, mask=live, other=0)
 
     # A gate's row lies next to its up row, so that one thread ends up with both results.
     lanes, depth = tl.arange(0, WIDTH), tl.arange(0, DEPTH)
@@ -131,15 +127,31 @@ def run_experts(
     if len(x) == 1 and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
         inner = matvec(gpu, x, gate_up, activation, chosen=routes.chosen)
         return matvec(gpu, inner, down, chosen=routes.chosen, shares=routes.shares)[None]
-    rosters = list_pairs(gpu, routes, len(experts.scales))
+    rosters = functools.cache(lambda: list_pairs(gpu, routes, gate_up.shape[0]))
+    inner = _product(gpu, cuda, x, gate_up, activation, routes, rosters)
+    return _product(gpu, cuda, inner, down, None, routes, rosters).view(*routes.chosen.shape, -1)
 
-    def product(x: Tensor, weights: Matrix, activation: Activation | None, tile: Tile) -> Tensor:
-        if isinstance(weights, PackedMatrix):
-            problem = fused.Problem.of(weights, x.dtype, activation)
-            if cuda and weights.column_order is None and fused.supports(gpu, problem):
-                return fused.expert_product(gpu, x, weights, problem, routes, rosters)
-            tile = Tile(min(tile.pairs, 64), 64, 64, 4, 2)  # unpacking takes registers
-        return grouped_product(gpu, x, weights, activation, routes, rosters, tile)
 
-    first, second = choose_tiles(gpu, routes.chosen.numel() / len(experts.scales))
-    return product(product(x, gate_up, activation, first), down, None, second).view(*routes.chosen.shape, -1)
+def _product(
+    gpu: GpuInfo,
+    cuda: bool,
+    x: Tensor,
+    weights: Matrix,
+    activation: Activation | None,
+    routes: Routes,
+    rosters: Callable[[], Rosters],
+) -> Tensor:
+    """[pairs, outputs], by the kernel that suits the weights and the pairs of an average expert."""
+    rows, pairs = len(routes.chosen), routes.chosen.numel()
+    load = pairs / weights.shape[0]
+    tile = choose_tiles(gpu, load)[0 if activation else 1]
+    if isinstance(weights, PackedMatrix):
+        problem = Problem.of(weights, x.dtype, activation, pairs // len(x))
+        if cuda and weights.column_order is None and problem.runs_on(gpu):
+            if rows <= fused.MOST_UNLISTED_ROWS:
+                return fused.expert_product(gpu, x, weights, problem, routes, None)
+            if gpu.hopper and load > 16:
+                return warpgroup.expert_product(gpu, x, weights, problem, routes, rosters())
+            return fused.expert_product(gpu, x, weights, problem, routes, rosters())
+        tile = Tile(min(tile.pairs, 64), 64, 64, 4, 2)  # unpacking takes registers
+    return grouped_product(gpu, x, weights, activation, routes, rosters(), tile)

@@ -73,11 +73,11 @@ current_precompilation: ContextVar[Precompilation | None] = ContextVar("precompi
 
 
 def launch(gpu: GpuInfo, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """The kernel must take a constant PDL, and pass it to `await_inputs`."""
+    """The kernel must take a constant PDL, and pass it to `await_inputs`. An empty grid still precompiles."""
     options["PDL"] = options["launch_pdl"] = gpu.has_pdl
     if (precompilation := current_precompilation.get()) is not None:
         precompilation.compile(kernel, arguments, options)
-    else:
+    elif all(grid):
         kernel[grid](*arguments, **options)
 
 

@@ -18,7 +18,7 @@ from snugllm._ops.gpu.launch import current_precompilation
 
 logger = logging.getLogger(__name__)
 
-Argument = Tensor | int | float | None
+Argument = Tensor | tuple[Tensor | None, ...] | int | float | None
 
 
 def usable(gpu: GpuInfo) -> bool:
@@ -86,9 +86,11 @@ def _compile(source: str, target: str, form: str) -> bytes:
 
 
 def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
-    """Tensors become pointers, None a null pointer, and numbers 32-bit values."""
+    """Tensors become pointers, None a null pointer, tuples structs of pointers, and numbers 32-bit values."""
 
     def convert(argument: Argument) -> Any:
+        if isinstance(argument, tuple):
+            return (ctypes.c_void_p * len(argument))(*map(convert, argument))
         if isinstance(argument, float):
             return ctypes.c_float(argument)
         if isinstance(argument, int):

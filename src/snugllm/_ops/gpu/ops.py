@@ -1,4 +1,4 @@
-"""The `Ops` protocol on a GPU. Products of several rows by a dense matrix are left to cuBLAS."""
+"""The `Ops` protocol on a GPU. Products of many rows by a dense matrix are left to cuBLAS."""
 
 from functools import partial
 
@@ -14,12 +14,16 @@ from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.info import INTERPRETED, GpuInfo
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
+from snugllm._ops.gpu.packed import fused
 from snugllm._ops.gpu.packed.linear import packed_linear
+from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.gpu.top_k import top_k
 from snugllm._ops.interface import Experts
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
+
+_MOST_FUSED_PLAIN_ROWS = 8
 
 
 class TritonOps:
@@ -42,6 +46,8 @@ class TritonOps:
             return out if bias is None else out.add_(bias)
         if bias is None and _is_vector(x):
             return matvec(self._gpu, x, weight)
+        if bias is None and (problem := self._few_rows(x, weight, None)):
+            return fused.dense_product(self._gpu, x.contiguous(), weight, problem)
         return functional.linear(x, weight, bias)
 
     def gated_linear(
@@ -51,8 +57,17 @@ class TritonOps:
             return packed_linear(self._gpu, self._cuda, x, gate_up, activation)
         if bias is None and isinstance(gate_up, Tensor) and _is_vector(x):
             return matvec(self._gpu, x, gate_up, activation)
+        if bias is None and (problem := self._few_rows(x, gate_up, activation)):
+            return fused.dense_product(self._gpu, x.contiguous(), gate_up, problem)
         gate, up = self.linear(x, gate_up, bias).chunk(2, dim=1)
         return gated_product(self._gpu, gate, up, activation)
+
+    def _few_rows(self, x: Tensor, weight: Matrix, activation: Activation | None) -> Problem | None:
+        """Where our kernel beats cuBLAS on a plain matrix, by starting early and by fusing the activation."""
+        if not self._cuda or len(x) > _MOST_FUSED_PLAIN_ROWS or self._gpu.capability < 80:
+            return None
+        problem = Problem.of(weight, x.dtype, activation)
+        return problem if problem.runs_on(self._gpu) else None
 
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         if isinstance(weight, Tensor) and _is_vector(x):

@@ -4,6 +4,8 @@
 
 #define DEVICE static __device__ __forceinline__
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+// Without a stated budget, the compiler works addresses out anew in every turn of a loop, to save registers.
+#define KERNEL_WITH_REGISTERS(count) extern "C" __global__ void __maxnreg__(count)
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -11,9 +13,17 @@ DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_ge
 
 #if __CUDA_ARCH__ >= 800
 // Start copying 16 bytes to shared memory. Where `real` is false, zeros arrive and nothing is read.
-DEVICE void copy_async(char* target, const char* source, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
+// What is read only ONCE is the first to leave the L2 cache.
+template <bool ONCE = false> DEVICE void copy_async(char* target, const char* source, bool real) {
+  if constexpr (ONCE) {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0), "l"(policy) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
+  }
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -21,7 +31,7 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 #else
 // Turing copies through registers, and relies on other warps to fill the wait.
-DEVICE void copy_async(char* target, const char* source, bool real) {
+template <bool ONCE = false> DEVICE void copy_async(char* target, const char* source, bool real) {
   *(uint4*)target = real ? __ldg((const uint4*)source) : uint4{};
 }
 
@@ -83,6 +93,19 @@ template <bool BFLOAT> DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigne
   if (BFLOAT) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// A pair of one 16-bit float, which `fma_pairs` takes at no cost.
+DEVICE unsigned twice(unsigned short half) {
+  unsigned pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  return pair;
+}
+
+// Two bytes of a word, each sign-extended to 16 bits.
+template <int LOW, int HIGH> DEVICE unsigned extend_bytes(unsigned word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(0x8080 + LOW * 0x11 + HIGH * 0x1100));
+  return word;
 }
 
 // (a & mask) | b in one instruction, which the compiler does not find when both are constants.

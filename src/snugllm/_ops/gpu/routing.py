@@ -25,10 +25,10 @@ class Routes(NamedTuple):
     chosen: Tensor  # int32 [rows, experts per row]
     shares: Tensor  # float32, of the same shape
 
-    def most_tiles(self, experts: int, tile_pairs: int) -> int:
+    def most_tiles(self, experts: int, size: int) -> int:
         """How many tiles the pairs can need, where no tile mixes experts."""
         pairs = self.chosen.numel()
-        return (pairs + min(pairs, experts) * (tile_pairs - 1)) // tile_pairs
+        return (pairs + min(pairs, experts) * (size - 1)) // size
 
 
 class Rosters(NamedTuple):
@@ -79,6 +79,19 @@ def _list_pairs(chosen, pairs, counts, rows, PER_ROW: tl.constexpr, BLOCK: tl.co
         tl.store(pairs + expert * rows + count + tl.cumsum(found) - 1, pair, mask=pair >= 0)
         count += tl.sum(found)
     tl.store(counts + expert, count)
+
+
+@triton.jit
+def tile_pairs(rosters, counts, rows, tile, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
+    """A tile's expert, its PAIRS pairs, and which of those are real. Past the last tile, none is."""
+    experts = tl.arange(0, padded(EXPERTS))
+    sizes = tl.load(counts + experts, mask=experts < EXPERTS, other=0)
+    tiles = (sizes + PAIRS - 1) // PAIRS
+    passed = tl.cumsum(tiles) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    places = (tile - tl.sum(tl.where(passed, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
+    live = places < tl.sum(tl.where(experts == expert, sizes, 0))
+    return expert, tl.load(rosters + expert * rows + places, mask=live, other=0), live
 
 
 def list_pairs(gpu: GpuInfo, routes: Routes, experts: int) -> Rosters:

@@ -1,5 +1,6 @@
-"""Products by quantized weights.
+"""Products by quantized weights. `linear` chooses between them.
 
 A few rows are bound by memory, so `fused` unpacks the weights in registers, on their way to the tensor cores.
-Many rows are bound by arithmetic, so `unpack` writes the matrix out in 16 bits for cuBLAS. `linear` chooses.
+On Hopper, `warpgroup` does the same for hundreds of rows. More are bound by arithmetic, so `unpack` writes
+the matrix out in 16 bits for cuBLAS.
 """

@@ -6,11 +6,13 @@ from torch import Tensor
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.gpu.packed import fused
+from snugllm._ops.gpu.packed import fused, warpgroup
+from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
 
 MAX_FUSED_ROWS = 128
+WARPGROUP_ROWS = range(33, 1025)
 UNPACKED_BYTES = 2**28  # the most of a matrix that is held in 16 bits at once
 
 
@@ -20,9 +22,12 @@ def packed_linear(
     """`x @ matrix.T`. With an activation, the matrix stacks gate over up."""
     if matrix.column_order is not None:
         x = x.index_select(1, matrix.column_order)
-    problem = fused.Problem.of(matrix, x.dtype, activation)
-    if cuda and len(x) <= MAX_FUSED_ROWS and fused.supports(gpu, problem):
-        return fused.dense_product(gpu, x.contiguous(), matrix, problem)
+    problem = Problem.of(matrix, x.dtype, activation)
+    if cuda and problem.runs_on(gpu):
+        if gpu.hopper and len(x) in WARPGROUP_ROWS:
+            return warpgroup.dense_product(gpu, x.contiguous(), matrix, problem)
+        if len(x) <= MAX_FUSED_ROWS:
+            return fused.dense_product(gpu, x.contiguous(), matrix, problem)
 
     height, width = matrix.shape
     out = x.new_empty((len(x), height))
