@@ -77,7 +77,7 @@ def test_start_up_log_prints_the_plans_figures(plan, config_only, caplog):
 def test_cards_size_leaves_the_cache_what_the_weights_do_not_take(plan):
     report = plan(shared("gemma4/configs/gemma-4-26B-A4B-it"), "--gpu-memory 80GiB --json")
 
-    assert report["weight_bytes"] == pytest.approx(2 * 25.2e9, rel=0.01)
+    assert report["weight_bytes"] == pytest.approx(2 * 25.8e9, rel=0.01)  # with the vision tower
     used = report["kv_cache_memory_bytes"] + report["weight_bytes"] + report["allowance_bytes"]
     assert used == int(0.92 * 80 * 2**30)
 
@@ -88,8 +88,7 @@ def test_cards_size_leaves_the_cache_what_the_weights_do_not_take(plan):
         ("", "one budget"),
         ("--gpu-memory 80G --kv-cache-memory-bytes 1G", "one budget"),
         ("--gpu-memory 80", "Give it a unit"),
-        ("--gpu-memory 1G", "Nothing is left"),
-        ("--gpu-memory 80G --max-model-len auto", "fixed length"),
+        ("--gpu-memory 500M", "Nothing is left"),
         ("--gpu-memory 80G --max-model-len 1M", "1024 positions"),
     ],
 )

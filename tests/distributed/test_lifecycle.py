@@ -28,6 +28,7 @@ from snugllm._distributed.processes import interface_of, start_ranks
 from snugllm._distributed.rank_messages import WIRE, Challenge, Hello, Welcome
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
+from snugllm._runner.budget import GpuMemory
 from snugllm._server.follower import _Drain
 from snugllm._wire import Channel
 
@@ -221,6 +222,7 @@ def test_more_ranks_than_gpus_are_refused(toy_model, monkeypatch):
     card = {"is_available": True, "device_count": 1, "get_device_capability": (9, 0), "get_device_name": "A"}
     for name, value in card.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr("snugllm._runner.device.gpu_memory", lambda _: GpuMemory(2**33, 2**33, 0))
     options = engine_options(toy_model, "cuda", tensor_parallel_size=2)
 
     with pytest.raises(ConfigError, match="needs 2 GPUs on this host, and torch sees 1"):

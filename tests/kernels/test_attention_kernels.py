@@ -1,12 +1,13 @@
 """Attention kernels against float64 arithmetic on the same stored codes."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
 
-from snugllm._ops.gpu import attention
+from snugllm._ops.gpu.ops import TritonOps
 
 RECENT = "int4_recent_int8"
 FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
@@ -81,8 +82,8 @@ def test_a_token_and_its_drafts_each_see_what_they_would_alone(ops, spec, fmt, q
     assert all(error < BOUND for error in errors), errors
 
 
-def test_contexts_that_overflow_the_scratch_take_several_passes(ops, monkeypatch):
-    monkeypatch.setattr(attention, "SCRATCH_BYTES", 1)
+def test_contexts_that_overflow_the_scratch_take_several_passes(gpu):
+    ops = TritonOps(replace(gpu, scratch_bytes=1))
     rig = Rig(LAYERS["64"], "int8_per_token_head", 4, 256, norms=False)
     errors = rig.attention_errors(ops, [(0, 0, 4), (1, 3, 5), (2, 100, 6), (3, 250, 6)])
     assert all(error < BOUND for error in errors), errors

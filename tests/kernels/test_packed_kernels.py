@@ -6,7 +6,6 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.gpu.packed import linear
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference import ReferenceOps
@@ -93,7 +92,7 @@ def test_one_row_by_eight_bit_weights(either_ops, scheme):
 
 @pytest.mark.parametrize("rows", [1, 13, 30, 40, 70, 200])
 def test_every_number_of_rows(either_ops, rows, monkeypatch):
-    monkeypatch.setattr(linear, "UNPACKED_BYTES", 2**18)
+    monkeypatch.setattr(either_ops, "_gpu", replace(either_ops._gpu, scratch_bytes=2**18))
     height, width = (1568, 5376 + 64) if DEVICE == "cuda" else (96, 2112)
     check_products(either_ops, draw(rows, width), random_matrix("int4 with zeros", height, width))
 

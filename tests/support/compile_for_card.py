@@ -8,10 +8,12 @@ This is a program of its own because Triton either interprets or compiles, for t
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 
 from snugllm._config.gguf.tensor_types import QUANTIZED
+from snugllm._ops.expert_buffer import ExpertLayout
 from snugllm._ops.gpu import experts, routing
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
@@ -62,6 +64,12 @@ def launch_everything(gpu, variant):
     from_gguf = repack(torch.zeros(64, 11 * kind.stored_bytes, dtype=torch.uint8), kind)
     for rows in 1, 4096:
         ops.linear(empty(rows, 2816), from_gguf)
+    layout = ExpertLayout(routed.gate_up, routed.down)
+    host = layout.views(empty(4 * layout.expert_bytes, dtype=torch.uint8), 4)
+    offloaded = replace(routed, gate_up=host.gate_up, down=host.down, in_host=host.data)
+    ops.cache_experts([offloaded], 3, 1)
+    for count in 1, 2:  # from the slots, and from the staging buffer
+        ops.expert_cache.run(routing.route(gpu, empty(count, 4), routed), offloaded, lambda *_: None)
     groups = empty(64, 88), empty(64, 88, dtype=torch.uint8)
     ops.linear(
         empty((1, 16, 64)[variant], 2816),

@@ -1,35 +1,44 @@
-"""Show how many requests each cache format holds. Needs only the model's config, and no GPU."""
+"""Show what fits on a GPU, and how many requests each cache format holds. Needs only the model's config."""
 
 import argparse
 import json
-from dataclasses import asdict, dataclass
+import sys
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from snugllm._cli.flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
 from snugllm._config import hub
-from snugllm._config.cache_formats import FORMAT_CHOICES, FORMATS
+from snugllm._config.cache_formats import FORMAT_CHOICES
 from snugllm._config.format_mix import FormatMix, kind_mixes
+from snugllm._config.media import read_media_spec
 from snugllm._config.model.reader import read_spec
-from snugllm._config.model.size import weight_bytes
 from snugllm._config.model.spec import ModelSpec
-from snugllm._config.model.split import Share, split_model
+from snugllm._config.model.split import split_model
 from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
+from snugllm._config.speculation import plan_speculation
+from snugllm._engine.fitting import LARGEST_STEP, Fitter, describe_offload, step_limits
 from snugllm._errors import ConfigError
-from snugllm._kv_cache.capacity import Capacity, capacity, format_bytes
-from snugllm._kv_cache.layout import plan_layout
-
-# For activations, CUDA graphs and the CUDA context. The engine measures these; a plan has to assume.
-ALLOWANCE_BYTES = 3 * 2**30
+from snugllm._kv_cache.capacity import Capacity, capacity, format_bytes, longest_request
+from snugllm._kv_cache.layout import CacheLayout, plan_layout
+from snugllm._runner.budget import GpuMemory
+from snugllm._runner.protocol import Placement, RunnerSetup
 
 _ENGINE_FLAGS = (
     "kv_cache_memory_bytes",
     "gpu_memory_utilization",
     "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
     *FORMAT_FLAGS,
     "dtype",
     "quantization",
+    "cpu_offload_gb",
+    "speculative_config",
     "compact_kv_rows",
+    "enforce_eager",
+    "language_model_only",
+    "limit_mm_per_prompt",
     "tensor_parallel_size",
     "revision",
     "download_dir",
@@ -37,28 +46,13 @@ _ENGINE_FLAGS = (
 
 
 @dataclass(frozen=True)
-class GpuInfo:
-    """How a GPU's memory is divided."""
+class Plan:
+    """For one cache format."""
 
-    gpu_memory_bytes: int
-    gpu_memory_utilization: float
-    weight_bytes: int
-    allowance_bytes: int = ALLOWANCE_BYTES
-
-    @property
-    def cache_bytes(self) -> int:
-        return (
-            int(self.gpu_memory_bytes * self.gpu_memory_utilization)
-            - self.weight_bytes
-            - self.allowance_bytes
-        )
-
-    def describe(self) -> str:
-        return (
-            f"{self.gpu_memory_utilization:.0%} of {format_bytes(self.gpu_memory_bytes)}, less "
-            f"{format_bytes(self.weight_bytes)} of weights and an allowance of "
-            f"{format_bytes(self.allowance_bytes)} for activations and graphs"
-        )
+    setup: RunnerSetup
+    cache_bytes: int
+    longest_context: int
+    capacity: Capacity
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,8 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--gpu-memory",
         type=size,
         metavar="N",
-        help="a card's size, such as 80GiB, in place of --kv-cache-memory-bytes: the cache gets what "
-        f"the weights and an allowance of {format_bytes(ALLOWANCE_BYTES)} leave",
+        help="a card's size, such as 12GiB, to fit the model to, in place of --kv-cache-memory-bytes",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     add_engine_flags(parser, _ENGINE_FLAGS)
@@ -83,44 +76,118 @@ def run(flags: dict[str, Any]) -> int:
         )
     if gpu_memory is not None and gpu_memory < 2**20:
         raise ConfigError(f"--gpu-memory {gpu_memory} is in bytes. Give it a unit, as in 80GiB.")
-    if options.max_model_len == "auto":
-        raise ConfigError("A plan needs a fixed length. Give --max-model-len a number, or leave it out.")
 
     options.note_unused_utilization("cuda")
-    folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
-    spec = read_spec(folder, options.fixed_model_len, options.quantization)
-    length = resolve_max_model_len(options, spec)
-    dtype = _model_dtype(options, spec)
-    shares = split_model(spec, options.tensor_parallel_size)
-    card = None if gpu_memory is None else _divide_card(gpu_memory, options, shares, dtype)
-    budget = card.cache_bytes if card else options.kv_cache_memory_bytes or 0
-
-    plans = {}
-    usual = [*map(FormatMix, FORMAT_CHOICES), *kind_mixes(spec)]
-    for mix in [resolve_formats(options, spec)] if one_format else usual:
-        layout = plan_layout(shares[0].spec, mix.of_layers(spec, dtype), options.compact_kv_rows)
-        plan = capacity(layout, layout.slabs_in(budget), length)
-        plans[plan.kv_cache_dtype] = plan
-    by_size = sorted(plans.values(), key=lambda plan: -plan.bytes_per_token)
+    wanted = _wanted_setup(options)
+    spec = wanted.whole_spec or wanted.spec
+    chosen = _plan(wanted, options, gpu_memory)
+    mixes = [] if one_format else [*map(FormatMix, FORMAT_CHOICES), *kind_mixes(spec)]
+    layouts = {_layout(options, spec, wanted.spec, mix) for mix in mixes} - {wanted.layout}
+    plans = [chosen, *(_plan(replace(wanted, layout=layout), options, gpu_memory) for layout in layouts)]
+    plans.sort(key=lambda plan: (-plan.capacity.bytes_per_token, plan.capacity.kv_cache_dtype))
 
     if as_json:
-        report = {"model": options.model, "max_model_len": length, "kv_cache_memory_bytes": budget}
-        report["tensor_parallel_size"] = len(shares)
-        report |= asdict(card) if card else {}
-        report |= asdict(by_size[0]) if one_format else {}
-        print(
-            json.dumps(
-                report | {"formats": {plan.kv_cache_dtype: asdict(plan) for plan in by_size}}, indent=2
-            )
-        )
+        report = _report(options, chosen, gpu_memory) | (asdict(chosen.capacity) if one_format else {})
+        formats = {
+            p.capacity.kv_cache_dtype: asdict(p.capacity) | {"longest_context": p.longest_context}
+            for p in plans
+        }
+        print(json.dumps(report | {"formats": formats}, indent=2))
     else:
-        print(f"{options.model}: requests of {length:,} tokens in {format_bytes(budget)} of KV cache")
-        if len(shares) > 1:
-            print(f"The model is split among {len(shares)} ranks. All sizes are for each of them.")
-        if card:
-            print(f"That is {card.describe()}.")
-        print("", *(by_size[0].describe() if one_format else _table(by_size)), sep="\n")
+        print(
+            *_summary(options, chosen),
+            "",
+            *(chosen.capacity.describe() if one_format else _table(plans)),
+            sep="\n",
+        )
     return 0
+
+
+def _wanted_setup(options: EngineOptions) -> RunnerSetup:
+    """What an engine on a GPU would start from."""
+    folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    spec = read_spec(folder, options.fixed_model_len, options.quantization)
+    own_spec, dtype = split_model(spec, options.tensor_parallel_size)[0].spec, _model_dtype(options, spec)
+    media, drafting = read_media_spec(folder, options), options.speculative_config
+    seqs, tokens = step_limits(options, media, *LARGEST_STEP)
+    return RunnerSetup(
+        spec=own_spec,
+        layout=_layout(options, spec, own_spec, resolve_formats(options, spec)),
+        weights=None,
+        device="cuda",
+        dtype=dtype,
+        backend="TORCH_SDPA" if dtype == "float32" else "TRITON_ATTN",
+        max_model_len=resolve_max_model_len(options, spec),
+        max_num_seqs=seqs,
+        max_num_batched_tokens=tokens,
+        kv_cache_memory_bytes=options.kv_cache_memory_bytes,
+        enforce_eager=options.enforce_eager,
+        media=media,
+        placement=Placement(options.tensor_parallel_size),
+        whole_spec=spec,
+        speculation=plan_speculation(drafting, spec, True, options.download_dir) if drafting else None,
+    )
+
+
+def _layout(options: EngineOptions, spec: ModelSpec, own_spec: ModelSpec, mix: FormatMix) -> CacheLayout:
+    return plan_layout(own_spec, mix.of_layers(spec, _model_dtype(options, spec)), options.compact_kv_rows)
+
+
+def _plan(wanted: RunnerSetup, options: EngineOptions, gpu_memory: int | None) -> Plan:
+    setup, layout = wanted, wanted.layout
+    if gpu_memory is not None:
+        setup = Fitter(wanted, options, GpuMemory(gpu_memory, gpu_memory, host_available=sys.maxsize)).fit()
+    cache_bytes = setup.budget.cache if setup.budget else options.kv_cache_memory_bytes or 0
+    slabs = layout.slabs_in(cache_bytes)
+    longest = longest_request(layout, slabs, setup.max_model_len)
+    return Plan(setup, cache_bytes, longest, capacity(layout, slabs, wanted.max_model_len))
+
+
+def _report(options: EngineOptions, plan: Plan, gpu_memory: int | None) -> dict[str, Any]:
+    setup = plan.setup
+    report: dict[str, Any] = {
+        "model": options.model,
+        "max_model_len": plan.capacity.max_model_len,
+        "longest_context": plan.longest_context,
+        "kv_cache_memory_bytes": plan.cache_bytes,
+        "tensor_parallel_size": options.tensor_parallel_size,
+    }
+    if budget := setup.budget:
+        report |= {
+            "gpu_memory_bytes": gpu_memory,
+            "gpu_memory_utilization": options.gpu_memory_utilization,
+            "weight_bytes": budget.all_weights,
+            "allowance_bytes": budget.fixed_cost,
+            "max_num_seqs": setup.max_num_seqs,
+            "max_num_batched_tokens": setup.max_num_batched_tokens,
+            "budget_bytes": asdict(budget),
+            "offload": asdict(setup.offload),
+        }
+    return report
+
+
+def _summary(options: EngineOptions, plan: Plan) -> list[str]:
+    setup, length = plan.setup, plan.capacity.max_model_len
+    lines = [
+        f"{options.model}: requests of {length:,} tokens in {format_bytes(plan.cache_bytes)} of KV cache"
+    ]
+    if options.tensor_parallel_size > 1:
+        lines.append(
+            f"The model is split among {options.tensor_parallel_size} ranks. All sizes are for each of them."
+        )
+    if budget := setup.budget:
+        lines.append(f"The rest of {format_bytes(budget.usable)} on the GPU: {budget.describe()}.")
+        if budget.in_host:
+            lines.append(
+                f"In {format_bytes(budget.in_host)} of pinned host memory: {describe_offload(setup)}."
+            )
+        lines.append(
+            f"A step has up to {setup.max_num_batched_tokens:,} tokens of {setup.max_num_seqs} requests."
+        )
+    return [
+        *lines,
+        f"The longest context is {plan.longest_context:,} tokens in {plan.capacity.kv_cache_dtype}.",
+    ]
 
 
 def _model_dtype(options: EngineOptions, spec: ModelSpec) -> str:
@@ -130,25 +197,25 @@ def _model_dtype(options: EngineOptions, spec: ModelSpec) -> str:
     return "bfloat16" if spec.checkpoint_dtype == "float32" else spec.checkpoint_dtype
 
 
-def _divide_card(gpu_memory: int, options: EngineOptions, shares: list[Share], dtype: str) -> GpuInfo:
-    """The card of the rank with the most weights, which limits every rank's cache."""
-    weights = max(weight_bytes(share.whole, FORMATS[dtype].bits // 8, share.shapes) for share in shares)
-    card = GpuInfo(gpu_memory, options.gpu_memory_utilization, weights)
-    if card.cache_bytes <= 0:
-        raise ConfigError(
-            f"Nothing is left for the cache of {card.describe()}. "
-            "Use a larger card, a larger --tensor-parallel-size or a smaller model."
+def _table(plans: list[Plan]) -> list[str]:
+    row = "{:<25} {:>15} {:>8} {:>12} {:>16} {:>18}".format
+    lines = [
+        row(
+            "kv_cache_dtype",
+            "bytes per token",
+            "padding",
+            "per request",
+            "longest context",
+            "resident_requests",
         )
-    return card
-
-
-def _table(plans: list[Capacity]) -> list[str]:
-    row = "{:<25} {:>15} {:>8} {:>12} {:>18}".format
-    lines = [row("kv_cache_dtype", "bytes per token", "padding", "per request", "resident_requests")]
+    ]
     for plan in plans:
-        figures = f"{plan.bytes_per_token:,}", f"{plan.padding:.1%}", format_bytes(plan.bytes_per_request)
-        lines.append(row(plan.kv_cache_dtype, *figures, f"{plan.resident_requests:,}"))
-    if any(group.window for group in plans[0].groups):
+        room = plan.capacity
+        costs = f"{room.bytes_per_token:,}", f"{room.padding:.1%}", format_bytes(room.bytes_per_request)
+        lines.append(
+            row(room.kv_cache_dtype, *costs, f"{plan.longest_context:,}", f"{room.resident_requests:,}")
+        )
+    if any(group.window for group in plans[0].capacity.groups):
         lines += [
             "",
             "Bytes per token count every layer. Sliding layers keep only their window of a request.",

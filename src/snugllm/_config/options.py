@@ -17,9 +17,6 @@ from snugllm._errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_SEQS = {"cuda": 256, "tpu": 256, "cpu": 64}
-_DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "tpu": 8192, "cpu": 1024}
-
 
 def _dtype_name(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")  # scripts also pass torch.bfloat16 itself
@@ -72,16 +69,20 @@ class EngineOptions(Options):
     # Scheduling
     max_model_len: int | Literal["auto"] | None = option(
         None,
-        "the most tokens in a prompt and its answer, by default the model's; auto is all the cache holds",
+        "the most tokens in a prompt and its answer: by default the model's, or the most that fit (auto)",
         least=2,
         words=("auto",),
         settle=lambda length: "auto" if length == -1 else length,
     )
     max_num_seqs: int | None = option(
-        None, "the most sequences in one step: by default 256 on a GPU, and 64 on a CPU", least=1
+        None,
+        "the most sequences in one step: by default 32 to 256 on a GPU, as memory allows, and 64 on a CPU",
+        least=1,
     )
     max_num_batched_tokens: int | None = option(
-        None, "the most tokens in one step: by default 8,192 on a GPU, and 1,024 on a CPU", least=1
+        None,
+        "the most tokens in one step: by default 1,024 to 8,192 as a GPU has room, and 1,024 on a CPU",
+        least=1,
     )
     long_prefill_token_threshold: int = option(
         0,
@@ -112,6 +113,11 @@ class EngineOptions(Options):
         "auto",
         "how the weights are read; dummy makes random ones",
         choices=("auto", "safetensors", "gguf", "runai_streamer", "dummy"),
+    )
+    cpu_offload_gb: float | None = option(
+        None,
+        "the GiB of weights that each GPU leaves to host memory: by default, what does not fit; 0 is none",
+        least=0,
     )
     revision: str | None = option(None, "a branch, tag or commit of the model on the hub")
     download_dir: str | None = option(
@@ -226,12 +232,6 @@ class EngineOptions(Options):
         if (sized or device == "cpu") and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
             reason = "kv_cache_memory_bytes is set" if sized else "the device is a CPU"
             logger.info("gpu_memory_utilization does not size the cache, since %s.", reason)
-
-    def batch_limits(self, device: str) -> tuple[int, int]:
-        """The most requests and the most tokens in one step, on "cpu", "cuda" or "tpu"."""
-        seqs = self.max_num_seqs or _DEFAULT_SEQS[device]
-        tokens = self.max_num_batched_tokens or max(_DEFAULT_BATCHED_TOKENS[device], seqs)
-        return min(seqs, tokens), tokens
 
     def _check_hosts(self) -> None:
         if self.node_rank >= self.nnodes:

@@ -185,6 +185,7 @@ def _settings(setup: RunnerSetup) -> dict[str, str]:
     # Each host keeps its files where it likes.
     settings |= {name: fingerprint(value) for name, value in settings.items() if isinstance(value, Path)}
     del settings["drafter_weights"]
+    del settings["offload"], settings["budget"]  # these follow from each host's own GPUs
     settings |= {"version": __version__, "nnodes": placement.hosts, "tensor_parallel_size": placement.ranks}
     encode = msgspec.msgpack.Encoder(enc_hook=to_plain, order="deterministic").encode
     return {name: hashlib.sha256(encode(value)).hexdigest() for name, value in settings.items()}

@@ -8,23 +8,28 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from snugllm._config import hub
-from snugllm._config.cache_formats import STAND_INS
-from snugllm._config.media import MAX_TOKENS, MISSING_LIBRARIES, MediaSpec, read_media_spec
+from snugllm._config.cache_formats import FORMATS, STAND_INS
+from snugllm._config.media import MISSING_LIBRARIES, read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import split_model
 from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._config.speculation import Speculation, fetch_drafter, plan_speculation
+from snugllm._engine.fitting import LARGEST_STEP, Fitter, describe_offload, step_limits
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import budget_for, format_bytes, longest_request
 from snugllm._kv_cache.layout import CacheLayout, plan_layout
+from snugllm._runner.budget import GpuMemory
 from snugllm._runner.protocol import Backend, Placement, RunnerSetup
 
 logger = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = 2**30
 _CPU_LEAST_LENGTH = 4096  # the default pool grows until it holds a request this long
+_CPU_STEP = 64, 1024  # requests and tokens
 _SHORTEST_REQUEST = 2
+_SMALLER_FORMATS = "int8_per_token_head", "int4_per_token_head"
+_WORTHWHILE_GAIN = 1.5
 _TPU_FILES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _SPINS_BEFORE_SLEEP = 5000  # about 0.1 ms, which spans the gap between two of a layer's products
 
@@ -52,7 +57,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
 
     _shorten_thread_spinning()
     # This imports torch, which the checks above need not wait for.
-    from snugllm._runner.device import check_gpu_count, choose_platform
+    from snugllm._runner.device import check_gpu_count, choose_platform, gpu_memory
 
     if on_jax:
         from snugllm._jax.platform import choose_jax_platform
@@ -68,8 +73,12 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     speculation = _plan_speculation(options, spec, platform.backend)
     layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
     _note_stand_ins(formats.names, layout)
-    seqs, tokens = options.batch_limits(device)
-    tokens = _fit_whole_media(options, media, seqs, tokens)
+    seqs, tokens = step_limits(options, media, *(_CPU_STEP if device == "cpu" else LARGEST_STEP))
+    if "image" in media.whole_kinds and tokens < media.soft_tokens:
+        logger.warning(
+            "An image runs in one step, so most will be refused. Raise max_num_batched_tokens to %d or more.",
+            media.soft_tokens,
+        )
     options.note_unused_utilization(device)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
@@ -96,6 +105,14 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         speculation=speculation,
         whole_spec=spec if placement.ranks > 1 else None,
     )
+    if device == "cuda" and not on_jax:
+        setup = _fit_to_gpu(options, setup, gpu_memory(placement.local_ranks))
+    elif options.cpu_offload_gb and device == "cpu":
+        logger.info("cpu_offload_gb has no effect, since the device is a CPU.")
+    elif options.cpu_offload_gb:
+        raise ConfigError(
+            "The jax runtime offloads no weights. Leave out cpu_offload_gb, or set runtime to torch."
+        )
     if options.load_format == "dummy":
         return setup
     weights = hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
@@ -190,16 +207,45 @@ def _placement(options: EngineOptions, device: str) -> Placement:
     return Placement(ranks, share_gpu=share_gpu)
 
 
-def _fit_whole_media(options: EngineOptions, media: MediaSpec, seqs: int, tokens: int) -> int:
-    """A step's tokens. By default, the longest input that no chunk may cut fits beside every decode."""
-    if options.max_num_batched_tokens is None:
-        return max([tokens, *(MAX_TOKENS[kind] + seqs for kind in media.whole_kinds)])
-    if "image" in media.whole_kinds and tokens < media.soft_tokens:
+def _fit_to_gpu(options: EngineOptions, wanted: RunnerSetup, gpu: GpuMemory) -> RunnerSetup:
+    if (wanted.kv_cache_memory_bytes or 0) > gpu.total:  # the pool refuses that, but `check` sizes its own
+        fitted = Fitter(replace(wanted, kv_cache_memory_bytes=None), options, gpu).fit()
+        return replace(wanted, offload=fitted.offload, scratch_bytes=fitted.scratch_bytes)
+    setup = Fitter(wanted, options, gpu).fit()
+    budget, layout = setup.budget, setup.layout
+    assert budget is not None
+    if gpu.unified:
+        logger.info("This GPU shares the host's memory, so no weights are offloaded.")
+    if setup.kv_cache_memory_bytes is None and gpu.free < gpu.total * options.gpu_memory_utilization - 1:
         logger.warning(
-            "An image runs in one step, so most will be refused. Raise max_num_batched_tokens to %d or more.",
-            media.soft_tokens,
+            "Only %s of the GPU is free, less than gpu_memory_utilization asks for.", format_bytes(gpu.free)
         )
-    return tokens
+    logger.info("Of %s on the GPU: %s.", format_bytes(budget.usable), budget.describe())
+    if budget.in_host:
+        logger.info("In %s of pinned host memory: %s.", format_bytes(budget.in_host), describe_offload(setup))
+    if setup.offload.dense_layers:
+        logger.warning("Every step reads those layers from the host, which is slow. A smaller model is not.")
+    _suggest_format(options, wanted, setup)
+    if setup.max_model_len < wanted.max_model_len:
+        fit_length(options, layout, layout.slabs_per_request(setup.max_model_len) + 1, wanted.max_model_len)
+    # Hosts must agree on the setup. The engine lowers the length again, once all have measured.
+    return replace(setup, max_model_len=wanted.max_model_len) if setup.placement.hosts > 1 else setup
+
+
+def _suggest_format(options: EngineOptions, wanted: RunnerSetup, chosen: RunnerSetup) -> None:
+    """A smaller cache changes the answers a little, so it is only ever suggested."""
+    if chosen.max_model_len == wanted.max_model_len:
+        return
+    for name in _SMALLER_FORMATS:
+        layout = plan_layout(wanted.spec, FORMATS[name], options.compact_kv_rows)
+        assert chosen.budget is not None
+        length = longest_request(layout, layout.slabs_in(chosen.budget.cache), wanted.max_model_len)
+        if length >= _WORTHWHILE_GAIN * chosen.max_model_len:
+            logger.info(
+                "With --kv-cache-dtype %s, this memory would hold about %s tokens in place of %s.",
+                *(name, f"{length:,}", f"{chosen.max_model_len:,}"),
+            )
+            return
 
 
 def _shorten_thread_spinning() -> None:

@@ -29,6 +29,8 @@ class Model(ABC):
             return self.hidden_states(batch)
         except _NoLogitsWantedError:
             return self.final_norm.weight[None][:0]
+        finally:
+            self.ops.end_pass()
 
     @abstractmethod
     def hidden_states(self, batch: InputBatch) -> Tensor: ...

@@ -7,6 +7,7 @@ import torch
 
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
+from snugllm._config.offload import NO_OFFLOAD, Offload
 from snugllm._models.blocks import Model
 from snugllm._models.gemma3n import Gemma3n
 from snugllm._models.gemma4 import Gemma4
@@ -14,6 +15,7 @@ from snugllm._models.gemma4_drafter import Gemma4Drafter
 from snugllm._models.llama import Llama
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
+from snugllm._weights.allocator import WeightAllocator
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.loader import Weights
 from snugllm._weights.sources import open_checkpoint
@@ -32,6 +34,7 @@ def load_model(
     seed: int,
     streamed: bool = False,
     ranks: Ranks = ALONE,
+    offload: Offload = NO_OFFLOAD,
 ) -> Model:
     """Load this rank's share of a checkpoint or, with none, draw dummy weights from the seed."""
     device = torch.device(device)
@@ -39,8 +42,12 @@ def load_model(
     source = (
         open_checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
     )
-    family = _FAMILIES.get(spec.family, Llama)
-    return family(share.spec, Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts))
+    allocator = WeightAllocator(share, offload, device, dtype)
+    loader = Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts, allocator)
+    model = _FAMILIES.get(spec.family, Llama)(share.spec, loader)
+    if loader.experts_in_host:  # last, so that loading can use the memory of their slots
+        ops.cache_experts(loader.experts_in_host, offload.expert_slots, spec.last_writer)
+    return model
 
 
 def load_drafter_model(

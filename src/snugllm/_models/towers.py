@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugllm._config.media import MediaSpec
 from snugllm._errors import ConfigError
+from snugllm._ops.host_memory import empty_in_host
 from snugllm._ops.transfer import upload
 from snugllm._step import MediaKind, TowerInputs
 from snugllm._weights.files import Entry
@@ -46,24 +48,33 @@ class Towers:
         dtype: torch.dtype,
         seed: int = 0,
         streamed: bool = False,
+        in_host: bool = False,
     ) -> None:
         self._spec, self._device, self._dtype = spec, device, dtype
         self._modules = build_modules(spec, hidden_size)
         shapes = {name: tuple(tensor.shape) for name, tensor in self._modules.state_dict().items()}
+
+        def placed(tensor: Tensor) -> Tensor:
+            large = in_host and tensor.ndim > 1
+            return empty_in_host(tensor.shape, dtype, device).copy_(tensor) if large else tensor
+
         if weights is None:
             generator = torch.Generator(device).manual_seed(seed)
-            state = {name: _dummy(name, shape, generator).to(dtype) for name, shape in shapes.items()}
+            state = {name: placed(_dummy(name, shape, generator).to(dtype)) for name, shape in shapes.items()}
         else:
             entries = tower_entries(weights)
             stored = stored_names(spec, shapes, entries)
             files = open_towers(weights, {name: entries[name] for name in stored.values()}, streamed)
             state = {
-                name: files.read(stored[name]).reshape(shape).to(device, dtype, copy=True)
+                name: placed(files.read(stored[name]).reshape(shape).to(device, dtype, copy=True))
                 for name, shape in shapes.items()
             }
         # Assigning leaves the rope's frequencies, which no checkpoint holds, in float32.
         self._modules.load_state_dict(state, assign=True)
         self._modules.to(device)
+        for module in self._modules.modules() if in_host else ():
+            if isinstance(module, nn.Linear):
+                module.forward = partial(_fetch_and_multiply, module.weight, module.bias)  # type: ignore[method-assign]
 
     def __call__(self, kind: MediaKind, inputs: TowerInputs) -> Tensor:
         """[tokens, hidden]"""
@@ -96,6 +107,11 @@ class Towers:
             return self._modules["embed_audio"](frames[0])
         heard = self._modules["audio_tower"](frames, mask)
         return self._modules["embed_audio"](heard.last_hidden_state[heard.attention_mask])
+
+
+def _fetch_and_multiply(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """A product reads its weights many times over, so those in the host are first copied to the device."""
+    return nn.functional.linear(x, weight.clone(), bias)
 
 
 def build_modules(spec: MediaSpec, hidden_size: int) -> nn.ModuleDict:

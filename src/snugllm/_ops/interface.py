@@ -1,5 +1,6 @@
 """The operations that models are written in. They are cut where the GPU kernels fuse."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -23,6 +24,7 @@ class Experts:
     gate_up: Matrix  # [experts, 2 * width, hidden]
     down: Matrix  # [experts, hidden, width]
     per_token: int
+    in_host: Tensor | None = None  # if they are offloaded: the `ExpertBuffer`'s data that both stacks view
 
 
 class SideBranch(NamedTuple):
@@ -89,6 +91,12 @@ class Ops(Protocol):
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
         """Route each row and run its experts. Returns [rows, parts, hidden]: parts that sum to the result."""
+
+    def cache_experts(self, layers: Sequence[Experts], slots: int, prefetched: int) -> None:
+        """Keep `slots` of each offloaded layer's experts at hand. The first `prefetched` run every row."""
+
+    def end_pass(self) -> None:
+        """Called after every forward pass, however it ended."""
 
     def top_k(self, blocks: Tensor, count: int) -> TopK:
         """The best of contiguous logits [rows, blocks, a small power of two].

@@ -4,7 +4,6 @@ import logging
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
@@ -12,6 +11,9 @@ from snugllm._config.cache_formats import cache_format
 from snugllm._config.model.size import parameter_count, weight_bytes
 from snugllm._config.model.spec import ModelSpec
 from snugllm._errors import ConfigError
+from snugllm._runner.accounting import CONTEXT_BYTES
+from snugllm._runner.budget import GpuMemory
+from snugllm._runner.host import available_host_bytes, total_host_bytes
 from snugllm._runner.protocol import Backend, Placement, RunnerSetup
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,6 @@ _VLLM_BACKENDS = frozenset({
 _BFLOAT16_CAPABILITY = (8, 0)
 _CPU_BYTES_PER_PARAMETER = 6  # float32, and the packed 16-bit copy that the CPU's matmul reads
 _CPU_MEMORY_SHARE = 0.75
-_CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _gpu_dtype(spec: ModelSpec) -> str:
 
 def cpu_dtype(spec: ModelSpec) -> str:
     """Most CPUs have no 16-bit arithmetic, so float32 is both the fastest and the most exact, if it fits."""
-    if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= _host_memory() * _CPU_MEMORY_SHARE:
+    if parameter_count(spec) * _CPU_BYTES_PER_PARAMETER <= total_host_bytes() * _CPU_MEMORY_SHARE:
         return "float32"
     # torch's 4-bit kernel is fast only in bfloat16.
     return "float16" if spec.checkpoint_dtype == "float16" and not spec.quantization else "bfloat16"
@@ -113,16 +114,27 @@ def cpu_dtype(spec: ModelSpec) -> str:
 def spare_host_bytes(setup: RunnerSetup) -> float:
     """What a CPU's ops may spend on faster copies of quantized weights."""
     weights = weight_bytes(setup.spec, getattr(torch, setup.dtype).itemsize)
-    memory = _host_memory() * _CPU_MEMORY_SHARE / setup.placement.local_ranks
+    memory = total_host_bytes() * _CPU_MEMORY_SHARE / setup.placement.local_ranks
     return memory - weights - (setup.kv_cache_memory_bytes or 0)
 
 
-def _host_memory() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(memory, int(_CONTAINER_MEMORY_LIMIT.read_text()))
-    except (OSError, ValueError):  # there is no container, or its limit is "max"
-        return memory
+def gpu_memory(local_ranks: int) -> GpuMemory:
+    """The current GPU's. It stands for all of this host's."""
+    free, total = free_gpu_bytes(), torch.cuda.mem_get_info()[1]
+    return GpuMemory(
+        total, min(free + CONTEXT_BYTES, total), available_host_bytes() // local_ranks, _is_unified()
+    )
+
+
+def free_gpu_bytes() -> int:
+    """In unified memory, CUDA's figure leaves out the page cache, which Linux gives back."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return available_host_bytes() if _is_unified() else torch.cuda.mem_get_info()[0]
+
+
+def _is_unified() -> bool:
+    return bool(torch.cuda.get_device_properties(torch.cuda.current_device()).is_integrated)
 
 
 def _choose_backend(requested: str | None, device: str, dtype: str) -> tuple[Backend, str]:

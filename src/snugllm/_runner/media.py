@@ -20,7 +20,14 @@ class MediaRows:
     def __init__(self, setup: RunnerSetup, device: torch.device, dtype: torch.dtype) -> None:
         self._spec = setup.media
         self.towers = Towers(
-            setup.media, setup.spec.hidden_size, setup.weights, device, dtype, setup.seed, setup.streamed
+            setup.media,
+            setup.spec.hidden_size,
+            setup.weights,
+            device,
+            dtype,
+            setup.seed,
+            setup.streamed,
+            setup.offload.towers,
         )
         # Enough for all that one step touches: it may begin inside one input, and end inside another.
         self._most_tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())

@@ -1,15 +1,17 @@
-"""Measures how much of a GPU is left for the cache, by running the heaviest step that the limits allow."""
+"""Checks a GPU's budget against the heaviest step that the limits allow, before the cache takes the rest."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from snugllm._kv_cache.capacity import format_bytes
 from snugllm._ops.interface import MAX_TOP_K
+from snugllm._runner.accounting import gathered_bytes
+from snugllm._runner.budget import MARGIN_BYTES
+from snugllm._runner.device import free_gpu_bytes
 from snugllm._runner.media import MediaRows
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Arrival, PromptScoring, Sampling, Step
@@ -17,57 +19,50 @@ from snugllm._step import Arrival, PromptScoring, Sampling, Step
 logger = logging.getLogger(__name__)
 
 _TOP_LOGPROBS = 20
-_MARGIN = 2**28  # for fragmentation, and for library kernels that load on first use
-_GATHERED_BYTES = 12  # the reference attention holds about three float32 copies of a context
-_MOST_OUTSIDE_TORCH = 2**31  # graphs, kernels and libraries take less. Anything more is another process's
 
 
-class Reading(NamedTuple):
-    """The GPU's free bytes, and those that this process's tensors hold."""
+def reserved_bytes() -> int:
+    """What this process's tensors hold of the GPU."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
-    free: int
-    in_torch: int
 
-    @staticmethod
-    def now() -> "Reading":
-        torch.cuda.synchronize()
+def reserve_activations(setup: RunnerSetup) -> None:
+    """Leave one free block in torch's allocator, from which every step cuts its tensors.
+
+    Left to itself, it would keep a block of each size that any step has used.
+    """
+    if setup.budget and setup.kv_cache_memory_bytes is None:
         torch.cuda.empty_cache()
-        return Reading(torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved())
-
-    def taken_since(self, start: "Reading") -> int:
-        """Our tensors, and a bounded share of the rest, which other processes may have changed meanwhile."""
-        in_torch = max(self.in_torch - start.in_torch, 0)
-        return in_torch + min(max(start.free - self.free - in_torch, 0), _MOST_OUTSIDE_TORCH)
+        torch.empty(setup.budget.activations - MARGIN_BYTES // 2, dtype=torch.uint8, device=setup.device)
 
 
 def measure_cache_bytes(
-    setup: RunnerSetup, start: Reading, run: Callable[[Step], object], media: MediaRows | None
+    setup: RunnerSetup, reserved_before: int, run: Callable[[Step], object], media: MediaRows | None
 ) -> int:
-    """Call this with everything but the cache in place. `gpu_memory_utilization` limits this engine alone."""
+    """The budget's cache, unless less is left. Call this with everything else in place.
+
+    `gpu_memory_utilization` limits this engine alone, whatever other processes do meanwhile.
+    """
+    budget = setup.budget
+    assert budget is not None
     torch.cuda.reset_peak_memory_stats()
     for step in heaviest_steps(setup):
         run(step)
     if media:
-        media.encode_largest()  # a tower is done before its step's pass begins, so their peaks do not add
-    transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + _MARGIN
-    transient += media.most_bytes if media else 0
-    if setup.backend == "TORCH_SDPA":
-        widest = max(2 * layer.kv_heads * layer.head_dim for layer in setup.spec.layers)
-        transient += setup.max_model_len * widest * _GATHERED_BYTES
-    now, total = Reading.now(), torch.cuda.mem_get_info()[1]
-    free, resident = now.free, now.taken_since(start)
-    allowed = int(total * setup.gpu_memory_utilization) - resident
-    logger.info(
-        "Weights and graphs take %s of the GPU's %s, and the heaviest step needs %s more.",
-        *map(format_bytes, (resident, total, transient)),
-    )
-    if free < allowed:
-        logger.warning(
-            "Only %s of the GPU was free, less than gpu_memory_utilization asks for. "
-            "The cache takes what is left.",
-            format_bytes(free + resident),
+        media.encode_largest()
+    transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + MARGIN_BYTES
+    transient += gathered_bytes(setup) + (media.most_bytes if media else 0)
+    resident = reserved_bytes() - reserved_before
+    left = min(budget.usable - budget.cuda - resident, free_gpu_bytes()) - transient
+    logger.debug("Measured: %d bytes resident, %d more at the peak, %d left.", resident, transient, left)
+    if left < budget.cache:
+        logger.info(
+            "The GPU has %s left for the cache, where %s was planned.",
+            *map(format_bytes, (max(left, 0), budget.cache)),
         )
-    return min(allowed, free) - transient
+    return min(left, budget.cache)
 
 
 def heaviest_steps(setup: RunnerSetup) -> list[Step]:

@@ -8,8 +8,10 @@ from typing import Literal, Protocol
 from snugllm._config.media import MediaSpec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
+from snugllm._config.offload import NO_OFFLOAD, Offload
 from snugllm._config.speculation import Speculation
 from snugllm._kv_cache.layout import CacheLayout
+from snugllm._runner.budget import Budget
 from snugllm._step import Ints, Step, StepResult, TokenMasks
 
 Backend = Literal["TRITON_ATTN", "TORCH_SDPA", "XLA"]  # XLA is the JAX runner's
@@ -54,6 +56,9 @@ class RunnerSetup:
     media: MediaSpec = field(default_factory=MediaSpec)
     speculation: Speculation | None = None
     drafter_weights: Path | None = None
+    offload: Offload = NO_OFFLOAD
+    scratch_bytes: int = 2**28  # the most that a kernel unpacks into 16 bits at once
+    budget: Budget | None = None  # on a GPU
 
     @property
     def drafting_requests(self) -> dict[int, int]:

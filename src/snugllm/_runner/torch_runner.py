@@ -25,7 +25,7 @@ from snugllm._runner.forward import Forward, short_chunks, split_for_kv_sharing
 from snugllm._runner.graphs import Graphs
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.media import MediaRows
-from snugllm._runner.memory import Reading, measure_cache_bytes
+from snugllm._runner.memory import measure_cache_bytes, reserve_activations, reserved_bytes
 from snugllm._runner.picker import Picker
 from snugllm._runner.pool import Pool
 from snugllm._runner.protocol import RunnerSetup
@@ -63,13 +63,21 @@ class TorchRunner:
         self.gpu = torch.cuda.current_device() if self._device.type == "cuda" else -1  # -1 selects nothing
         dtype = getattr(torch, setup.dtype)
         budget = setup.kv_cache_memory_bytes
-        start = Reading.now() if budget is None else None
+        start = reserved_bytes() if budget is None else 0
         self._ops = self._choose_ops()
         whole_spec = setup.whole_spec or setup.spec
         self._cache_scales = self._read_cache_scales()
         self.media = MediaRows(setup, self._device, dtype) if setup.media.modalities else None
         self.model = load_model(
-            whole_spec, setup.weights, self._ops, self._device, dtype, setup.seed, setup.streamed, ranks
+            whole_spec,
+            setup.weights,
+            self._ops,
+            self._device,
+            dtype,
+            setup.seed,
+            setup.streamed,
+            ranks,
+            setup.offload,
         )
         self.drafter, self._latest = load_drafter(setup, self.model, ranks), LatestTokens(setup)
         self.forward = Forward(self.model, self.drafter, self._latest, setup)
@@ -82,10 +90,10 @@ class TorchRunner:
         self._unsampled: Callable[[TokenMasks], None] | None = None
         self._drafts: tuple[Tensor, Callable[[], None]] | None = None  # on their way to the host
         if budget is None:
-            assert start is not None
             budget = ranks.least(self._measure_cache_bytes(start))
         self._open_pool(setup.layout.slabs_in(budget))
         calibrate(self.model, self.pool.caches, setup, ranks)
+        reserve_activations(setup)
 
     @_on_its_device
     def change_cache(self, layout: CacheLayout, slabs: int) -> None:
@@ -160,7 +168,7 @@ class TorchRunner:
             from snugllm._ops.gpu.info import GpuInfo
             from snugllm._ops.gpu.ops import TritonOps
 
-            return TritonOps(GpuInfo.of(self._device))
+            return TritonOps(replace(GpuInfo.of(self._device), scratch_bytes=self._setup.scratch_bytes))
         return fastest_ops(spare_host_bytes(self._setup)) if self._device.type == "cpu" else ReferenceOps()
 
     def _read_cache_scales(self) -> CacheScales:
@@ -185,7 +193,7 @@ class TorchRunner:
             if not setup.enforce_eager:
                 self.graphs = Graphs(self.forward, self.picker, self.pool.caches, setup, again)
 
-    def _measure_cache_bytes(self, start: Reading) -> int:
+    def _measure_cache_bytes(self, start: int) -> int:
         self._open_pool(_TRIAL_SLABS)
         graphs, self.graphs = self.graphs, None  # their memory counts, but an eager step is the heavier
         budget = measure_cache_bytes(self._setup, start, lambda step: self.submit(step)(), self.media)

@@ -17,6 +17,8 @@ from snugllm._weights.files import Files, MappedFiles, StreamedFiles, read_heade
 from snugllm._weights.matrices import quantize_to_fp8, stack_experts
 from snugllm._weights.storage import Shape, normalize, stored_parts
 
+_COPY_VALUES = 2**25  # a change of dtype on the way to a GPU takes a temporary in the host
+
 
 class Checkpoint:
     """`spec` is the whole model's. Of a tensor with a cut, only that part is delivered."""
@@ -40,7 +42,10 @@ class Checkpoint:
 
     def fill(self, name: str, destination: Tensor) -> None:
         tensor, cut = self._read(name), self._cuts.get(name)
-        destination.copy_((cut_plain(tensor, cut) if cut else tensor).view_as(destination))
+        source = (cut_plain(tensor, cut) if cut else tensor).view_as(destination)
+        rows = max(_COPY_VALUES // destination[0].numel(), 1)
+        for target, block in zip(torch.split(destination, rows), torch.split(source, rows), strict=True):
+            target.copy_(block)
 
     def is_plain(self, module: str, shape: Shape) -> bool:
         stored = self._pieces[module][0]

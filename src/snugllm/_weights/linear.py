@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import Activation
+from snugllm._ops.host_memory import map_tensors
 from snugllm._ops.interface import Experts, Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.ranks import Ranks
@@ -29,6 +30,7 @@ class Linear:
     ops: Ops
     parts: list[Fused]  # several only where the modules' schemes differ
     summed_over: Ranks  # where each rank holds some of the columns, and so one term of the result
+    in_host: bool = False
 
     @property
     def weight(self) -> Matrix:
@@ -36,23 +38,31 @@ class Linear:
         return part.weight
 
     def __call__(self, x: Tensor) -> Tensor:
-        products = [self.ops.linear(x, part.weight, part.bias) for part in self.parts]
+        products = [self.ops.linear(*self._operands(x, part), part.bias) for part in self.parts]
         return self.summed_over.sum(products[0] if len(products) == 1 else torch.cat(products, dim=1))
 
     def glu(self, x: Tensor, activation: Activation) -> Tensor:
         """`activation(gate) * up`, which are the two halves of the output."""
         if len(self.parts) == 1:
-            return self.ops.gated_linear(x, self.weight, activation, self.parts[0].bias)
+            return self.ops.gated_linear(*self._operands(x, self.parts[0]), activation, self.parts[0].bias)
         gate, up = self(x).chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
 
     def gate(self, x: Tensor, activation: Activation, gated: Tensor) -> Tensor:
         """`activation(output) * gated`."""
-        return self.ops.gate(x, self.weight, activation, gated)
+        return self.ops.gate(*self._operands(x, self.parts[0]), activation, gated)
 
     def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         """These rows of the weight. No others are dequantized."""
         return dequantize(map_rows(self.weight, lambda tensor: tensor.index_select(0, indices)), dtype)
+
+    def _operands(self, x: Tensor, part: Fused) -> tuple[Tensor, Matrix]:
+        """A product reads its weights many times, so those in the host are first copied to the device."""
+        if not self.in_host:
+            return x, part.weight
+        weight = map_tensors(part.weight, torch.clone)
+        # Under PDL, a kernel reads its weights while the kernel before it runs. That must not be their copy.
+        return x.clone(), weight
 
 
 @dataclass(frozen=True)

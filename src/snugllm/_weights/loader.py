@@ -1,6 +1,6 @@
 """What a model builds itself from: tensors and `Linear`s by name, delivered on its device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -10,10 +10,12 @@ from torch import Tensor
 from snugllm._config.model.spec import Activation
 from snugllm._config.model.split import Cut
 from snugllm._config.model.tensors import Shapes
+from snugllm._ops.expert_buffer import ExpertLayout
 from snugllm._ops.interface import Experts, Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
+from snugllm._weights.allocator import WeightAllocator
 from snugllm._weights.linear import Fused, Linear, RoutedExperts
 from snugllm._weights.matrices import can_join, join, reorder_rows, reordered, scale_rows, split_order
 from snugllm._weights.storage import Shape
@@ -41,6 +43,8 @@ class Weights:
     ops: Ops = field(default_factory=ReferenceOps)
     ranks: Ranks = ALONE
     cuts: Mapping[str, Cut] = field(default_factory=dict)
+    allocator: WeightAllocator | None = None  # with none, every tensor is by itself on the device
+    experts_in_host: list[Experts] = field(default_factory=list)  # gains each layer's, as they load
     prefix: str = ""
 
     def under(self, name: str) -> "Weights":
@@ -50,13 +54,10 @@ class Weights:
         return self.prefix + name in self.shapes
 
     def read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
-        """The named tensors joined along dim 0. Each goes straight to its place in the result."""
-        shapes = [self.shapes[self.prefix + name] for name in names]
-        heights = [shape[0] for shape in shapes]
-        joined = torch.empty(sum(heights), *shapes[0][1:], dtype=dtype or self.dtype, device=self.device)
-        for name, part in zip(names, joined.split_with_sizes(heights), strict=True):
-            self.source.fill(self.prefix + name, part)
-        return joined
+        """The named tensors joined along dim 0."""
+        return self._filled(
+            torch.empty(self._joined_shape(names), dtype=dtype or self.dtype, device=self.device), names
+        )
 
     def matrix(self, module: str) -> Matrix:
         """A module's weight, which stays packed if it is quantized."""
@@ -66,13 +67,44 @@ class Weights:
 
     def linear(self, *modules: str) -> Linear:
         """Those of the modules that the model has, as one layer."""
+        return self._placed(self._linear(*modules))
+
+    def gate_up_and_down(self, input_scale: float = 1.0) -> tuple[Linear, Linear]:
+        """A gated MLP's layers. Its input comes times `input_scale`, which the gate undoes."""
+        gate_up, down = self._gate_up_and_down(input_scale)
+        return self._placed(gate_up), self._placed(down)
+
+    def experts(self, per_token: int, activation: Activation, input_scale: float = 1.0) -> RoutedExperts:
+        gate_up, down = self.under("experts")._gate_up_and_down(input_scale)
+        router, scales = self.matrix("router.proj"), self.read("router.per_expert_scale")
+        module = down.parts[0].modules[0]
+        if self.allocator and self.allocator.in_host(module):
+            layout, count = ExpertLayout(gate_up.weight, down.weight), len(scales)
+            host = layout.filled(
+                self.allocator.empty(module, [count * layout.expert_bytes], torch.uint8), count
+            )
+            experts = Experts(router, scales, host.gate_up, host.down, per_token, host.data)
+            self.experts_in_host.append(experts)
+        else:
+            experts = Experts(
+                router, scales, self._placed(gate_up).weight, self._placed(down).weight, per_token
+            )
+        return RoutedExperts(self.ops, experts, activation, down.summed_over)
+
+    def _linear(self, *modules: str) -> Linear:
         present = [module for module in modules if f"{module}.weight" in self]
         cut = self.cuts.get(f"{self.prefix}{present[0]}.weight")
         return Linear(self.ops, self._fused(present), self.ranks if cut and cut.side == "columns" else ALONE)
 
-    def gate_up_and_down(self, input_scale: float = 1.0) -> tuple[Linear, Linear]:
-        """A gated MLP's layers. Its input comes times `input_scale`, which the gate undoes."""
-        gate_up, down = self.linear("gate_up_proj", "gate_proj", "up_proj"), self.linear("down_proj")
+    def _placed(self, linear: Linear) -> Linear:
+        if not (allocator := self.allocator):
+            return linear
+        module = linear.parts[0].modules[0]
+        parts = [part._replace(weight=allocator.place(module, part.weight)) for part in linear.parts]
+        return replace(linear, parts=parts, in_host=allocator.in_host(module))
+
+    def _gate_up_and_down(self, input_scale: float) -> tuple[Linear, Linear]:
+        gate_up, down = self._linear("gate_up_proj", "gate_proj", "up_proj"), self._linear("down_proj")
         # Gate and up can just as well give their outputs in the order in which down's columns are stored.
         weight, order = split_order(down.weight)
         down.parts[0] = down.parts[0]._replace(weight=weight)
@@ -85,16 +117,10 @@ class Weights:
             scale_rows(gate_up.parts[0].weight, down.weight.shape[-1], 1 / input_scale)
         return gate_up, down
 
-    def experts(self, per_token: int, activation: Activation, input_scale: float = 1.0) -> RoutedExperts:
-        gate_up, down = self.under("experts").gate_up_and_down(input_scale)
-        router, scales = self.matrix("router.proj"), self.read("router.per_expert_scale")
-        experts = Experts(router, scales, gate_up.weight, down.weight, per_token)
-        return RoutedExperts(self.ops, experts, activation, down.summed_over)
-
     def _fused(self, modules: list[str]) -> list[Fused]:
         """Neighbours that are quantized alike become one."""
         if all(self.source.is_plain(*self._located(module)) for module in modules):
-            return [self._part(modules, self.read(*(f"{module}.weight" for module in modules)))]
+            return [self._part(modules, self._plain(modules))]
         matrices = {module: self.matrix(module) for module in modules}
         runs = [modules[:1]]
         for module in modules[1:]:
@@ -103,6 +129,25 @@ class Weights:
             else:
                 runs.append([module])
         return [self._part(run, join([matrices[module] for module in run])) for run in runs]
+
+    def _plain(self, modules: list[str]) -> Tensor:
+        """Straight into its lasting memory, since a table may be larger than all of the GPU's."""
+        names, first = [f"{module}.weight" for module in modules], self.prefix + modules[0]
+        shape = self._joined_shape(names)
+        # Offloaded experts go on into an ExpertBuffer.
+        if not self.allocator or (len(shape) == 3 and self.allocator.in_host(first)):
+            return self.read(*names)
+        return self._filled(self.allocator.empty(first, shape, self.dtype), names)
+
+    def _joined_shape(self, names: Sequence[str]) -> Shape:
+        shapes = [self.shapes[self.prefix + name] for name in names]
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    def _filled(self, joined: Tensor, names: Sequence[str]) -> Tensor:
+        heights = [self.shapes[self.prefix + name][0] for name in names]
+        for name, part in zip(names, joined.split_with_sizes(heights), strict=True):
+            self.source.fill(self.prefix + name, part)
+        return joined
 
     def _part(self, modules: list[str], weight: Matrix) -> Fused:
         biases = [f"{module}.bias" for module in modules if f"{module}.bias" in self]

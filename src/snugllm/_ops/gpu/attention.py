@@ -17,8 +17,6 @@ from snugllm._ops.gpu.prefill.triton_prefill import TritonPrefill
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.transfer import upload
 
-SCRATCH_BYTES = 2**28  # or what one head of the longest context needs, if that is more
-
 
 class Attention:
     """With `cuda`, the CUDA C++ kernels serve wherever they support the GPU and the geometry."""
@@ -64,7 +62,7 @@ class Attention:
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
         # The scratch has one size whatever the batch, so that measuring memory with any prefill covers all.
         longest = cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
-        capacity = max(longest, SCRATCH_BYTES // (2 * elements))
+        capacity = max(longest, self._gpu.scratch_bytes // (2 * elements))
 
         def plan() -> list[DevicePass]:
             shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries

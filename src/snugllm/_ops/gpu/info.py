@@ -21,6 +21,7 @@ class GpuInfo:
     capability: int = 90
     multiprocessors: int = 132
     shared_memory: int = 227 * 1024  # the most that one program may use
+    scratch_bytes: int = 2**28  # the most of a matrix or a context to unpack into 16 bits at once
 
     @staticmethod
     def of(device: torch.device) -> "GpuInfo":

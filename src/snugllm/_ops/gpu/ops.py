@@ -1,5 +1,6 @@
 """The `Ops` protocol on a GPU. Products of many rows by a dense matrix are left to cuBLAS."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu import heads, norms, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
+from snugllm._ops.gpu.expert_cache import ExpertCache
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.info import INTERPRETED, GpuInfo
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
@@ -33,6 +35,7 @@ class TritonOps:
         self._gpu = gpu
         self._cuda = not INTERPRETED and nvrtc.usable(gpu) if cuda is None else cuda
         self._attention: dict[object, Attention] = {}
+        self.expert_cache: ExpertCache | None = None
         self.norm = partial(norms.norm, gpu)
         self.add_norm = partial(norms.add_norm, gpu)
         self.top_k = partial(top_k, gpu)
@@ -76,7 +79,17 @@ class TritonOps:
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
         routes = route(self._gpu, self.linear(router_input, experts.router), experts)
-        return run_experts(self._gpu, self._cuda, x, routes, experts, activation)
+        products = partial(run_experts, self._gpu, self._cuda, x, activation=activation)
+        if self.expert_cache and experts.in_host is not None:
+            return self.expert_cache.run(routes, experts, products)
+        return products(routes, experts)
+
+    def cache_experts(self, layers: Sequence[Experts], slots: int, prefetched: int) -> None:
+        self.expert_cache = ExpertCache(self._gpu, layers, slots, prefetched)
+
+    def end_pass(self) -> None:
+        if self.expert_cache:
+            self.expert_cache.await_prefetch()
 
     def store(self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, k: Tensor, v: Tensor) -> None:
         heads.prepare_heads(self._gpu, layer, batch, rope, None, (k, v))

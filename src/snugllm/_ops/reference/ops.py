@@ -1,6 +1,6 @@
 """The `Ops` protocol in plain PyTorch. Each op computes in float32 or wider, and rounds its result once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -75,6 +75,12 @@ class ReferenceOps:
             result = self.linear(hidden, expert_of(experts.down, expert))
             output.index_add_(0, rows, result * shares[rows, places, None])
         return cast(output, x.dtype)[:, None]
+
+    def cache_experts(self, layers: Sequence[Experts], slots: int, prefetched: int) -> None:
+        """These ops read each expert where it lies."""
+
+    def end_pass(self) -> None:
+        """Nothing runs beside the pass."""
 
     def top_k(self, blocks: Tensor, count: int) -> TopK:
         return top_k(blocks, count)

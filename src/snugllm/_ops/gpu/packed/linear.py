@@ -13,7 +13,6 @@ from snugllm._ops.packed import PackedMatrix
 
 MAX_FUSED_ROWS = 128
 WARPGROUP_ROWS = range(33, 1025)
-UNPACKED_BYTES = 2**28  # the most of a matrix that is held in 16 bits at once
 
 
 def packed_linear(
@@ -31,7 +30,7 @@ def packed_linear(
 
     height, width = matrix.shape
     out = x.new_empty((len(x), height))
-    pieces = cdiv(2 * height * width, UNPACKED_BYTES)
+    pieces = cdiv(2 * height * width, gpu.scratch_bytes)
     step = cdiv(height, 16 * pieces) * 16
     for first in range(0, height, step):
         rows = range(first, min(first + step, height))

@@ -1,0 +1,172 @@
+"""Where every byte of a GPU goes, from the config alone. The engine and `snugllm plan` both go by this.
+
+Weights are exact. The rest are upper bounds, which `benchmarks/small_cards.py` sets beside measurements.
+"""
+
+from collections import Counter
+
+from snugllm._config.cache_formats import FORMATS
+from snugllm._config.media import MAX_TOKENS, MediaSpec
+from snugllm._config.model.size import weight_bytes
+from snugllm._config.model.spec import LayerSpec
+from snugllm._config.model.split import Share
+from snugllm._config.offload import Kind, Offload, classify
+from snugllm._runner.budget import MARGIN_BYTES, Budget
+from snugllm._runner.protocol import RunnerSetup
+
+_MIB = 2**20
+# Measured on an H200. A GPU with fewer multiprocessors has a smaller context.
+CONTEXT_BYTES = 520 * _MIB
+_KERNEL_BYTES = 272 * _MIB  # the libraries' and ours, and the graphs that launch them
+_NCCL_BYTES = 512 * _MIB
+_WORKSPACE_BYTES = 64 * _MIB  # cuBLAS's, for the eager stream and the graphs'
+_SAMPLED_LOGITS, _SAMPLING_BYTES = 2**23, 47  # the sampler's slice, and its temporaries for each logit
+
+
+class Accountant:
+    """For one model on its fullest rank, and any setup of it."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        whole, ranks = setup.whole_spec or setup.spec, setup.placement.ranks
+        self._spec = setup.spec
+        self._value_bytes = FORMATS[setup.dtype].bits // 8
+
+        def sizes_of(share: Share) -> Counter[tuple[Kind, int]]:
+            sizes: Counter[tuple[Kind, int]] = Counter()
+            for name, shape in share.shapes.items():
+                module = name.removesuffix(".weight")
+                sizes[classify(share.whole, module)] += weight_bytes(
+                    share.whole, self._value_bytes, {name: shape}
+                )
+            return sizes
+
+        self._sizes = max((sizes_of(Share(whole, ranks, rank)) for rank in range(ranks)), key=Counter.total)
+        drafter = setup.speculation.drafter if setup.speculation else None
+        self._drafter_bytes = sizes_of(Share(drafter, ranks)).total() if drafter else 0
+        self.table_bytes = self._sizes["table", 0]
+        self.tower_bytes = tower_parameters(setup.media, whole.hidden_size) * self._value_bytes
+
+    def host_bytes(self, offload: Offload) -> int:
+        experts, dense = (
+            self._layers("experts", offload.expert_layers),
+            self._layers("dense", offload.dense_layers),
+        )
+        return offload.tables * self.table_bytes + offload.towers * self.tower_bytes + sum(experts + dense)
+
+    def freed_bytes(self, offload: Offload) -> int:
+        """What leaves the GPU, less what comes in its place: slots and staging buffers."""
+        experts, dense = (
+            self._layers("experts", offload.expert_layers),
+            self._layers("dense", offload.dense_layers),
+        )
+        slots = sum(experts) * offload.expert_slots // self._spec.experts.count if self._spec.experts else 0
+        staging = max(experts, default=0) + max(dense, default=0) * 2 // 3  # gate and up are at most that
+        return self.host_bytes(offload) - slots - staging
+
+    def budget(self, setup: RunnerSetup, usable: int) -> Budget:
+        offload, in_host = setup.offload, self.host_bytes(setup.offload)
+        towers = 0 if offload.towers else self.tower_bytes
+        peaks = self._pass_bytes(setup), self._sampling_bytes(setup), _tower_pass_bytes(setup.media)
+        return Budget(
+            usable=usable,
+            weights=self._sizes.total() + self.tower_bytes - self.freed_bytes(offload) - towers,
+            towers=towers,
+            drafter=self._drafter_bytes,
+            cuda=CONTEXT_BYTES + _KERNEL_BYTES + _NCCL_BYTES * (setup.placement.ranks > 1),
+            buffers=self._buffer_bytes(setup),
+            activations=max(peaks) + MARGIN_BYTES,
+            in_host=in_host,
+        )
+
+    def _layers(self, kind: Kind, count: int) -> list[int]:
+        return [self._sizes[kind, layer] for layer in range(count)]
+
+    def _buffer_bytes(self, setup: RunnerSetup) -> int:
+        spec, seqs = self._spec, setup.max_num_seqs
+        tables = 4 * (seqs + 1) * sum(group.slabs_for(setup.max_model_len) for group in setup.layout.groups)
+        tallies = 2 * seqs * spec.vocab_size
+        graphs = (
+            0 if setup.enforce_eager else 16 * _MIB + 3 * min(_sampled_rows(setup), 128) * spec.vocab_size
+        )
+        features = (
+            setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values()) if setup.media.modalities else 0
+        )
+        if setup.speculation and not setup.speculation.drafter:
+            tables += 4 * (seqs + 1) * setup.speculation.history_tokens(setup.max_model_len)
+        return _WORKSPACE_BYTES + tables + tallies + graphs + features * spec.hidden_size * self._value_bytes
+
+    def _pass_bytes(self, setup: RunnerSetup) -> int:
+        """The widest point of a layer: in attention, or in the MLP."""
+        spec, tokens = self._spec, setup.max_num_batched_tokens
+        row_bytes = tokens * self._value_bytes
+
+        def attention(layer: LayerSpec) -> int:
+            # The scratch holds at least one head of the longest context, in 16 bits.
+            scratch = max(
+                setup.scratch_bytes, setup.max_model_len * 4 * layer.head_dim, gathered_bytes(setup)
+            )
+            return row_bytes * (3 * layer.q_heads + 2 * layer.kv_heads) * layer.head_dim + scratch
+
+        def mlp(layer: LayerSpec) -> int:
+            width = 3 * layer.mlp_width
+            if experts := spec.experts:
+                routed = experts.per_token * spec.hidden_size
+                width = 2 * spec.hidden_size + routed + max(width, experts.per_token * experts.width)
+            unpacked = min(setup.scratch_bytes, 4 * layer.mlp_width * spec.hidden_size)
+            return row_bytes * width + (unpacked if spec.quantization else 0)
+
+        per_layer = row_bytes * len(spec.layers) * spec.per_layer_dim
+        stream = row_bytes * 3 * spec.hidden_size * (spec.altup.streams if spec.altup else 1)
+        kinds = {(each.head_dim, each.mlp_width): each for each in spec.layers}.values()
+        return stream + per_layer + max(per_layer, *map(attention, kinds), *map(mlp, kinds))
+
+    def _sampling_bytes(self, setup: RunnerSetup) -> int:
+        spec = self._spec
+        hidden_and_logits = (
+            setup.max_num_batched_tokens * spec.hidden_size + _sampled_rows(setup) * spec.vocab_size
+        )
+        return hidden_and_logits * self._value_bytes + _SAMPLED_LOGITS * _SAMPLING_BYTES
+
+
+def _sampled_rows(setup: RunnerSetup) -> int:
+    return max([setup.max_num_seqs, *(count * (1 + k) for k, count in setup.drafting_requests.items())])
+
+
+def gathered_bytes(setup: RunnerSetup) -> int:
+    """The reference attention holds about three float32 copies of a context."""
+    if setup.backend != "TORCH_SDPA":
+        return 0
+    return setup.max_model_len * max(2 * layer.kv_heads * layer.head_dim for layer in setup.spec.layers) * 12
+
+
+def tower_parameters(media: MediaSpec, text_width: int) -> int:
+    """Those of the matrices, which is all but a thousandth. The defaults are transformers'."""
+    total = 0
+    for kind, modality in media.modalities.items():
+        size = modality.config.get
+        if kind == "image" and media.unified:
+            inputs = 3 * media.patch_geometry()[0] ** 2 + 2 * size("mm_posemb_size", 1120)
+            total += size("mm_embed_dim", 3840) * (inputs + text_width)
+        elif kind == "image":
+            width, inputs = size("hidden_size", 768), 3 * media.patch_geometry()[0] ** 2
+            layers = size("num_hidden_layers", 16) * (4 * width + 3 * size("intermediate_size", 3072))
+            total += width * (inputs + 2 * size("position_embedding_size", 10240) + layers + text_width)
+        elif media.unified:
+            total += size("audio_embed_dim", 640) * text_width
+        else:
+            width, output = size("hidden_size", 1024), size("output_proj_dims", 1536)
+            total += (24 * size("num_hidden_layers", 12) + 1) * width**2 + output * (width + text_width)
+    return int(total)
+
+
+def _tower_pass_bytes(media: MediaSpec) -> int:
+    """Of the largest image. A tower is done before its step's pass begins, so their peaks do not add."""
+    if "image" not in media.modalities:
+        return 0
+    size, (patch, pooling) = media.modalities["image"].config.get, media.patch_geometry()
+    widths = (
+        8 * size("mm_embed_dim", 3840)
+        if media.unified
+        else 6 * size("hidden_size", 768) + 3 * size("intermediate_size", 3072)
+    )
+    return int(MAX_TOKENS["image"] * pooling**2 * (2 * widths + 8 * 3 * patch**2))
