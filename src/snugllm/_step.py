@@ -44,6 +44,10 @@ class Sampling:
     logprobs: int | None = None  # how many top alternatives to report
     prompt_logprobs: int | None = None
 
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
 
 @dataclass(frozen=True, eq=False)
 class Media:
@@ -109,7 +113,7 @@ class TokenMasks:
 
     rows: Ints  # cells of the result's `token_ids`, counted row by row
     bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
-    # Rows of (row of `bits`, end token, closer). The end is not allowed, and the closer gets its logit.
+    # Rows of (row of `bits`, end token, closer). The closer gets the banned end's logit. In order.
     eos_redirects: Ints
 
 

@@ -98,7 +98,7 @@ def test_uniforms_are_the_references(ops):
     assert torch.equal(ops.uniforms(seeds, positions), ReferenceOps().uniforms(seeds, positions))
 
 
-@pytest.mark.parametrize("width", [1, 64, 201, 300])
+@pytest.mark.parametrize("width", [1, 37, 64])
 def test_draws_are_the_references(ops, width):
     values, ids = (draw(24, 320, dtype=torch.float32) * 3).sort(descending=True)
     values[1, 5:] = -float("inf")

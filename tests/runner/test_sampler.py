@@ -1,3 +1,5 @@
+import itertools
+import math
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -8,7 +10,7 @@ import torch
 from support.sampling import sample_at
 
 from snugllm._ops.reference import ReferenceOps
-from snugllm._runner.sampling import sampler as sampler_module
+from snugllm._runner.sampling import logits as logits_module
 from snugllm._runner.sampling.logits import best
 from snugllm._runner.sampling.rows import SampleRows
 from snugllm._runner.sampling.sampler import Sampler
@@ -26,9 +28,11 @@ METHODS = [
     Sampling(temperature=2.0, top_k=5),
     Sampling(temperature=1.5, top_k=40, top_p=0.6, min_p=0.2),
     Sampling(temperature=4.0, top_k=900),
+    Sampling(temperature=4.0, top_k=70, top_p=0.5),
     Sampling(temperature=0.9, top_p=0.8),
     Sampling(temperature=1.0, top_p=1e-9),
 ]
+BASICS = "temperature", "top_k", "top_p", "min_p", "seed"
 ADJUSTMENTS = [
     {},
     {"repetition_penalty": 1.4},
@@ -75,14 +79,23 @@ def oracle(raw, sampling, generated, cap):
 
     weights = np.exp((x - x.max()) / sampling.temperature)
     weights[weights < sampling.min_p] = 0
-    order = np.arange(VOCAB)
-    if sampling.top_k or sampling.top_p < 1:
-        order = np.argsort(-x, kind="stable")[: sampling.top_k or None]
-        shares = weights[order] / weights[order].sum()
-        order = order[shares.cumsum() - shares < sampling.top_p]
-    mass = weights[order].cumsum()
-    uniform = splitmix(sampling.seed, len(PROMPT) + len(generated))
-    return order[(mass > uniform * mass[-1]).argmax()]
+    order, position = np.argsort(-x, kind="stable"), len(PROMPT) + len(generated)
+    is_plain = 0 < sampling.top_k <= 64 and sampling == replace(
+        METHODS[0], **{n: getattr(sampling, n) for n in BASICS}
+    )
+    if sampling.top_k:
+        order = order[: sampling.top_k] if is_plain else order[x[order] >= x[order[sampling.top_k - 1]]]
+    shares = weights[order] / weights[order].sum()
+    nucleus = order[(shares.cumsum() - shares < sampling.top_p) | (sampling.top_p == 1)]
+    if is_plain:
+        mass = weights[nucleus].cumsum()
+        return nucleus[(mass > splitmix(sampling.seed, position) * mass[-1]).argmax()]
+    for round_ in itertools.count():
+        mass = weights[by_id := np.sort(order)].cumsum()
+        token = by_id[(mass > splitmix(sampling.seed, position + round_ * 2**32) * mass[-1]).argmax()]
+        if token in nucleus:
+            return token
+        order = order[: order.tolist().index(token)]
 
 
 @cache
@@ -130,7 +143,7 @@ def test_tokens_do_not_depend_on_the_batch(device, monkeypatch):
     together = generate(admitted(REQUESTS, device), slots, range(8), device)
     sampler = admitted(REQUESTS, device)
     assert [generate(sampler, [slot], range(8), device)[0] for slot in slots] == together
-    monkeypatch.setattr(sampler_module, "_SLICE_LOGITS", 2 * VOCAB)
+    monkeypatch.setattr(logits_module, "_SLICE_BYTES", 16 * VOCAB)
     assert generate(admitted(REQUESTS, device), slots[::-1], range(8), device)[::-1] == together
 
 
@@ -157,16 +170,18 @@ def test_preemption_onto_a_used_slot_changes_nothing(device):
     assert generate(sampler, moved, range(4, 10), device) == [tokens[4:] for tokens in whole]
 
 
-@pytest.mark.parametrize("top_k", [0, 4])
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (4, 1), (0, 0.49), (100, 0.49)])
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_the_distribution(device, top_k, varying):
+def test_draws_follow_the_distribution(device, top_k, top_p, varying):
     draws, vocab = 2000, 1100
     tokens, shares = [0, 511, 512, 1099], torch.tensor([0.1, 0.5, 0.15, 0.25])
     logits = torch.full((draws, vocab), -torch.inf)
+    if top_p < 1:  # as much weight again lies outside the nucleus
+        logits[:, 600:680] = math.log(1 / 80) * 0.5
     logits[:, tokens] = shares.log() * 0.5
     slots = np.arange(draws, dtype=np.int32)
     seeds, positions = (slots, slots * 0 + 9) if varying == "seed" else (slots * 0, slots + 9)
-    requests = [Sampling(temperature=0.5, top_k=top_k, seed=seed) for seed in seeds.tolist()]
+    requests = [Sampling(temperature=0.5, top_k=top_k, top_p=top_p, seed=seed) for seed in seeds.tolist()]
     counts = Counter(
         sample_at(admitted(requests, device, None, vocab), logits.to(device), slots, positions)[0].tolist()
     )

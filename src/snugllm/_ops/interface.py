@@ -53,6 +53,22 @@ class SamplingTensors(NamedTuple):
     uniform: Tensor  # in [0, 1)
 
 
+class FullRows(NamedTuple):
+    """Rows that are sampled from all of their logits, once a request's own changes are made to those."""
+
+    # int64 [n, 6]: the row of logits, its slot and seed, its row of `masks` or -1, its `eos_redirects` range
+    indices: Tensor
+    # float32 [n, 7]: temperature, top_k, top_p, min_p; the repetition, presence and frequency penalties
+    settings: Tensor
+    positions: Tensor  # by row of logits
+    earlier_drafts: Tensor  # by row of logits: tokens that count as generated. Negative ones do not
+    # int16 [slots, vocabulary], read without a sign: 1 if in the prompt, plus 2 each time it was generated
+    tallies: Tensor
+    biases: Tensor | None  # float32 [n, vocabulary]
+    masks: Tensor  # as in `TokenMasks`
+    eos_redirects: Tensor
+
+
 class Ops(Protocol):
     """Every norm is `x / rms(x) * weight`, computed in float32. Activations are [rows, features]."""
 
@@ -108,7 +124,13 @@ class Ops(Protocol):
         """A float64 in [0, 1) for each int64 seed and position, which depends on nothing else."""
 
     def draw(self, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
-        """One of each row's ids, after min_p, top_k and top_p. Their float32 logits come largest first."""
+        """One of up to USUAL_TOP_K ids, after min_p, top_k and top_p. Their logits come largest first."""
+
+    def sample(self, logits: Tensor, cap: float | None, rows: FullRows) -> Tensor:
+        """An int32 token, or BAD_LOGITS, for each of `rows`. Nothing is sorted."""
+
+    def rank(self, logits: Tensor, cap: float | None, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """For each row, its token's rank from 1, and the float32 logsumexp of its capped logits."""
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cos and sin of each row's angles, as float32 [rows, 2, pairs]."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from snugllm._kv_cache.capacity import format_bytes
-from snugllm._ops.interface import MAX_TOP_K
+from snugllm._ops.interface import USUAL_TOP_K
 from snugllm._runner.accounting import gathered_bytes
 from snugllm._runner.budget import MARGIN_BYTES
 from snugllm._runner.device import free_gpu_bytes
@@ -72,8 +72,10 @@ def heaviest_steps(setup: RunnerSetup) -> list[Step]:
     """
     tokens = setup.max_num_batched_tokens
     slots = min(setup.max_num_seqs, tokens)
-    top_k = Sampling(temperature=1, top_k=MAX_TOP_K, top_p=0.9)
-    adjusted = Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=_TOP_LOGPROBS)
+    top_k = Sampling(temperature=1, top_k=USUAL_TOP_K, top_p=0.9)
+    adjusted = Sampling(
+        temperature=1, top_p=0.9, presence_penalty=1, logit_bias={0: 1}, logprobs=_TOP_LOGPROBS
+    )
     return [
         _step(setup, slots, slots, top_k),
         _step(setup, slots, tokens, adjusted),

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from snugllm._models.load import Model
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.gpu.launch import precompiling
-from snugllm._ops.interface import Ops, SamplingTensors
+from snugllm._ops.interface import USUAL_TOP_K, FullRows, Ops, SamplingTensors
 from snugllm._ops.layer_cache import LayerCache
 from snugllm._runner.forward import MAX_DECODE_CHUNK, Forward, empty_step
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.sampling.draws import draw_ranked
+from snugllm._runner.sampling.logits import best
 
 _MOST_LOGITS = 256  # rows: no kernel has a variant for more
 
@@ -23,10 +26,20 @@ def compile_kernels(
             if batch.query_len > 1:
                 forward.draft(batch)
             logits = model.logits(forward.run(batch)[:_MOST_LOGITS])
-        ops.uniforms(batch.slots.long(), batch.positions)
-        sampling = SamplingTensors(*logits.new_ones((len(SamplingTensors._fields), len(logits), 1)).double())
-        for sampled in logits, logits.float():
-            draw_ranked(sampled, None, sampling, 1, ops)
+        _sample_in_every_way(ops, logits[:1], setup.spec.logit_cap)
+
+
+def _sample_in_every_way(ops: Ops, logits: Tensor, cap: float | None) -> None:
+    def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+        return logits.new_zeros((1, *shape), dtype=dtype)
+
+    positions, token_ids = zeros(torch.int32), zeros(torch.int64)
+    values, ids, _ = best(logits, USUAL_TOP_K, ops)
+    ops.draw(values.float(), ids, SamplingTensors._make([ops.uniforms(token_ids, positions)[:, None]] * 5))
+    ops.rank(logits, cap, token_ids)
+    tables, tallies = (zeros(torch.int64, 6), zeros(torch.float32, 7)), zeros(torch.int16, 1)
+    masks = zeros(torch.uint8, 1), zeros(torch.int32, 3)
+    ops.sample(logits, cap, FullRows(*tables, positions, zeros(torch.int32, 1), tallies, None, *masks))
 
 
 def _batches_of_every_kind(

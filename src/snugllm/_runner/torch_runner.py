@@ -29,8 +29,9 @@ from snugllm._runner.memory import measure_cache_bytes, reserve_activations, res
 from snugllm._runner.picker import Picker
 from snugllm._runner.pool import Pool
 from snugllm._runner.protocol import RunnerSetup
+from snugllm._runner.sampling.logits import row_slices
 from snugllm._runner.sampling.logprobs import LogprobsReport
-from snugllm._runner.sampling.sampler import Sampler, row_slices
+from snugllm._runner.sampling.sampler import Sampler
 from snugllm._step import Arrival, Ints, PromptScoring, Step, StepResult, TokenMasks
 from snugllm._weights.cache_scales import CacheScales, read_cache_scales
 
@@ -240,7 +241,7 @@ class TorchRunner:
         if not len(slots):
             return torch.empty(0, 1, dtype=torch.int32), None
         graphs, sampler = self.graphs, self.sampler
-        plain = masks is None and sampler.are_plain(slots, least_positions)
+        plain = masks is None and sampler.are_plain(slots)
         if plain and graphs and graphs.can_pick(len(slots), len(hidden) // len(slots)):
             return download(graphs.pick(hidden, slots, sampler.are_greedy(slots))), None
         token_ids, logprobs = self.picker.pick(hidden, slots, least_positions, masks)

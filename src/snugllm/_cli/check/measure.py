@@ -11,9 +11,9 @@ from snugllm._cli.check.recall import Quiz
 from snugllm._cli.check.report import Accuracy
 from snugllm._kv_cache.layout import CacheLayout
 from snugllm._ops.batch import Chunk, InputBatch
+from snugllm._ops.reference.adjust import capped
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.sampling.logits import capped
-from snugllm._runner.sampling.sampler import row_slices
+from snugllm._runner.sampling.logits import row_slices
 from snugllm._runner.torch_runner import TorchRunner
 
 _STEP_ROWS = 256

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu import heads, norms, nvrtc, sampling
+from snugllm._ops.gpu import adjust, heads, norms, nucleus, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.expert_cache import ExpertCache
@@ -41,6 +41,8 @@ class TritonOps:
         self.top_k = partial(top_k, gpu)
         self.uniforms = partial(sampling.uniforms, gpu)
         self.draw = partial(sampling.draw, gpu)
+        self.sample = partial(nucleus.sample, gpu)
+        self.rank = partial(adjust.rank, gpu)
         self.rope_table = partial(heads.rope_table, gpu)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:

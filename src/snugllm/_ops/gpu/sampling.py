@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.interface import MAX_TOP_K, SamplingTensors
+from snugllm._ops.interface import USUAL_TOP_K, SamplingTensors
 from snugllm._ops.reference import sampling as reference
 
 _GAMMA, _MIX_1, _MIX_2 = (
@@ -22,12 +22,17 @@ def _scramble(x):
     return x ^ x >> 31
 
 
+@triton.jit
+def uniform(seed, position):
+    state = _scramble(seed.to(tl.uint64)) + position.to(tl.uint64) * _GAMMA
+    return (_scramble(state) >> 24).to(tl.float64) * 2.0**-40
+
+
 @triton.jit(do_not_specialize_on_alignment=["seeds", "positions"])
 def _uniforms(seeds, positions, out, PDL: tl.constexpr):
     row = tl.program_id(0)
     await_inputs(PDL)
-    state = _scramble(tl.load(seeds + row).to(tl.uint64)) + tl.load(positions + row).to(tl.uint64) * _GAMMA
-    tl.store(out + row, (_scramble(state) >> 24).to(tl.float64) * 2.0**-40)
+    tl.store(out + row, uniform(tl.load(seeds + row), tl.load(positions + row)))
 
 
 def uniforms(gpu: GpuInfo, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -38,10 +43,10 @@ def uniforms(gpu: GpuInfo, seeds: Tensor, positions: Tensor) -> Tensor:
 
 @triton.jit(
     do_not_specialize=["width", "values_stride", "ids_stride"],
-    do_not_specialize_on_alignment=SamplingTensors._fields,
+    do_not_specialize_on_alignment=["temperature", "top_k", "top_p", "min_p", "uniforms"],
 )
 def _draw(
-    values, ids, out, width, values_stride, ids_stride, temperature, top_k, top_p, min_p, uniform,
+    values, ids, out, width, values_stride, ids_stride, temperature, top_k, top_p, min_p, uniforms,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -53,16 +58,14 @@ def _draw(
     mass = tl.cumsum(tl.where(kept, weights, 0.0), 0)
     total = tl.max(tl.where(kept, mass, 0.0))
     nucleus = tl.min(tl.where(kept & (mass >= total * tl.load(top_p + row)), mass, total))
-    rank = tl.min(tl.where(kept & (mass > nucleus * tl.load(uniform + row)), ranks, width - 1))
+    rank = tl.min(tl.where(kept & (mass > nucleus * tl.load(uniforms + row)), ranks, width - 1))
     tl.store(out + row, tl.load(ids + row * ids_stride + rank))
 
 
 def draw(gpu: GpuInfo, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
     rows, width = values.shape
-    if width > MAX_TOP_K:
-        return reference.draw(values, ids, sampling)
     out = ids.new_empty(rows)
     launch(
-        gpu, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *sampling, MAX_TOP_K
+        gpu, _draw, (rows,), values, ids, out, width, values.stride(0), ids.stride(0), *sampling, USUAL_TOP_K
     )
     return out

@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.interface import Experts, SamplingTensors, SideBranch, TopK
+from snugllm._ops.interface import Experts, FullRows, SamplingTensors, SideBranch, TopK
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.reference.adjust import rank
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.cache_rows import write_rows
+from snugllm._ops.reference.nucleus import sample
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._ops.reference.rope import Turn, rope_table
@@ -90,6 +92,12 @@ class ReferenceOps:
 
     def draw(self, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
         return draw(values, ids, sampling)
+
+    def sample(self, logits: Tensor, cap: float | None, rows: FullRows) -> Tensor:
+        return sample(logits, cap, rows)
+
+    def rank(self, logits: Tensor, cap: float | None, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return rank(logits, cap, token_ids)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)

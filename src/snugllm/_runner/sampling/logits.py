@@ -1,4 +1,6 @@
-"""Capping and ranking rows of logits."""
+"""Slicing and ranking rows of logits."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -7,12 +9,13 @@ from torch.nn.functional import pad
 from snugllm._ops.interface import MAX_TOP_K, Ops, TopK
 
 _BLOCK = 64
+_SLICE_BYTES = 2**27
 
 
-def capped(logits: Tensor, cap: float | None) -> Tensor:
-    """A float32 copy of the logits, squeezed into (-cap, cap) where the model asks for that."""
-    logits = logits.to(torch.float32, copy=True)
-    return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+def row_slices(rows: int, vocab_size: int, bytes_per_logit: int = 16) -> Iterator[slice]:
+    """Runs of rows that are short enough to keep temporaries small."""
+    size = max(_SLICE_BYTES // (vocab_size * bytes_per_logit), 1)
+    return (slice(first, min(first + size, rows)) for first in range(0, rows, size))
 
 
 def in_blocks(rows: Tensor, size: int, filler: float) -> Tensor:

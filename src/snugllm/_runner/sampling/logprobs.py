@@ -1,12 +1,15 @@
 """Logprobs of the model's own distribution: capped, but before any bias, penalty or temperature."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from snugllm._ops.interface import Ops
+from snugllm._ops.interface import MAX_TOP_K, Ops
+from snugllm._ops.reference.adjust import capped
 from snugllm._ops.transfer import download
-from snugllm._runner.sampling.logits import best, capped
+from snugllm._runner.sampling.logits import best, row_slices
 from snugllm._step import Ints, Logprobs
 
 
@@ -17,14 +20,18 @@ class LogprobsReport:
         self._rows, self._top, self._cap, self._ops = rows, top, cap, ops
         self._parts: list[tuple[Ints | slice, Tensor, Tensor, Tensor]] = []
 
+    def slices(self, rows: int, vocab_size: int) -> Iterator[slice]:
+        """The runs of rows to add at a time. A long list takes a sort, and its memory."""
+        return row_slices(rows, vocab_size, bytes_per_logit=4 if self._top <= MAX_TOP_K else 32)
+
     def add(self, rows: Ints | slice, logits: Tensor, token_ids: Tensor) -> None:
         """Score one token for each row of raw logits."""
         ids = token_ids[:, None].long()
-        ranks = (logits > logits.gather(1, ids)).sum(-1) + 1
+        ranks, normalizers = self._ops.rank(logits, self._cap, ids[:, 0])
         if self._top:
             leaders = best(logits, self._top, self._ops).ids
             ids = torch.cat([ids, leaders.clamp(max=logits.shape[1] - 1)], dim=1)
-        values = capped(logits, self._cap).log_softmax(-1).gather(1, ids)
+        values = capped(logits.gather(1, ids), self._cap).sub_(normalizers[:, None])
         self._parts.append((rows, download(ids), download(values), download(ranks)))
 
     def collect(self) -> Logprobs:

@@ -24,12 +24,6 @@ class SampleRows(NamedTuple):
             later = torch.ones(width, width - 1, dtype=torch.bool, device=token_ids.device).triu()
             earlier = earlier.masked_fill(later, NO_DRAFT)
         least = (least_positions[:, None] + np.arange(width, dtype=np.int32)).ravel()
-        return SampleRows(slots.repeat(width), least, positions.flatten() + 1, earlier.flatten(0, 1))
-
-    def take(self, rows: Ints, on_device: Tensor | slice) -> "SampleRows":
         return SampleRows(
-            self.slots[rows],
-            self.least_positions[rows],
-            self.positions[on_device],
-            self.earlier_drafts[on_device],
+            slots.repeat(width), least, positions.flatten() + 1, earlier.flatten(0, 1).contiguous()
         )
