@@ -31,6 +31,15 @@ def test_throughput_counts_prompts_and_answers(capsys):
     assert report["tokens_per_second"] * report["elapsed_time"] == pytest.approx(report["total_num_tokens"])
 
 
+def test_settings_are_set_beside_greedy(capsys, tmp_path):
+    flags = ["--streams", "2", "--output-json", str(file := tmp_path / "settings.json")]
+    assert main(["bench", "settings", str(tiny_model("gemma4-dense")), *SMALL, *flags]) == 0
+    greedy, *others = json.loads(file.read_text())["settings"]
+    for record in others:
+        assert record["share_of_greedy"] == record["tokens_per_second"] / greedy["tokens_per_second"]
+    assert len(others) == 9 and "JSON schema" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -1,11 +1,11 @@
-"""Measure a running server, the engine's latency or throughput, or its attention kernels."""
+"""Measure a running server, the engine's latency or throughput, its sampling, or its attention kernels."""
 
 import argparse
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugllm._cli.bench.online.load import Load
 from snugllm._cli.flags import add_engine_flags, add_option_flags, read_engine_flags
@@ -16,6 +16,9 @@ from snugllm._config.declaration import checked, declared
 from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
+
+if TYPE_CHECKING:
+    from snugllm.llm import LLM
 
 _KERNEL_FORMATS = [
     "bfloat16",
@@ -50,6 +53,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         )
         add_engine_flags(engine)
 
+    settings = benchmarks.add_parser("settings", help="each way to sample, as a share of greedy's speed")
+    settings.add_argument(
+        "--streams", nargs="+", type=_positive, default=[1, 64, 256], metavar="N", help="(default: 1 64 256)"
+    )
+    _add_count(settings, ["--input-len"], 32, "tokens in each prompt")
+    _add_count(settings, ["--output-len"], 128, "tokens in each answer")
+    add_engine_flags(settings)
+
     kernels = benchmarks.add_parser("kernels", help="attention on Gemma 4's and Phi-3's shapes; needs a GPU")
     kernels.add_argument(
         "--kv-cache-dtype", nargs="+", choices=FORMAT_CHOICES, default=_KERNEL_FORMATS, metavar="FORMAT",
@@ -58,7 +69,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_option_flags(kernels, "engine", EngineOptions, ["compact_kv_rows"])
     serve = benchmarks.add_parser("serve", help="a running server's speed, as its clients see it")
     add_option_flags(serve, "load", Load)
-    for benchmark in latency, throughput, kernels, serve:
+    for benchmark in latency, throughput, settings, kernels, serve:
         benchmark.add_argument("--json", action="store_true", help="print JSON in place of the table")
         benchmark.add_argument(
             "--output-json", type=Path, metavar="FILE", help="also write the JSON to a file"
@@ -79,6 +90,8 @@ def run(flags: dict[str, Any]) -> int:
         from snugllm._cli.bench.online.traffic import measure
 
         report = measure(Load(**checked(declared(Load), flags, flag)))
+    elif benchmark == "settings":
+        report = _settings(flags)
     else:
         report = _engine(benchmark, flags)
     if file is not None:
@@ -87,43 +100,57 @@ def run(flags: dict[str, Any]) -> int:
     return 0
 
 
+def _positive(given: str) -> int:
+    if (count := size(given)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return count
+
+
 def _add_count(
     parser: argparse.ArgumentParser, names: list[str], default: int, text: str, **settings: Any
 ) -> None:
-    def positive(given: str) -> int:
-        if (count := size(given)) < 1:
-            raise argparse.ArgumentTypeError("must be at least 1")
-        return count
-
     parser.add_argument(
-        *names, type=positive, default=default, metavar="N", help=f"{text} (default: {default})", **settings
+        *names, type=_positive, default=default, metavar="N", help=f"{text} (default: {default})", **settings
     )
 
 
 def _engine(benchmark: str, flags: dict[str, Any]) -> dict[str, Any]:
     from snugllm._cli.bench import engine
-    from snugllm.llm import LLM
 
     work = engine.Workload(*map(flags.pop, ("requests", "input_len", "output_len", "n", "temperature")))
     if not 0 <= work.temperature < float("inf"):
         raise ConfigError("--temperature must be 0 or more.")
     runs = [flags.pop(name) for name in ("num_iters_warmup", "num_iters") if name in flags]
     flags.pop("dataset_name", None)
-    length = work.input_len + work.output_len
     dummy = flags.get("load_format") == "dummy"
-    defaults = {"max_model_len": length, "disable_log_stats": True, "skip_tokenizer_init": dummy}
-    options = read_engine_flags(defaults | flags)
+    llm, vocab_size, report = _start({"skip_tokenizer_init": dummy} | flags, work.input_len + work.output_len)
+    watch = engine.Stopwatch(llm, vocab_size)
+    figures = engine.latency(watch, work, *runs) if benchmark == "latency" else engine.throughput(watch, work)
+    return report | asdict(work) | figures
+
+
+def _settings(flags: dict[str, Any]) -> dict[str, Any]:
+    from snugllm._cli.bench import settings
+
+    streams, input_len, output_len = map(flags.pop, ("streams", "input_len", "output_len"))
+    llm, vocab_size, report = _start({"max_num_seqs": max(streams)} | flags, input_len + output_len)
+    return report | {"settings": list(settings.measure(llm, vocab_size, streams, input_len, output_len))}
+
+
+def _start(flags: dict[str, Any], length: int) -> tuple["LLM", int, dict[str, Any]]:
+    """An engine for requests of this length, the size of its vocabulary, and the start of a report."""
+    from snugllm.llm import LLM
+
+    flags = {"max_model_len": length, "disable_log_stats": True} | flags
+    options = read_engine_flags(dict(flags))
     if (options.fixed_model_len or length) < length:
         raise ConfigError(
             f"A prompt and its answer take {length} tokens. Raise --max-model-len, or shorten them."
         )
     folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
-    settings = {
-        name: value for name, value in (defaults | flags).items() if name not in ("model", "model_flag")
-    }
-    watch = engine.Stopwatch(LLM(options.model, **settings), read_spec(folder, None).vocab_size)
-    figures = engine.latency(watch, work, *runs) if benchmark == "latency" else engine.throughput(watch, work)
-    return {"model": options.model, "kv_cache_dtype": options.kv_cache_dtype, **asdict(work), **figures}
+    llm = LLM(options.model, **{name: flags[name] for name in flags.keys() - {"model", "model_flag"}})
+    report = {"model": options.model, "kv_cache_dtype": options.kv_cache_dtype}
+    return llm, read_spec(folder, None).vocab_size, report
 
 
 def _kernels(formats: list[str], compact: bool) -> dict[str, Any]:
@@ -150,6 +177,10 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
         elif name == "cases":
             yield from ("", f"{'case':<31}{'format':<21}{'microseconds':>12}  rate")
             yield from map(_kernel_line, value)
+        elif name == "settings":
+            yield from ("", f"{'streams':>7}  {'setting':<24}{'tokens/s':>10}  share of greedy")
+            line = "{streams:>7}  {setting:<24}{tokens_per_second:>10.0f}  {share_of_greedy:.0%}"
+            yield from map(line.format_map, value)
         elif value is not None and not isinstance(value, list):
             yield f"{name:<31}{value:.6g}" if isinstance(value, float) else f"{name:<31}{value}"
 
