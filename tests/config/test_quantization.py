@@ -47,7 +47,7 @@ def read(folder, quantization, option=None):
         (W4A16 | {"ignore": "lm_head"}, "ignore .* a list of strings"),
         (modelopt_config("NVFP4_AWQ"), "ModelOpt's 'NVFP4_AWQ'"),
         (AWQ | {"version": "gemv"}, "AWQ in the version 'gemv'"),
-        (GPTQ | {"bits": 3}, "3-bit GPTQ"),
+        (GPTQ | {"bits": 7}, "7-bit GPTQ"),
         (GPTQ | {"checkpoint_format": "marlin"}, "format 'marlin'"),
         (GPTQ | {"group_size": "128"}, "group_size .* whole number"),
     ],

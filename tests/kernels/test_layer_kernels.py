@@ -132,3 +132,12 @@ def test_a_row_whose_scores_tie_or_are_nan_spoils_no_other(ops, score):
     clean = ops.experts(x, scores, experts, "silu")
     scores[2] = score
     assert torch.equal(ops.experts(x, scores, experts, "silu")[[0, 1, 3]], clean[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_rounding_to_steps(ops, count):
+    x, steps = 3 * draw(7, 200), torch.rand(count, device=DEVICE) / 20
+    steps[1::9] = 0
+    found, expected = ops.round_to_steps(x, steps), ReferenceOps().round_to_steps(x, steps)
+    assert (found != expected).float().mean() < 0.002  # a GPU's division may put a tie on the other side
+    assert relative_error(found, x) > 0.01

@@ -76,7 +76,7 @@ def _refuse_the_unsupported(options: EngineOptions, spec: ModelSpec) -> None:
         **{f"the {fmt.name} cache": bool(fmt.recent_tokens) for fmt in formats},
         "attention_bias": spec.qkv_bias or spec.output_bias,
         **{
-            f"{s.storage} weights of {s.bits} bits, only w4a16": s.code != "uint4"
+            f"{s.storage} weights of {s.bits} bits, only w4a16": (s.code, s.bits) != ("uint4", 4)
             for s in schemes
             if not s.gguf_type
         },
@@ -85,6 +85,7 @@ def _refuse_the_unsupported(options: EngineOptions, spec: ModelSpec) -> None:
             for s in schemes
             if s.gguf_type
         },
+        "8-bit activations of a fixed range": spec.rounds_activations,
         "weights in activation order": any(scheme.reordered for scheme in schemes),
         "dtype float16, only bfloat16 and float32": options.dtype == "float16",
         "enforce_eager": options.enforce_eager,

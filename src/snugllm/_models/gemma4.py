@@ -44,8 +44,9 @@ class Gemma4(Model):
 class Layer:
     def __init__(self, spec: ModelSpec, index: int, weights: Weights, kv_source: Attention | None) -> None:
         self.input_norm = PreNorm(weights.read("input_layernorm.weight"))
-        # Q, K and V each meet a norm next, unless a bias comes between.
-        shrunk = 1.0 if spec.qkv_bias else make_headroom(self.input_norm.weight, weights.dtype)
+        # Q, K and V each meet a norm next, unless a bias or a rounding comes between.
+        exact = spec.qkv_bias or spec.rounds_activations
+        shrunk = 1.0 if exact else make_headroom(self.input_norm.weight, weights.dtype)
         self.attention = Attention(spec, index, weights.under("self_attn"), kv_source, shrunk)
         self.post_attention_norm = PostNorm(weights.read("post_attention_layernorm.weight"))
         self.feed_forward = Moe(spec, weights) if spec.experts else FeedForward(spec, weights)
@@ -63,7 +64,7 @@ class Layer:
 class FeedForward:
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         self.pre_norm = PreNorm(weights.read("pre_feedforward_layernorm.weight"))
-        shrunk = make_headroom(self.pre_norm.weight, weights.dtype)
+        shrunk = 1.0 if spec.rounds_activations else make_headroom(self.pre_norm.weight, weights.dtype)
         self.mlp = Mlp(spec, weights.under("mlp"), shrunk)
         self.post_norm = PostNorm(weights.read("post_feedforward_layernorm.weight"), shrunk)
 

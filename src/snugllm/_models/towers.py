@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,8 +19,9 @@ from snugllm._ops.host_memory import empty_in_host
 from snugllm._ops.transfer import upload
 from snugllm._step import MediaKind, TowerInputs
 from snugllm._weights.files import Entry
+from snugllm._weights.mobile_towers import MobileModules
 from snugllm._weights.sources import open_towers, tower_entries
-from snugllm._weights.storage import FLOATS
+from snugllm._weights.storage import FLOATS, Shape
 
 logger = logging.getLogger(__name__)
 
@@ -54,34 +55,55 @@ class Towers:
         self._modules = build_modules(spec, hidden_size)
         shapes = {name: tuple(tensor.shape) for name, tensor in self._modules.state_dict().items()}
 
-        def placed(tensor: Tensor) -> Tensor:
-            large = in_host and tensor.ndim > 1
-            return empty_in_host(tensor.shape, dtype, device).copy_(tensor) if large else tensor
+        def placed(name: str, tensor: Tensor) -> Tensor:
+            if in_host and tensor.ndim > 1:
+                return empty_in_host(tensor.shape, self._dtype_of(name), device).copy_(tensor)
+            return tensor.to(device, self._dtype_of(name), copy=True)
 
-        if weights is None:
-            generator = torch.Generator(device).manual_seed(seed)
-            state = {name: placed(_dummy(name, shape, generator).to(dtype)) for name, shape in shapes.items()}
-        else:
-            entries = tower_entries(weights)
-            stored = stored_names(spec, shapes, entries)
-            files = open_towers(weights, {name: entries[name] for name in stored.values()}, streamed)
-            state = {
-                name: placed(files.read(stored[name]).reshape(shape).to(device, dtype, copy=True))
-                for name, shape in shapes.items()
-            }
+        generator = torch.Generator(device).manual_seed(seed)
+        dummies = ((name, _dummy(name, shape, generator)) for name, shape in shapes.items())
+        tensors = self._read(shapes, weights, streamed) if weights else dummies
         # Assigning leaves the rope's frequencies, which no checkpoint holds, in float32.
-        self._modules.load_state_dict(state, assign=True)
+        self._modules.load_state_dict({name: placed(name, tensor) for name, tensor in tensors}, assign=True)
         self._modules.to(device)
         for module in self._modules.modules() if in_host else ():
             if isinstance(module, nn.Linear):
                 module.forward = partial(_fetch_and_multiply, module.weight, module.bias)  # type: ignore[method-assign]
+        tower: Any = getattr(self._modules, "vision_tower", None)
+        if tower and dtype is torch.float16 and not tower.config.standardize:
+            tower.pooler.root_hidden_size = 1.0  # this gain can overflow, and the next norm undoes it anyway
+
+    def _read(
+        self, shapes: Mapping[str, Shape], weights: Path, streamed: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        entries = tower_entries(weights)
+        own = {
+            name: entry
+            for kind in self._spec.modalities
+            for name, entry in _entries_of(kind, entries).items()
+        }
+        mobile, files = MobileModules(own), open_towers(weights, own, streamed)
+        quantized = {name for name in shapes if f"model.{name}" in mobile.weight_names()}
+        plain = {name: shape for name, shape in shapes.items() if name not in quantized}
+        for name, stored in stored_names(self._spec, plain, mobile.plain_entries()).items():
+            yield name, files.read(stored).reshape(shapes[name])
+        for name in quantized:
+            linear = self._modules.get_submodule(name.removesuffix(".weight"))
+            yield name, mobile.unpack(f"model.{name}", linear, files, self._device)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        """The vision tower's means, and the results of the 12B's first projection, can overflow float16."""
+        wide = (
+            name.startswith("embed_vision.") if self._spec.unified else name.startswith("vision_tower.std_")
+        )
+        return torch.float32 if wide and self._dtype is torch.float16 else self._dtype
 
     def __call__(self, kind: MediaKind, inputs: TowerInputs) -> Tensor:
         """[tokens, hidden]"""
         batch = [upload(np.require(array, requirements=("C", "W")), self._device)[None] for array in inputs]
         with sdpa_kernel(_ATTENTION):
             features: Tensor = self._see(*batch) if kind == "image" else self._hear(*batch)
-        return features
+        return features.to(self._dtype)
 
     def blank(self, kind: MediaKind, tokens: int) -> TowerInputs:
         """An input that gives this many features."""
@@ -148,7 +170,7 @@ def without_absent_towers(spec: MediaSpec, weights: Path) -> MediaSpec:
     """Some exports keep a tower in their config, and drop or quantize its weights. They still serve text."""
     entries = tower_entries(weights)
     for kind in spec.modalities:
-        own = _entries_of(kind, entries).values()
+        own = MobileModules(_entries_of(kind, entries)).plain_entries().values()
         if not own or any(entry.dtype not in FLOATS for entry in own):
             fault = "quantizes" if own else "lacks"
             spec = spec.without(kind, f"The checkpoint {fault} those weights. Use one that has them plain.")

@@ -83,6 +83,9 @@ class Ops(Protocol):
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         """`activation(x @ weight.T) * gated`. The rows of `gated` may be strided."""
 
+    def round_to_steps(self, x: Tensor, steps: Tensor) -> Tensor:
+        """The nearest of -128 to 127 steps. Each feature has a float32 step, or all share one. 0 is none."""
+
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last dim of a contiguous tensor."""
 

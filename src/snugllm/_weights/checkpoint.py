@@ -66,6 +66,15 @@ class Checkpoint:
             return quantize_to_fp8(matrix)
         return matrix
 
+    def activation_steps(self, module: str, shape: Shape) -> tuple[float, float]:
+        scheme = self._pieces[module][0].scheme
+
+        def step(name: str) -> float:
+            stored = scheme and scheme.rounds_activations and name in self._stored_names
+            return self._read(name).item() if stored else 0
+
+        return step(f"{module}.input_scale"), step(f"{module}.output_scale")
+
     def _quantized_at_load(self, module: str, shape: Shape) -> bool:
         quantization = self._spec.quantization
         return bool(quantization and quantization.at_load and declared_scheme(self._spec, module, shape))

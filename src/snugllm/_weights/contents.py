@@ -28,9 +28,14 @@ _RENAMES = [
         (r"(\.experts\.\w+?_proj)_(weight|input)", r"\1.\2"),
         (r"(\.experts\.\w+?_proj)(_\w+)?$", r"\1.weight\2"),
         (r"\.weight_scale_inv$", ".weight_scale"),  # a factor, in spite of its name
-        (r"\.self_attn\.([kv])_proj\.(?:[kv]|output)_scale$", r".self_attn.\1_scale"),
+        (r"\.self_attn\.([kv])_proj\.[kv]_scale$", r".self_attn.\1_scale"),
+        (r"\.embedding_quantized$", ".weight"),
+        (r"\.embedding_scale$", ".weight_scale"),
+        (r"\.(input|output)_activation_scale$", r".\1_scale"),
     )
 ]
+# Where outputs are not rounded, this is an older name of the cache's scale.
+_OUTPUT_AS_CACHE_SCALE = re.compile(r"(\.self_attn\.[kv])_proj\.output_scale$")
 
 
 class Piece(NamedTuple):
@@ -53,7 +58,10 @@ class Contents:
         for name in entries:
             if self._multimodal and name.startswith(_TOWERS):
                 continue
-            if self._found.setdefault(_our_name(name), name) != name:
+            ours = our_name(name)
+            if not spec.rounds_activations:
+                ours = _OUTPUT_AS_CACHE_SCALE.sub(r"\1_scale", ours)
+            if self._found.setdefault(ours, name) != name:
                 self._unexpected.append(name)
         self._modules: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
         for ours, theirs in self._found.items():
@@ -105,6 +113,7 @@ class Contents:
                 used = side != "q" and layer.kv_source is None
                 self._expected[f"{name}_scale"] = Part(FLOATS, shapes, required=False, used=used)
                 self._expected[f"{name}_zero_point"] = unused(("F8_E4M3", *FLOATS), *shapes)
+                self._expected[f"{name}_cache_scale"] = unused(FLOATS, *shapes)  # for a phone's int8 cache
 
     def _scheme_of(self, module: str, shape: Shape) -> Scheme | None:
         """The tensors decide, since configs list modules under other names than their checkpoints use."""
@@ -118,9 +127,14 @@ class Contents:
             return None
         # Where a group does not divide a row, exporters either leave the last one short or use a smaller one.
         schemes += [replace(s, block=(1, math.gcd(s.block[1], shape[-1]))) for s in schemes if s.block[1]]
-        fitting = (scheme for scheme in schemes if _fits(stored_parts(scheme, shape), found))
+        if scales := found.get(
+            "weight_scale"
+        ):  # a mobile checkpoint's config does not give its tables' groups
+            group = shape[-1] // max(scales.shape[-1:] or (1,))
+            schemes += [replace(s, block=(1, group)) for s in schemes if s.storage == "gemma"]
+        fitting = (scheme for scheme in schemes if fits(stored_parts(scheme, shape), found))
         scheme = next(fitting, schemes[0] if schemes else None)
-        if scheme and found and shape[-1] * scheme.bits % 32:
+        if scheme and found and not scheme.fits(shape[-1]):
             raise ConfigError(
                 f"{self._their_name(module)} is quantized, but its rows of {shape[-1]} do not fill whole "
                 "32-bit words. Use an export that leaves it unquantized."
@@ -167,7 +181,7 @@ class Contents:
         return re.sub(r"^model\.", _MULTIMODAL_TEXT, name) if self._multimodal else name
 
 
-def _our_name(name: str) -> str:
+def our_name(name: str) -> str:
     for theirs, ours in _RENAMES:
         name = theirs.sub(ours, name)
     return name
@@ -177,12 +191,15 @@ def _parts(piece: Piece) -> dict[str, Part]:
     if piece.scheme is None:
         return {f"{piece.module}.weight": Part(FLOATS, (piece.shape,))}
     parts = stored_parts(piece.scheme, piece.shape)
-    if piece.scheme.storage == "gptq":  # many exports give a bias of zeros to each matrix that has none
+    if piece.scheme.storage in (
+        "gptq",
+        "gptq_v2",
+    ):  # many exports give a bias of zeros to each matrix that has none
         parts["bias"] = unused(FLOATS, piece.shape[:-1])
     return {f"{piece.module}.{name}": part for name, part in parts.items()}
 
 
-def _fits(parts: Mapping[str, Part], found: Mapping[str, Entry]) -> bool:
+def fits(parts: Mapping[str, Part], found: Mapping[str, Entry]) -> bool:
     return all(
         found[name].dtype in part.dtypes and part.has_shape(found[name].shape)
         if name in found

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from snugllm._config.model.split import Cut
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import PackedMatrix
 from snugllm._weights.storage import Shape
+
+Unit = int | Fraction  # a word holds ten and two thirds codes of 3 bits
 
 
 def cut_plain(tensor: Tensor, cut: Cut) -> Tensor:
@@ -31,17 +34,21 @@ def cut_quantized(
     """The `stored_parts` of a module, as they would be had the rank's part been stored by itself."""
     stack, (rows, columns) = shape[:-2], shape[-2:]
     (block_rows, group), groups = scheme.block, scheme.grid(rows, columns)[1]
-    by_columns, per_word = cut.side == "columns", 32 // scheme.bits
+    by_columns, per_word = cut.side == "columns", Fraction(32, scheme.bits)
     if by_columns and cut.runs[0].start % (group or 1):
         raise ConfigError(
             f"A rank's part of {module} is not whole groups of {group}. Use a smaller tensor_parallel_size."
         )
 
-    def own(tensor: Tensor, row_unit: int, column_unit: int, transposed: bool = False) -> Tensor:
+    def own(tensor: Tensor, row_unit: Unit, column_unit: Unit, transposed: bool = False) -> Tensor:
         """Each element stands for this many of the matrix's rows and columns. 0 is all of them."""
         unit = column_unit if by_columns else row_unit
         if not unit:
             return tensor
+        if any(run.start % unit for run in cut.runs):
+            raise ConfigError(
+                f"A rank's part of {module} is not whole words. Use a smaller tensor_parallel_size."
+            )
         grid = -(-rows // row_unit), -(-columns // (column_unit or columns))
         tensor = tensor.view(*stack, *(grid[::-1] if transposed else grid))
         return _take(tensor, -1 if by_columns != transposed else -2, cut, unit).contiguous()
@@ -53,7 +60,9 @@ def cut_quantized(
             indices = _take(tensor.view(*stack, columns), -1, cut)
             return indices.where(indices < 0, indices - cut.runs[0].start // (group or columns))
         if name == "qweight":
-            return own(tensor, *((per_word, 1) if scheme.storage == "awq" else (1, per_word)), True)
+            return (
+                own(tensor, per_word, 1, True) if scheme.storage == "awq" else own(tensor, 1, per_word, True)
+            )
         if name in ("scales", "qzeros"):
             return own(tensor, per_word if name == "qzeros" else 1, group, True)
         if name in ("weight", "weight_packed"):
@@ -82,6 +91,6 @@ def cut_columns(matrix: PackedMatrix, run: range) -> PackedMatrix:
     return replace(matrix, **tables)
 
 
-def _take(tensor: Tensor, dim: int, cut: Cut, unit: int = 1) -> Tensor:
+def _take(tensor: Tensor, dim: int, cut: Cut, unit: Unit = 1) -> Tensor:
     parts = [tensor.narrow(dim, run.start // unit, -(-len(run) // unit)) for run in cut.runs]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -8,12 +8,13 @@ from torch import Tensor
 from snugllm._config.model.schemes import Scheme
 from snugllm._config.model.size import declared_scheme
 from snugllm._config.model.spec import ModelSpec
-from snugllm._ops.packed import Matrix, PackedMatrix, WeightCode
+from snugllm._ops.packed import CODE_BITS, Matrix, PackedMatrix, WeightCode
 from snugllm._ops.reference.packed import dequantize, pack_codes
 from snugllm._weights.gguf.dummy import random_matrix
 from snugllm._weights.storage import Shape
 
 _STD = 0.02
+_STEP = 0.05
 _POOL_WORDS = 2**17
 _E4M3_ONE = 0x38
 
@@ -39,6 +40,10 @@ class DummyWeights:
     def is_plain(self, module: str, shape: Shape) -> bool:
         return declared_scheme(self._spec, module, shape) is None
 
+    def activation_steps(self, module: str, shape: Shape) -> tuple[float, float]:
+        scheme = declared_scheme(self._spec, module, shape)
+        return (_STEP, _STEP) if scheme and scheme.rounds_activations else (0, 0)
+
     def matrix(self, module: str, shape: Shape, device: torch.device, dtype: torch.dtype) -> Matrix:
         """Each row is a run of a pool of random words, from a random start: one gather makes the matrix."""
         scheme = declared_scheme(self._spec, module, shape)
@@ -46,10 +51,14 @@ class DummyWeights:
         if scheme.gguf_type:
             return random_matrix(scheme.gguf_type, shape, _STD, self._generator)
         rows, columns = shape[:-1], shape[-1]
-        pool, scale = self._pool(scheme)
+        bits = CODE_BITS[scheme.code]
+        pool, scale = self._pool(replace(scheme, bits=bits))
         starts = torch.randint(len(pool) // 2, rows, generator=self._generator, device=device)
-        runs = pool.unfold(0, columns * scheme.bits // 32, 1)
+        runs = pool.unfold(0, columns * bits // 32, 1)
         matrix = PackedMatrix(scheme.code, runs[starts].contiguous(), scheme.group(columns))
+        if width := scheme.bits - bits:
+            high_bits = pool.unfold(0, columns * width // 32, 1)[starts + 1]
+            matrix, scale = replace(matrix, high_bits=high_bits), scale / 2**width
 
         def by_group(value: float, dtype: torch.dtype) -> Tensor:
             return torch.full((*rows, -(-columns // matrix.group)), value, dtype=dtype, device=device)

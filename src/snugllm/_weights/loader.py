@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -18,6 +19,7 @@ from snugllm._ops.reference import ReferenceOps
 from snugllm._weights.allocator import WeightAllocator
 from snugllm._weights.linear import Fused, Linear, RoutedExperts
 from snugllm._weights.matrices import can_join, join, reorder_rows, reordered, scale_rows, split_order
+from snugllm._weights.rounded_linear import RoundedLinear
 from snugllm._weights.storage import Shape
 
 
@@ -30,6 +32,9 @@ class Source(Protocol):
 
     def matrix(self, module: str, shape: Shape, device: torch.device, dtype: torch.dtype) -> Matrix:
         """The matrix of any other module."""
+
+    def activation_steps(self, module: str, shape: Shape) -> tuple[float, float]:
+        """The steps to which the module rounds its inputs and its outputs. 0 is no rounding."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,11 @@ class Weights:
     def _linear(self, *modules: str) -> Linear:
         present = [module for module in modules if f"{module}.weight" in self]
         cut = self.cuts.get(f"{self.prefix}{present[0]}.weight")
-        return Linear(self.ops, self._fused(present), self.ranks if cut and cut.side == "columns" else ALONE)
+        summed_over = self.ranks if cut and cut.side == "columns" else ALONE
+        steps = {module: self.source.activation_steps(*self._located(module)) for module in present}
+        if any(map(any, steps.values())):
+            return self._rounded(steps, summed_over)
+        return Linear(self.ops, self._fused(present), summed_over)
 
     def _placed(self, linear: Linear) -> Linear:
         if not (allocator := self.allocator):
@@ -116,6 +125,19 @@ class Weights:
         if input_scale != 1:
             scale_rows(gate_up.parts[0].weight, down.weight.shape[-1], 1 / input_scale)
         return gate_up, down
+
+    def _rounded(self, steps: dict[str, tuple[float, float]], summed_over: Ranks) -> RoundedLinear:
+        """Only modules that round their inputs alike can share a product."""
+        runs = groupby(steps, lambda module: steps[module][0])
+        parts = [(part, step) for step, modules in runs for part in self._fused(list(modules))]
+        outputs = [torch.full(self._located(module)[1][:1], float(own[1])) for module, own in steps.items()]
+        return RoundedLinear(
+            self.ops,
+            [part for part, _ in parts],
+            summed_over,
+            input_steps=[torch.tensor([float(step)], device=self.device) for _, step in parts],
+            output_steps=torch.cat(outputs).to(self.device),
+        )
 
     def _fused(self, modules: list[str]) -> list[Fused]:
         """Neighbours that are quantized alike become one."""

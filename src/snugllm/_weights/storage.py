@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from snugllm._config.model.schemes import PER_TENSOR, Scheme
 from snugllm._errors import ConfigError
@@ -15,7 +16,6 @@ from snugllm._ops.reference.packed import pack_codes, unpack_codes
 Shape = tuple[int, ...]
 
 FLOATS = ("BF16", "F16", "F32", "F64")
-_GPTQ_ZERO_OFFSETS = {4: 0x11111111, 8: 0x01010101}  # its first format stores every zero less one
 
 
 class Part(NamedTuple):
@@ -63,6 +63,7 @@ def stored_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
     own = {
         "packed-int": {"weight_packed": part("I32", rows, column_words)},
         "int8": {"weight": part("I8", rows, columns)},
+        "gemma": {"weight": part("I8" if scheme.bits == 8 else "U8", rows, columns * scheme.bits // 8)},
         "fp8": {"weight": part("F8_E4M3", rows, columns)},
         "nvfp4": {
             "weight_packed": part("U8", rows, columns // 2),
@@ -70,16 +71,21 @@ def stored_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
         },
         "modelopt-nvfp4": {"weight": part("U8", rows, columns // 2), "weight_scale_2": Part(FLOATS, whole)},
     }[scheme.storage]
-    return own | {
-        "weight_scale": scales,
-        "weight_zero_point": zeros((*stack, row_words, groups), *grid),
-        "weight_g_idx": order,
-        "weight_shape": unused(("I64", "I32"), (len(shape),), (*stack, 2)),
-        # Activations are never quantized here.
-        "input_scale": unused(FLOATS, *whole),
-        "input_global_scale": unused(FLOATS, *whole),
-        "input_zero_point": unused(("I8", "F8_E4M3"), *whole),
-    }
+    steps = Part(FLOATS, ((),), required=False)
+    rounding = {"input_scale": steps, "output_scale": steps, "output_zero_point": unused(("I8",), ())}
+    return (
+        own
+        | {
+            "weight_scale": scales,
+            "weight_zero_point": zeros((*stack, row_words, groups), *grid),
+            "weight_g_idx": order,
+            "weight_shape": unused(("I64", "I32"), (len(shape),), (*stack, 2)),
+            "input_scale": unused(FLOATS, *whole),
+            "input_global_scale": unused(FLOATS, *whole),
+            "input_zero_point": unused(("I8", "F8_E4M3"), *whole),
+        }
+        | (rounding if scheme.rounds_activations else {})
+    )
 
 
 def normalize(
@@ -92,6 +98,8 @@ def normalize(
         words, scales, zeros = _from_rows(scheme, shape, parts)
 
     matrix = PackedMatrix(scheme.code, words.contiguous(), scheme.group(shape[-1]))
+    if scheme.bits > matrix.bits:  # such codes have a byte each so far
+        matrix = with_codes(matrix, words.view(torch.uint8), scheme.bits)
     if scheme.code == "e2m1":
         factor = (
             parts["weight_scale_2"] if "weight_scale_2" in parts else 1 / parts["weight_global_scale"].float()
@@ -109,18 +117,24 @@ def normalize(
     return _grouped(module, matrix, column_groups.view(*shape[:-2], -1))
 
 
+def with_codes(matrix: PackedMatrix, codes: Tensor, bits: int) -> PackedMatrix:
+    """The matrix with these codes. What does not fit in its words goes to the high bits."""
+    high = pack_codes(codes >> matrix.bits, bits - matrix.bits) if bits > matrix.bits else None
+    return replace(matrix, words=pack_codes(codes & 2**matrix.bits - 1, matrix.bits), high_bits=high)
+
+
 def _from_rows(
     scheme: Scheme, shape: Shape, parts: Mapping[str, Tensor]
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The words, scales and zeros of compressed-tensors and ModelOpt."""
     codes = parts["weight_packed" if "weight_packed" in parts else "weight"].view(*shape[:-1], -1)
-    words = (_unsigned(codes) if scheme.storage == "int8" else codes).view(torch.int32)
+    words = (_unsigned(codes) if codes.dtype is torch.int8 else codes).view(torch.int32)
     groups = scheme.grid(*shape[-2:])[1]
     scales = parts["weight_scale"].view(torch.uint8) if scheme.code == "e2m1" else parts["weight_scale"]
     zeros = parts.get("weight_zero_point")
     if zeros is not None and zeros.dtype is torch.int32:  # packed down the rows
         columnwise = zeros.view(*shape[:-2], -1, groups).mT
-        zeros = unpack_codes(_interleaved(columnwise, scheme.bits), scheme.bits)[..., : shape[-2]].mT
+        zeros = _from_stream(columnwise, scheme.bits)[..., : shape[-2]].mT
     elif zeros is not None:
         zeros = _by_row((zeros.int() + 2 ** (scheme.bits - 1)).byte(), shape, scheme.block[0], groups)
     return _interleaved(words, scheme.bits), _by_row(scales, shape, scheme.block[0], groups), zeros
@@ -135,15 +149,36 @@ def _from_columns(
     zeros = parts["qzeros"].view(*stack, scales.shape[-1], -1) if "qzeros" in parts else None
     if scheme.storage == "awq":  # its words have our order of codes, but run down the rows
         words = pack_codes(unpack_codes(parts["qweight"], bits)[..., :rows].mT, bits)
+        zeros = None if zeros is None else unpack_codes(zeros, bits)
     else:
         words = _interleaved(parts["qweight"].view(*stack, -1, rows).mT, bits)
-        if zeros is not None:
-            zeros = _interleaved(zeros + _GPTQ_ZERO_OFFSETS[bits] * (scheme.storage == "gptq"), bits)
-    return words, scales, None if zeros is None else unpack_codes(zeros, bits)[..., :rows].mT
+        if zeros is not None:  # GPTQ's first format stores every zero less one
+            less_one = scheme.storage == "gptq"
+            if 32 % bits == 0:  # it subtracts before it packs, so a zero of 0 borrows from its neighbour
+                zeros = _from_stream(zeros + (2**32 - 1) // (2**bits - 1) * less_one, bits)
+            else:
+                zeros = _from_stream(zeros, bits) + less_one & 2**bits - 1
+    return words, scales, None if zeros is None else zeros[..., :rows].mT
+
+
+def _from_stream(words: Tensor, bits: int) -> Tensor:
+    """A byte for each code of a stream of bits, low bits first. `bits` bytes hold eight codes."""
+    octets = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    octets = functional.pad(octets, (0, -octets.shape[-1] % bits)).view(*words.shape[:-1], -1, bits)
+    codes = []
+    for at, shift in (divmod(index * bits, 8) for index in range(8)):
+        code = octets[..., at] >> shift
+        codes.append((code | octets[..., at + 1] << 8 - shift if shift + bits > 8 else code) & 2**bits - 1)
+    return torch.stack(codes, dim=-1).flatten(-2)
 
 
 def _interleaved(words: Tensor, bits: int) -> Tensor:
-    """From codes in order, low bits first, to PackedMatrix's order: even ones in a word's low half."""
+    """From codes in order, low bits first, to PackedMatrix's order: even ones in a word's low half.
+
+    Codes that do not divide a word get a byte each.
+    """
+    if bits not in (4, 8):
+        return pack_codes(_from_stream(words, bits), 2 if bits == 2 else 8)
     words = words.flatten().view(words.shape)  # unlike `contiguous`, this also resets a stride of a dim of 1
     if bits == 4:
         for distance, mask in (4, 0x00F000F0), (8, 0x0000FF00):
@@ -177,8 +212,10 @@ def _grouped(module: str, matrix: PackedMatrix, column_groups: Tensor) -> Packed
             "Use the original weights that go with its config.json."
         )
     codes = unpack_codes(matrix.words, matrix.bits)
+    if matrix.high_bits is not None:
+        codes = codes | unpack_codes(matrix.high_bits, matrix.high_width) << matrix.bits
     codes = codes.gather(-1, order.unsqueeze(-2).expand_as(codes))
-    return replace(matrix, words=pack_codes(codes, matrix.bits), column_order=order.int())
+    return replace(with_codes(matrix, codes, matrix.bits + matrix.high_width), column_order=order.int())
 
 
 def _squeezed(shape: Shape) -> Shape:

@@ -253,6 +253,10 @@ def _with_gemma4_parts(spec: ModelSpec, config: Fields) -> ModelSpec:
         raise config.invalid(
             "use_bidirectional_attention", 'null or "vision", as only causal models generate'
         )
+    if spec.rounds_activations and config.flag("enable_moe_block"):
+        raise config.invalid(
+            "enable_moe_block", "false, as experts cannot take a mobile checkpoint's rounding"
+        )
     per_layer_dim = config.count("hidden_size_per_layer_input", 0, least=0)
     per_layer_vocab_size = 0
     if per_layer_dim:

@@ -6,8 +6,10 @@ from typing import Literal
 
 from snugllm._config.gguf.tensor_types import TensorType
 
-Method = Literal["compressed-tensors", "modelopt", "awq", "gptq", "fp8", "gguf"]
-Storage = Literal["packed-int", "int8", "fp8", "nvfp4", "modelopt-nvfp4", "awq", "gptq", "gptq_v2", "gguf"]
+Method = Literal["compressed-tensors", "modelopt", "awq", "gptq", "auto-round", "fp8", "gemma", "gguf"]
+Storage = Literal[
+    "packed-int", "int8", "fp8", "nvfp4", "modelopt-nvfp4", "awq", "gptq", "gptq_v2", "gemma", "gguf"
+]
 
 PER_TENSOR, PER_ROW = (0, 0), (1, 0)
 NVFP4_GROUP = 16
@@ -24,13 +26,14 @@ class Scheme:
     block: tuple[int, int]  # the rows and columns that share a scale; 0 stands for all of them
     symmetric: bool = True
     reordered: bool = False  # groups are not runs of columns (activation order)
+    rounds_activations: bool = False  # to 8 bits, with the checkpoint's scales for inputs and outputs
     gguf_type: TensorType | None = None
 
     @property
-    def code(self) -> Literal["uint4", "uint8", "e2m1", "e4m3"]:
+    def code(self) -> Literal["uint2", "uint4", "uint8", "e2m1", "e4m3"]:
         if self.storage in ("fp8", "nvfp4", "modelopt-nvfp4"):
             return "e2m1" if self.bits == 4 else "e4m3"
-        return "uint4" if self.bits == 4 else "uint8"
+        return "uint2" if self.bits < 4 else "uint4" if self.bits < 8 else "uint8"  # any more are high bits
 
     def group(self, columns: int) -> int:
         """The columns that share a scale once loaded, or 0 where a factor for each row is enough."""
@@ -38,7 +41,7 @@ class Scheme:
 
     def fits(self, columns: int) -> bool:
         """Whether a row fills whole words."""
-        return columns * (1 if self.gguf_type else self.bits) % 32 == 0
+        return columns * (self.bits if self.bits in (2, 4, 8) and not self.gguf_type else 1) % 32 == 0
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """How many blocks there are each way. The last ones may be short."""

@@ -102,6 +102,14 @@ class ModelSpec:
         return self.layers[-1].kv_source is not None
 
     @property
+    def rounds_activations(self) -> bool:
+        return (
+            any(scheme.rounds_activations for scheme in self.quantization.schemes)
+            if self.quantization
+            else False
+        )
+
+    @property
     def last_writer(self) -> int:
         """The last layer that writes the cache. Past its write, only rows that need logits matter."""
         return max(index for index, layer in enumerate(self.layers) if layer.kv_source is None)

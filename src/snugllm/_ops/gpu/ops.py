@@ -19,6 +19,7 @@ from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed import fused
 from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.packed.problem import Problem
+from snugllm._ops.gpu.rounding import round_to_steps
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.gpu.top_k import top_k
 from snugllm._ops.interface import Experts
@@ -37,6 +38,7 @@ class TritonOps:
         self._attention: dict[object, Attention] = {}
         self.expert_cache: ExpertCache | None = None
         self.norm = partial(norms.norm, gpu)
+        self.round_to_steps = partial(round_to_steps, gpu)
         self.add_norm = partial(norms.add_norm, gpu)
         self.top_k = partial(top_k, gpu)
         self.uniforms = partial(sampling.uniforms, gpu)

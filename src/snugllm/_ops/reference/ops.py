@@ -38,6 +38,9 @@ class ReferenceOps:
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         return cast(ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
 
+    def round_to_steps(self, x: Tensor, steps: Tensor) -> Tensor:
+        return cast((widen(x) / steps).round_().clamp_(-128, 127).mul_(steps), x.dtype).where(steps != 0, x)
+
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return cast(rms_norm(x, weight, eps), x.dtype)
 

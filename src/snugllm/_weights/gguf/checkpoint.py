@@ -55,6 +55,9 @@ class GgufCheckpoint:
             module, [[expert_of(h, index) for h in halves] for index in range(shape[0])], dtype
         )
 
+    def activation_steps(self, module: str, shape: Shape) -> tuple[float, float]:
+        return 0, 0
+
     def _read(self, name: str, cut: Cut | None, device: torch.device) -> Matrix:
         """A plain tensor is left in the file's pages. A quantized one is repacked on the device."""
         stored = self._tensors[name]
