@@ -14,7 +14,7 @@ from snugllm._engine.grammar.compiler import GrammarCompiler
 from snugllm._engine.grammar.matcher import GrammarMatcher, Thought, Vocabulary, token_masks
 from snugllm._errors import RequestError
 from snugllm._frontend.grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
-from snugllm._frontend.grammar.trial import has_passed, try_grammar
+from snugllm._frontend.grammar.trial import _idle_workers, has_passed, try_grammar
 from snugllm._frontend.output.events import Arguments, CallStart
 from snugllm._frontend.output.reply_parser import ReplyFormat, ReplyParser
 from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
@@ -205,6 +205,18 @@ def test_only_a_sound_grammar_is_remembered():
         try_grammar(broken)
 
     assert (has_passed(sound), has_passed(broken)) == (True, False)
+
+
+def test_trials_share_a_process_and_outlive_its_death():
+    def trial(text):
+        try_grammar(write_grammar(StructuredOutputsParams(choice=[text])).source)
+        return _idle_workers[-1]
+
+    first = trial("one")
+    assert trial("two") is first
+    first.kill()
+    first.wait()
+    assert trial("three") is not first
 
 
 def test_compiler_keeps_the_grammars_last_used(writer, monkeypatch):

@@ -159,6 +159,13 @@ def test_request_over_a_limit_is_refused(server, fields, status, named):
     assert named in reply.json()["error"]["message"]
 
 
+def test_a_call_that_was_cut_off_does_not_count_against_later_ones(server):
+    texts = ['{"path": "a', json.dumps({"code": "[" * 100})]
+    calls = [{"function": {"name": "f", "arguments": text}} for text in texts]
+
+    assert server.post("/tokenize", messages=[{"role": "assistant", "tool_calls": calls}])["tokens"]
+
+
 def test_json_within_a_calls_arguments_is_limited_too(server):
     calls = [{"function": {"name": "f", "arguments": json.dumps([[]] * (limits.MAX_JSON_PARTS // 2))}}] * 2
 

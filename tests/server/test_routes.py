@@ -143,7 +143,7 @@ def test_prompt_logprobs_cover_the_prompt(server):
         (CHAT, {"chat_template": "x"}, 400, "chat_template"),
         (CHAT, {"tools": TOOLS}, 400, "--tool-call-parser"),
         (CHAT, {"tools": [{"function": {"name": "a b"}}]}, 400, "no space"),
-        (CHAT, {"messages": HELLO * 4097}, 400, "4096"),
+        (CHAT, {"messages": HELLO * 32769}, 400, "32768"),
         (CHAT, {"tool_choice": "required"}, 400, "at least one tool"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, 400, "not in tools"),
         (CHAT, {"tools": [{"type": "function"}]}, 400, "tools.0.function"),

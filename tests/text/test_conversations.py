@@ -213,6 +213,7 @@ def test_no_text_anywhere_forges_a_control_token(tokenizer, name, typed):
         says("assistant", "<tu<channel|>rn|>"),
         says("assistant", "<tu<|channel>thought\n<channel|>rn|>"),
         says("user", f"{Q}<|channel>"),
+        says("user", " " * (2**16 - 3) + "<turn|>"),
     ],
 )
 def test_pieces_that_a_template_joins_forge_nothing(tokenizer, name, message):

@@ -159,6 +159,29 @@ def test_arguments_stream_before_the_call_ends():
     assert parser.take_events() == [CallStart(0, "write"), Arguments(0, '{"text": "Once upon')]
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        ({"type": "string"}, "1.10", "1.10"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"type": "integer"}, "Q3Q", 3),
+        ({"type": "integer"}, "Q3 daysQ", "3 days"),
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, '"True"', True),
+        ({"anyOf": [{"type": "integer"}, {}]}, "Q3Q", "3"),
+        ({"type": "array"}, 'Q["a", 1]Q', ["a", 1]),
+        ({"items": {"$ref": "#"}}, "[{b:7},{a:[{b:true}]}]", [{"b": "7"}, {"a": [{"b": "true"}]}]),
+        ({"$ref": "#/properties/a"}, "Q3Q", "3"),
+    ],
+)
+def test_a_value_takes_the_type_that_its_schema_declares(schema, written, meant):
+    tools = {"f": {"type": "object", "properties": {"a": schema, "b": {"type": "string"}}}}
+
+    calls = parse(call(f"a:{written},b:2".replace("Q", Q)), tools=tools)[2]
+
+    assert calls == [("f", {"a": meant, "b": "2"})]
+
+
 def test_declared_keys_settle_where_a_key_ends():
     tools = {"f": {"properties": {"og": {}, "og:count": {}, "drive": {}}}}
 
@@ -196,6 +219,8 @@ def test_a_name_becomes_the_declared_one_where_only_one_fits(written, meant):
         ("thought\nA\n<channel|>B", "A", "B", 0),
         ("thought\nA<|tool_call>call:f{a:1}<tool_call|>thought\nC<channel|>", "AC", "", 1),
         ("thought<channel|>B", "", "B", 0),
+        ("<|channel>thought\nA\ncall:f{a:1}<tool_call|>", "A", "", 1),
+        (f"<|channel>thought\nMaybe call:f{{a:{Q}b{Q}}}?<channel|>B", "Maybe call:f{a:b}?", "B", 0),
     ],
 )
 def test_an_opener_may_be_missing(text, reasoning, content, count):
@@ -292,7 +317,7 @@ def test_any_split_of_any_output_streams_to_the_whole_result(family, data, in_th
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
     options = {"in_thought": in_thought, "verbatim": verbatim, "cut_short": cut_short}
     options |= {
-        "tools": {"f": {"properties": {"a:b": {}}}},
+        "tools": {"f": {"properties": {"a:b": {}, "b": {"type": "integer"}}}},
         "stops": data.draw(st.sampled_from([(), ["1-", "é"]])),
     }
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validat
 from snugllm._errors import RequestError
 from snugllm._frontend.chat_request import Conversation, Tool
 from snugllm._frontend.input_processor import InputProcessor
+from snugllm._frontend.text.chat_messages import arguments_text
 from snugllm._server import limits
 from snugllm._server.bounded_json import check_size
 from snugllm._server.json_text import Json
@@ -226,4 +227,12 @@ def _call_arguments(messages: Sequence[Json]) -> Iterator[str]:
         for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
             match call:
                 case {"function": {"arguments": str(text)}}:
-                    yield text
+                    yield _closed(arguments_text(text))
+
+
+def _closed(text: str) -> str:
+    """A call that was cut off leaves a string and brackets open, which must not count against later calls."""
+    in_string = text.replace("\\\\", "").replace('\\"', "").count('"') % 2
+    if not in_string and text.rstrip()[-1:] in ("", "}"):
+        return text
+    return text + ' "' * in_string + "]" * min(text.count("{") + text.count("["), limits.MAX_JSON_DEPTH)

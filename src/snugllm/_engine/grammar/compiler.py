@@ -3,12 +3,10 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from snugllm._engine.grammar.matcher import CompiledGrammar, Vocabulary, describe_failure
@@ -62,10 +60,8 @@ class GrammarCompiler:
         if parser.is_error():
             return describe_failure(parser.get_error())
         closer_ids = tuple(token for closer in _CLOSERS for token in self._tokenizer.greedy_tokenize(closer))
-        masks = partial(self._masks, self._tokenizer.vocab_size)
-        return CompiledGrammar(parser, self._end_ids, closer_ids, masks)
+        mask_bytes = -(-self._tokenizer.vocab_size // 32) * 4  # the library writes words of 32 bits
+        return CompiledGrammar(parser, self._end_ids, closer_ids, mask_bytes, self._fill_masks)
 
-    def _masks(self, vocab_size: int, parsers: Sequence[LLMatcher]) -> NDArray[np.uint8]:
-        words = allocate_token_bitmask(len(parsers), vocab_size)
-        fill_next_token_bitmask_par(self._executor, [(m, row) for row, m in enumerate(parsers)], words)
-        return words.view(np.uint8)
+    def _fill_masks(self, parsers: list[tuple[LLMatcher, int]], bits: NDArray[np.uint8]) -> None:
+        fill_next_token_bitmask_par(self._executor, parsers, bits.view(np.int32))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
 _SLOW_MASK_SECONDS = 0.02
 _MOST_SLOW_SECONDS = 1.0
+_TIMING_ROUNDS = 8  # over which a slow batch's masks are timed one by one, so that most stay parallel
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class CompiledGrammar:
     parser: "LLMatcher"  # at the grammar's start; each sequence advances a copy
     end_ids: tuple[int, ...]
     closer_ids: tuple[int, ...]  # the first of these that JSON allows brings it nearer to its end
-    # A row of bits for each parser, which may follow any grammar of the same compiler.
-    masks: Callable[[Sequence["LLMatcher"]], NDArray[np.uint8]]
+    mask_bytes: int  # of a row of bits, which has one for each token
+    # Fills the given row for each parser, in parallel. They may follow any grammar of the same compiler.
+    fill_masks: Callable[[list[tuple["LLMatcher", int]], NDArray[np.uint8]], None]
 
 
 class _Phase(Enum):
@@ -73,6 +75,7 @@ class GrammarMatcher:
         self._thought = thought
         self._parser: LLMatcher | None = None
         self._is_timed = False
+        self._last_timed = 0.0
         self._slow_seconds = 0.0
         if grammar.trigger is not None:
             self._phase = _Phase.UNTRIGGERED
@@ -92,7 +95,7 @@ class GrammarMatcher:
             self._phase = _Phase.THINKING
         elif phase is not _Phase.UNTRIGGERED or token == self.grammar.trigger:
             parser = self._own_parser()
-            if parser.is_accepting() and token in self.compiled.end_ids:
+            if token in self.compiled.end_ids and parser.is_accepting():
                 self._phase = _Phase.RELEASED
             elif parser.consume_token(token):
                 self._phase = _Phase.BOUND
@@ -116,7 +119,7 @@ class GrammarMatcher:
         start = thread_time()
         mask = np.frombuffer(self._own_parser().compute_bitmask(), np.uint8)
         seconds = thread_time() - start
-        self._is_timed = seconds > _SLOW_MASK_SECONDS
+        self._is_timed, self._last_timed = seconds > _SLOW_MASK_SECONDS, monotonic()
         self._slow_seconds += seconds * self._is_timed
         if self._slow_seconds > _MOST_SLOW_SECONDS:
             self.error = describe_failure("it is too slow to follow. Make it less ambiguous")
@@ -150,12 +153,7 @@ def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int)
     """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask."""
     free = _Phase.UNTRIGGERED, _Phase.RELEASED
     masked = [(row, matcher) for row, matcher in matchers if matcher._phase not in free and not matcher.error]
-    bits = np.zeros((len(masked), -(-vocab_size // 8)), np.uint8)
-    bound = {
-        place: matcher for place, (_, matcher) in enumerate(masked) if matcher._phase is not _Phase.THINKING
-    }
-    for place, mask in _grammar_masks(bound):
-        bits[place, : len(mask)] = mask[: bits.shape[1]]
+    bits = _grammar_masks([matcher for _, matcher in masked], -(-vocab_size // 8))
     eos_redirects = []
     for place, (_, matcher) in enumerate(masked):
         matcher._amend(bits[place])
@@ -164,17 +162,30 @@ def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int)
     return TokenMasks(rows, bits, np.array(eos_redirects, np.int32).reshape(-1, 3))
 
 
-def _grammar_masks(matchers: dict[int, GrammarMatcher]) -> list[tuple[int, NDArray[np.uint8]]]:
-    """Worked out in parallel. If that is slow, they are timed one by one in the next step."""
-    untimed = {place: matcher for place, matcher in matchers.items() if not matcher._is_timed}
-    masks = [(place, matcher._timed_mask()) for place, matcher in matchers.items() if place not in untimed]
+def _grammar_masks(matchers: Sequence[GrammarMatcher], row_bytes: int) -> NDArray[np.uint8]:
+    """Written in place, since a large batch's take megabytes. A thought's row is left to `_amend`."""
+    bits = np.empty((len(matchers), matchers[0].compiled.mask_bytes if matchers else row_bytes), np.uint8)
+    untimed = []
+    for place, matcher in enumerate(matchers):
+        if matcher._phase is _Phase.THINKING:
+            continue
+        if matcher._is_timed:
+            bits[place] = matcher._timed_mask()[: bits.shape[1]]
+        else:
+            untimed.append((matcher, place))
     if untimed:
-        compiled, start = next(iter(untimed.values())).compiled, monotonic()
-        masks += zip(untimed, compiled.masks([m._own_parser() for m in untimed.values()]), strict=True)
+        start = monotonic()
+        matchers[0].compiled.fill_masks([(matcher._own_parser(), place) for matcher, place in untimed], bits)
         if monotonic() - start > _SLOW_MASK_SECONDS:
-            for matcher in untimed.values():
-                matcher._is_timed = True
-    return masks
+            _time_some([matcher for matcher, _ in untimed])
+    missing = row_bytes - bits.shape[1]  # a model may have more logits than its tokenizer has tokens
+    return np.pad(bits, ((0, 0), (0, missing))) if missing > 0 else np.ascontiguousarray(bits[:, :row_bytes])
+
+
+def _time_some(matchers: list[GrammarMatcher]) -> None:
+    """The next step works these out alone, to find a grammar that is to blame."""
+    for matcher in sorted(matchers, key=lambda m: m._last_timed)[: -(-len(matchers) // _TIMING_ROUNDS)]:
+        matcher._is_timed = True
 
 
 def describe_failure(cause: str) -> str:

@@ -5,16 +5,21 @@ quotes, or by adding a bracket. Whatever comes in, what comes out is the start o
 ends it. Arguments that are sound come out unchanged.
 """
 
+import json
 import re
 from collections.abc import Collection
 
 from snugllm._frontend.output.quoted_string import QuotedString, escaped
+from snugllm._frontend.output.schema_cursor import SchemaCursor
+from snugllm._frontend.text.json_schema import Schema
 
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 _CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
 _NEXT_KEY = re.compile(r",\s*(-*[^\W\d][\w.-]*)\s*\Z")
 _REST_OF_KEY = re.compile(r"[^\s,]*:")
+_TYPE_NAMES: dict[type, tuple[str, ...]] = {int: ("integer", "number"), float: ("number",), str: ()}
+_TYPE_NAMES |= {bool: ("boolean",), type(None): ("null",), list: ("array",), dict: ("object",)}
 _LONGEST_KEY = 128
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _AFTER_A_VALUE = (",", *_CLOSERS.values())
@@ -24,12 +29,14 @@ _MOST_LOST_BRACKETS = 8
 class ArgumentWriter:
     """Starts after the opening bracket. Takes a symbol at a time: a character, or a whole marker.
 
-    `quote` is the marker that encloses strings. `keys` are those that the tool declares, at any depth.
+    `quote` is the marker that encloses strings. The tool's `schema` settles what is in doubt: where a key
+    ends, and whether `3` is a number or a string.
     """
 
-    def __init__(self, bracket: str = "{", quote: str | None = None, keys: Collection[str] = ()) -> None:
+    def __init__(self, bracket: str, quote: str | None, schema: Schema) -> None:
         self._quote = quote
-        self._declared_keys = set(map(escaped, keys))
+        self._schema = SchemaCursor(schema)
+        self._declared_keys = set(map(escaped, self._schema.keys))
         self._output = ["{"]
         self._closers = [_CLOSERS[bracket]]  # of the brackets that are open
         self._is_first = True  # in the innermost bracket
@@ -40,6 +47,7 @@ class ArgumentWriter:
         self._word_depth = 0  # brackets opened within it
         self._word_has_comma = False
         self._string: QuotedString | None = None
+        self._streams_string = False  # which is a value, and may be a string
         self._closing: list[str] = []  # a quote in that string, and the whitespace since
 
     @property
@@ -55,7 +63,7 @@ class ArgumentWriter:
 
     def take(self) -> str:
         """The JSON written since the last call."""
-        if self._string is not None and not self._wants_key:
+        if self._string is not None and self._streams_string:
             self._output.append(self._string.take())
         text, self._output = "".join(self._output), []
         return text
@@ -82,7 +90,7 @@ class ArgumentWriter:
 
     def break_off(self) -> None:
         """Gives out what has been written, and completes nothing."""
-        if self._string is not None and not self._wants_key:
+        if self._string is not None and self._streams_string:
             self._output.append(self._string.take_all())
 
     @property
@@ -109,9 +117,13 @@ class ArgumentWriter:
     def _begin_value(self, symbol: str) -> None:
         if self._is_quote(symbol):
             self._string = QuotedString(symbol, has_escapes=symbol != self._quote)
-            self._write_lead('"')
+            types = self._schema.types(self._key)
+            if not types or "string" in types:
+                self._streams_string = True
+                self._write_lead('"')
         elif symbol in ("{", "["):
             self._write_lead(symbol)
+            self._schema.enter(self._key)
             self._key, self._is_first = None, True
             self._closers.append(_CLOSERS[symbol])
         elif symbol == ",":
@@ -199,10 +211,12 @@ class ArgumentWriter:
     def _end_string(self, string: QuotedString) -> None:
         if self._wants_key:
             self._quoted_key = string.take_all()
-        else:
+        elif self._streams_string:
             self._output.append(f'{string.take_all()}"')
             self._key = None
-        self._string, self._closing = None, []
+        else:
+            self._write_value(_unquoted(f'"{string.take_all()}"', self._schema.types(self._key)))
+        self._string, self._closing, self._streams_string = None, [], False
 
     def _replay(self, symbols: Collection[str]) -> None:
         for symbol in symbols:
@@ -222,6 +236,7 @@ class ArgumentWriter:
     def _close_bracket(self) -> None:
         self._end_word()
         self._output.append("]" if self._closers.pop() == "]" else "}")
+        self._schema.leave()
         self._is_first, self._quoted_key = False, ""
 
     def _end_word(self) -> None:
@@ -231,7 +246,9 @@ class ArgumentWriter:
         else:
             words = [] if self._key is None else [word or "null"]
         for value in words:
-            self._write_value(_constant(value) or f'"{escaped(value)}"')
+            constant, types = _constant(value), self._schema.types(self._key)
+            is_text = constant != "null" and types - {"null"} == {"string"}
+            self._write_value(f'"{escaped(value)}"' if is_text or constant is None else constant)
 
     def _take_word(self) -> str:
         word = "".join(self._word).strip()
@@ -251,3 +268,14 @@ class ArgumentWriter:
 
 def _constant(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word)
+
+
+def _unquoted(string: str, types: set[str]) -> str:
+    """The JSON within a JSON string, if it has one of these types. Else the string."""
+    try:
+        text = json.loads(string).strip()
+        value = json.loads(_CONSTANTS.get(text, text))
+        unquoted = json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return string
+    return unquoted if types.intersection(_TYPE_NAMES[type(value)]) else string

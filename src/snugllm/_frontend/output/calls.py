@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from snugllm._frontend.output.arguments import ArgumentWriter
 from snugllm._frontend.text.json_schema import Schema
@@ -59,8 +58,7 @@ class CallReader:
 
     def _begin_arguments(self, written_name: str, bracket: str) -> None:
         self.name = declared_name(written_name, self._tools.keys())
-        keys = frozenset(_property_names(self._tools.get(self.name)))
-        self._writer = ArgumentWriter(bracket, self._syntax.quote, keys)
+        self._writer = ArgumentWriter(bracket, self._syntax.quote, self._tools.get(self.name, {}))
 
     def _read_unusual_header(self) -> None:
         """A call with no arguments, or one in JSON that does not begin with its name."""
@@ -102,13 +100,3 @@ def _endings(name: str) -> list[str]:
 
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
-
-
-def _property_names(schema: Any) -> Iterator[str]:
-    """At any depth."""
-    if isinstance(schema, Mapping):
-        if isinstance(properties := schema.get("properties"), Mapping):
-            yield from properties
-        schema = list(schema.values())
-    for inner in schema if isinstance(schema, list) else ():
-        yield from _property_names(inner)

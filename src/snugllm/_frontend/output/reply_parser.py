@@ -82,6 +82,8 @@ class ReplyParser:
 
     def add_marker(self, marker: str) -> None:
         self._add_marker_start()
+        if self._quotes_within_thought(marker):
+            return
         self._settle_suspect(marker)
         if self._stops.found is not None or (self._verbatim and self._in_text):
             self._add_plain(marker)
@@ -116,8 +118,6 @@ class ReplyParser:
     def _add_plain(self, text: str) -> None:
         if self._call is not None:
             self._call.add_text(text)
-        elif self._thought is not None:
-            self._emit(Thought(self._thought.add(text)))
         elif self._verbatim:
             self._write(text)
         else:
@@ -125,6 +125,9 @@ class ReplyParser:
                 text = self._look_for_lead(text) if self._suspect is None else self._follow_suspect(text)
 
     def _write(self, text: str) -> None:
+        if self._thought is not None:
+            self._emit(Thought(self._thought.add(text)))
+            return
         if not self._in_text:
             if not (text if self._verbatim else text.strip()):
                 self._blank += text
@@ -139,7 +142,8 @@ class ReplyParser:
         """Writes the text up to what may be a thought or a call without its opener, and returns the rest."""
         text, self._lead_start = self._lead_start + text, ""
         words, lead, first_leads = text.lstrip(), self._call_lead, self._form.first_leads
-        if not self._in_text and any(words.startswith(x) or x.startswith(words) for x in first_leads):
+        is_first = not self._in_text and self._thought is None
+        if is_first and any(words.startswith(x) or x.startswith(words) for x in first_leads):
             start, is_whole = len(text) - len(words), words.startswith(first_leads)
         elif lead and lead in text:
             start, is_whole = text.index(lead), True
@@ -162,6 +166,14 @@ class ReplyParser:
             self._suspect = None
         return rest
 
+    def _quotes_within_thought(self, marker: str) -> bool:
+        """A thought may draft a call, quotes and all. There only the closer makes it one."""
+        call = self._suspect and self._suspect.call
+        if self._thought is None or not call or not self._form.calls or marker != self._form.calls.quote:
+            return False
+        call.add_marker(marker)
+        return True
+
     def _settle_suspect(self, marker: str | None) -> None:
         """Only a marker makes it a thought or a call, so prose that merely looks like one stays text."""
         thoughts, calls = self._form.thoughts, self._form.calls
@@ -175,6 +187,7 @@ class ReplyParser:
             self._thought = _Thought(self._label)
             self._add_plain(suspect.text)
         elif suspect.call and calls and marker and marker in (calls.quote, calls.closer):
+            self._end_thought()
             self._call, self._in_text = suspect.call, False
         else:
             self._write(suspect.text)

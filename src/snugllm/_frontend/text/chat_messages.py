@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -80,6 +81,10 @@ def _read_message(given: object, place: str) -> ChatMessage:
         refuse(place, "an object with a role and content", given)
     # Templates test whether a key is there, so a null must look like an absent key.
     extras = {key: value for key, value in given.items() if key not in _READ_FIELDS and value is not None}
+    if given.get("images"):
+        refuse(
+            f"{place}.images", "left out, with each image as an image_url part of content", given["images"]
+        )
     role: str = given["role"]
     message = ChatMessage(_ROLE_ALIASES.get(role, role), extras=extras)
     _read_content(message, given.get("content") if message.role != "tool" else _result(given), place)
@@ -170,14 +175,20 @@ def _call(call: object, place: str) -> Call:
     return Call(_id(call.get("id")), function["name"], given or _arguments(function.get("arguments")))
 
 
+def arguments_text(text: str) -> str:
+    """Some clients encode a call's arguments twice."""
+    with suppress(ValueError):
+        while text.lstrip().startswith('"'):
+            text = json.loads(text, strict=False)
+    return text
+
+
 def _arguments(given: object) -> Mapping[str, Any]:
     """A call that was cut off stays in the history for good, so what is no JSON object is shown as it is."""
-    value = given
-    try:
-        while isinstance(value, str) and value.strip():  # some clients encode them twice
+    value = arguments_text(given) if isinstance(given, str) else given
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
             value = json.loads(value, strict=False)
-    except (ValueError, RecursionError):
-        value = given
     if isinstance(value, Mapping):
         return value
     is_empty = value in (None, []) or (isinstance(value, str) and not value.strip())

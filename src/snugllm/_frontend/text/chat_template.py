@@ -64,9 +64,9 @@ class ChatTemplate:
             )
         try:
             chat, declared = self._read_chat(messages), self._read_tools(tools)
+            chat = pair_results(chat, may_end_in_calls=not add_generation_prompt)
             if continue_final_message:
                 _mark_end(chat[-1])
-            chat = pair_results(chat, may_end_in_calls=not add_generation_prompt)
             chat = fit_to_template(chat, declared, self._traits)
             given = {**variables, "messages": list(map(self._as_fields, chat)), "tools": declared or None}
             guarded = self._control_tokens.guard(given)

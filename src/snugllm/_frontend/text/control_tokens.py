@@ -21,6 +21,9 @@ from tokenizers import pre_tokenizers
 # Digits pass unchanged through a template's filters and a tokenizer's normalizer. No client can guess these.
 GUARD = str(10**17 + secrets.randbelow(9 * 10**17))
 
+_END = r"\s*+\Z"  # a template may trim the whitespace
+_SLICE = 2**16  # characters; a search keeps the interpreter to itself, so a long text is guarded in parts
+
 
 def drop_guards_when_encoding(backend: tokenizers.Tokenizer) -> None:
     split, own = pre_tokenizers.Split(GUARD, "removed"), backend.pre_tokenizer
@@ -43,7 +46,11 @@ class ControlTokens:
     def guard(self, value: Any) -> Any:
         """A copy with guards in all its strings, keys included."""
         if isinstance(value, str):
-            return self._start.sub(_with_guard, value)
+            if len(value) <= _SLICE:
+                return self._start.sub(_with_guard, value)
+            return "".join(
+                self.guard(value[start : start + _SLICE]) for start in range(0, len(value), _SLICE)
+            )
         if isinstance(value, Mapping):
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         return [self.guard(item) for item in value] if isinstance(value, list | tuple) else value
@@ -76,6 +83,3 @@ def _any_of(words: list[str], guarded: Collection[str], or_start: bool = False) 
         for first, tails in _by_first_character(words).items()
     ]
     return f"(?:{'|'.join(branches + [_END] * or_start)})"
-
-
-_END = r"\s*+\Z"  # a template may trim the whitespace

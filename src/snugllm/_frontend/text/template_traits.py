@@ -57,7 +57,8 @@ def find_traits(render: TryRender, source: str) -> Traits:
         and render([_says("developer"), ask], None) != render([_says("system"), ask], None),
         first_system=first_system,
         system_in_any_chat=keeps(_says("system", _WORD), ask, answer),
-        later_system=keeps(ask, answer, _says("system", _WORD), ask),
+        later_system=keeps(ask, answer, _says("system", _WORD), ask)
+        and keeps(_says("system", _WORD), ask, answer, _says("system"), ask),
         must_alternate=not keeps(ask, _says("user", _WORD)),
         tools=keeps(ask, tools=[_tool({_WORD: {"type": "string"}})]),
         nested_schemas=keeps(ask, tools=[_tool({"a": {"anyOf": [{"enum": [_WORD]}]}})]),
