@@ -20,7 +20,7 @@ CONTEXT_BYTES = 520 * _MIB
 _KERNEL_BYTES = 272 * _MIB  # the libraries' and ours, and the graphs that launch them
 _NCCL_BYTES = 512 * _MIB
 _WORKSPACE_BYTES = 64 * _MIB  # cuBLAS's, for the eager stream and the graphs'
-_SAMPLED_LOGITS, _SAMPLING_BYTES = 2**23, 47  # the sampler's slice, and its temporaries for each logit
+_SAMPLING_BYTES = 160 * _MIB  # the temporaries of one slice of logits
 
 
 class Accountant:
@@ -125,7 +125,7 @@ class Accountant:
         hidden_and_logits = (
             setup.max_num_batched_tokens * spec.hidden_size + _sampled_rows(setup) * spec.vocab_size
         )
-        return hidden_and_logits * self._value_bytes + _SAMPLED_LOGITS * _SAMPLING_BYTES
+        return hidden_and_logits * self._value_bytes + _SAMPLING_BYTES
 
 
 def _sampled_rows(setup: RunnerSetup) -> int:
@@ -167,6 +167,6 @@ def _tower_pass_bytes(media: MediaSpec) -> int:
     widths = (
         8 * size("mm_embed_dim", 3840)
         if media.unified
-        else 6 * size("hidden_size", 768) + 3 * size("intermediate_size", 3072)
+        else 4 * size("hidden_size", 768) + 3 * size("intermediate_size", 3072)
     )
     return int(MAX_TOKENS["image"] * pooling**2 * (2 * widths + 8 * 3 * patch**2))
