@@ -125,7 +125,8 @@ def test_dense_layers_leave_for_a_start_but_not_for_a_longer_context(fit, caplog
 def test_cpu_offload_gb_frees_that_much(fit, model):
     none, some = (fit(model, 40, cpu_offload_gb=gib) for gib in (0, 5))
     assert none.offload == NO_OFFLOAD
-    assert 5 <= (none.budget.all_weights - some.budget.all_weights) / GIB < 5.3
+    assert 5 <= Accountant(some).freed_bytes(some.offload) / GIB < 5.3
+    assert none.budget.all_weights - some.budget.all_weights >= 5 * GIB
     with pytest.raises(ConfigError, match="Nothing is left for the cache"):
         fit(model, 12, cpu_offload_gb=0)
 

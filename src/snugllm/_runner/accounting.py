@@ -20,6 +20,7 @@ CONTEXT_BYTES = 520 * _MIB
 _KERNEL_BYTES = 272 * _MIB  # the libraries' and ours, and the graphs that launch them
 _NCCL_BYTES = 512 * _MIB
 _WORKSPACE_BYTES = 64 * _MIB  # cuBLAS's, for the eager stream and the graphs'
+_GRAPHED_ROWS = 128  # of logits
 _SAMPLING_BYTES = 160 * _MIB  # the temporaries of one slice of logits
 
 
@@ -47,53 +48,54 @@ class Accountant:
         self.tower_bytes = tower_parameters(setup.media, whole.hidden_size) * self._value_bytes
 
     def host_bytes(self, offload: Offload) -> int:
-        experts, dense = (
-            self._layers("experts", offload.expert_layers),
-            self._layers("dense", offload.dense_layers),
-        )
-        return offload.tables * self.table_bytes + offload.towers * self.tower_bytes + sum(experts + dense)
+        layers = self._layers("experts", offload.expert_layers) + self._layers("dense", offload.dense_layers)
+        return offload.tables * self.table_bytes + offload.towers * self.tower_bytes + sum(layers)
 
     def freed_bytes(self, offload: Offload) -> int:
-        """What leaves the GPU, less what comes in its place: slots and staging buffers."""
-        experts, dense = (
-            self._layers("experts", offload.expert_layers),
-            self._layers("dense", offload.dense_layers),
-        )
-        slots = sum(experts) * offload.expert_slots // self._spec.experts.count if self._spec.experts else 0
-        staging = max(experts, default=0) + max(dense, default=0) * 2 // 3  # gate and up are at most that
-        return self.host_bytes(offload) - slots - staging
+        """What leaves the GPU, less what comes in its place."""
+        return self.host_bytes(offload) - self._expert_cache_bytes(offload) - 2 * self._fetched_bytes(offload)
 
     def budget(self, setup: RunnerSetup, usable: int) -> Budget:
         offload, in_host = setup.offload, self.host_bytes(setup.offload)
         towers = 0 if offload.towers else self.tower_bytes
+        weights = self._sizes.total() + self.tower_bytes - towers - in_host
         peaks = self._pass_bytes(setup), self._sampling_bytes(setup), _tower_pass_bytes(setup.media)
         return Budget(
             usable=usable,
-            weights=self._sizes.total() + self.tower_bytes - self.freed_bytes(offload) - towers,
+            weights=weights + self._expert_cache_bytes(offload),
             towers=towers,
             drafter=self._drafter_bytes,
             cuda=CONTEXT_BYTES + _KERNEL_BYTES + _NCCL_BYTES * (setup.placement.ranks > 1),
-            buffers=self._buffer_bytes(setup),
-            activations=max(peaks) + MARGIN_BYTES,
+            buffers=self._buffer_bytes(setup) + self._fetched_bytes(offload),
+            activations=max(peaks) + self._fetched_bytes(offload) + MARGIN_BYTES,
             in_host=in_host,
         )
 
     def _layers(self, kind: Kind, count: int) -> list[int]:
         return [self._sizes[kind, layer] for layer in range(count)]
 
+    def _expert_cache_bytes(self, offload: Offload) -> int:
+        """The slots, and the staging buffer."""
+        if not (self._spec.experts and (layers := self._layers("experts", offload.expert_layers))):
+            return 0
+        return sum(layers) * offload.expert_slots // self._spec.experts.count + max(layers)
+
+    def _fetched_bytes(self, offload: Offload) -> int:
+        """The copies of a dense layer's matrices, for which eager steps and graphs each need room."""
+        return max(self._layers("dense", offload.dense_layers), default=0)
+
     def _buffer_bytes(self, setup: RunnerSetup) -> int:
         spec, seqs = self._spec, setup.max_num_seqs
         tables = 4 * (seqs + 1) * sum(group.slabs_for(setup.max_model_len) for group in setup.layout.groups)
-        tallies = 2 * seqs * spec.vocab_size
-        graphs = (
-            0 if setup.enforce_eager else 16 * _MIB + 3 * min(_sampled_rows(setup), 128) * spec.vocab_size
-        )
-        features = (
-            setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values()) if setup.media.modalities else 0
-        )
+        total = _WORKSPACE_BYTES + tables + 2 * seqs * spec.vocab_size  # the last are the penalties' tallies
+        if not setup.enforce_eager:
+            total += 16 * _MIB + 3 * min(_sampled_rows(setup), _GRAPHED_ROWS) * spec.vocab_size
+        if setup.media.modalities:  # recent features
+            tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())
+            total += tokens * spec.hidden_size * self._value_bytes
         if setup.speculation and not setup.speculation.drafter:
-            tables += 4 * (seqs + 1) * setup.speculation.history_tokens(setup.max_model_len)
-        return _WORKSPACE_BYTES + tables + tallies + graphs + features * spec.hidden_size * self._value_bytes
+            total += 4 * (seqs + 1) * setup.speculation.history_tokens(setup.max_model_len)
+        return total
 
     def _pass_bytes(self, setup: RunnerSetup) -> int:
         """The widest point of a layer: in attention, or in the MLP."""
