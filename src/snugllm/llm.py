@@ -2,7 +2,6 @@
 
 import reprlib
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from os import PathLike
@@ -31,7 +30,6 @@ class LLM(LocalModel):
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         super().__init__(model, options)
-        weakref.finalize(self, self._engine.close).atexit = False
         self._one_batch_at_a_time = threading.Lock()
 
     def generate(

@@ -292,6 +292,7 @@ def test_a_config_file_from_windows_reads_the_same(encoding, served, config):
         ),
         ("enforce-eager: maybe\nport: [1]", "--enforce-eager --port"),
         ("ssl-certfile:", "--ssl-certfile"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "--a60"),
         ("[1]", "must map"),
         ("api-key: [hidden", "Cannot read"),
         ("a: &a [*a]", "Cannot read"),
@@ -326,6 +327,12 @@ def test_a_blank_key_variable_is_refused(value, refusal, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", value)
 
     assert "VLLM_API_KEY is blank" in refusal("a/b")
+
+
+def test_the_command_line_outranks_another_spelling_in_the_file(served, config):
+    engine, _ = served([*config("kv-cache-memory: 1G"), "--kv-cache-memory-bytes", "5"])
+
+    assert engine.kv_cache_memory_bytes == 5
 
 
 def test_a_second_config_file_does_not_drop_the_key_of_the_first(served, config, tmp_path):

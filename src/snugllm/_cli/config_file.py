@@ -1,6 +1,7 @@
 """Reads `--config`. A value means what it would as a flag, so `012345` and `3.10` stay as written."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import yaml
@@ -35,8 +36,9 @@ def _put(flags: dict[str, Any], key: str, node: yaml.Node, options: Mapping[str,
     name = name.replace("-", "_")
     if path:
         return put_nested(flags, [name, *path], _as_json(node))
-    positive = name.removeprefix("no_")
-    option = options.get(ALIASES.get(name, name))
+    if ALIASES.get(name) in options:  # or it would outrank the command line's usual spelling
+        name = ALIASES[name]
+    option, positive = options.get(name), name.removeprefix("no_")
     if _is_blank(node):
         if option is not None and option.guard:
             flags[name] = ""  # which its check refuses
@@ -58,6 +60,7 @@ def _as_flag(node: yaml.Node, option: Option) -> Any:
     return [word(node)] if option.kind is Sequence else word(node)
 
 
+@cache  # aliases of aliases would otherwise grow exponentially
 def _as_json(node: yaml.Node) -> Any:
     """As after a dotted flag, but quotes keep a number as text."""
     if isinstance(node, yaml.MappingNode):

@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` share: an engine in the caller's process, and the reading of its prompts."""
 
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -32,6 +33,7 @@ class LocalModel:
         self._chat_template = read_template(prompting.chat_template)
         files = TextFiles.load(settings, prompting.override_generation_config, self._chat_template)
         self._engine = Engine(settings)
+        weakref.finalize(self, self._engine.close).atexit = False
         files.media.load_processors()
         limits = self._engine.limits
         self._processor = InputProcessor(
