@@ -255,7 +255,7 @@ class PromptOptions(Options):
         None, "a Jinja file, or its text, in place of the model's template", metavar="FILE"
     )
     override_generation_config: Mapping[str, Any] = option(
-        {}, "sampling defaults: temperature, top_p, top_k, min_p, repetition_penalty and max_new_tokens"
+        {}, "sampling defaults: temperature, top_p, top_k, min_p, max_new_tokens, and the three penalties"
     )
 
 

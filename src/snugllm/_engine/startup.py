@@ -99,7 +99,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         kv_cache_memory_bytes=budget,
         gpu_memory_utilization=options.gpu_memory_utilization,
         enforce_eager=options.enforce_eager or placement.share_gpu,  # a graph cannot hold gloo's collectives
-        seed=options.seed,
+        seed=max(options.seed, 0),  # a drawn seed is only the frontend's, so dummy weights never change
         media=media,
         placement=placement,
         speculation=speculation,
