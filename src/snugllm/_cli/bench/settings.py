@@ -33,7 +33,7 @@ _JSON = {
     "structured_outputs": StructuredOutputsParams(json={"type": "array", "items": _PERSON, "minItems": 99})
 }
 _SLOWEST = _SAMPLED["penalties"] | {"top_p": 0.9, "logprobs": 5}
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "ignore_eos": True}
+_NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "ignore_eos": True}
 
 
 def measure(
