@@ -2,13 +2,14 @@
 
 import asyncio
 import errno
+import logging
 import os
 import resource
 import signal
 import socket
 import ssl
-import threading
 from contextlib import closing, suppress
+from typing import NoReturn
 
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
@@ -19,11 +20,10 @@ from snugllm._server.limits import MAX_UNREAD_SECONDS
 from snugllm._server.options import ServerOptions
 
 _OPEN_FILES = 65536
-_EXIT_SECONDS = 1.0
 
 
-def serve(options: EngineOptions, server: ServerOptions) -> int:
-    """Serve until a signal comes or the engine dies. Returns the exit status."""
+def serve(options: EngineOptions, server: ServerOptions) -> NoReturn:
+    """Serve until a signal comes or the engine dies, and then end the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _check_tls(server)
     _allow_many_connections()
@@ -31,11 +31,10 @@ def serve(options: EngineOptions, server: ServerOptions) -> int:
         status = _serve(options, server)
     except KeyboardInterrupt:
         status = 0
-    # Python would wait for any thread that is still preparing a request that was dropped.
-    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
-    last_resort.daemon = True
-    last_resort.start()
-    return status
+    # A usual exit would wait for threads that still prepare dropped requests, and Triton would list as leaks
+    # the objects that `gc.freeze` keeps.
+    logging.shutdown()
+    os._exit(status)
 
 
 def _serve(options: EngineOptions, server: ServerOptions) -> int:
