@@ -70,7 +70,7 @@ def test_other_sites_need_a_key_or_a_listing(origin):
 
 
 def test_large_requests_leave_room_for_smaller_ones():
-    shared, size = Budget(), budget.MAX_HELD_BYTES // 8
+    shared, size = Budget(), budget.MAX_HELD_BYTES // 16
     claims = [Claim(shared) for _ in range(9)]
     for claim in claims[:7]:
         claim.take(size)
@@ -78,6 +78,9 @@ def test_large_requests_leave_room_for_smaller_ones():
     with pytest.raises(QueueFullError):
         claims[7].take(size)
     claims[8].take(size // 2)
+    claims += [Claim(shared) for _ in range(60)]
+    for claim in claims[9:]:
+        claim.take(2**25)
 
     for claim in claims:
         claim.release()

@@ -38,8 +38,9 @@ class Claim:
         self._is_released = False
 
     def check(self, size: int) -> None:
-        """A request may grow to a size only while as much again stays free, which leaves room for smaller."""
-        if self._budget.held - self._held + 2 * min(size, MAX_HELD_BYTES // 4) > MAX_HELD_BYTES:
+        """Leave room for smaller requests: as much again as this one, and half of all if it is large."""
+        most = MAX_HELD_BYTES // 2 if size > _LANE_BYTES[-1] else MAX_HELD_BYTES
+        if self._budget.held - self._held + 2 * min(size, most // 4) > most:
             raise QueueFullError("Other requests fill the server's memory. Try again shortly, or send less.")
 
     def take(self, count: int) -> None:
