@@ -26,7 +26,7 @@ def serve(options: EngineOptions, server: ServerOptions) -> NoReturn:
     """Serve until a signal comes or the engine dies, and then end the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _check_tls(server)
-    _allow_many_connections()
+    allow_many_connections()
     try:
         status = _serve(options, server)
     except KeyboardInterrupt:
@@ -75,7 +75,7 @@ def _check_tls(server: ServerOptions) -> None:
         ) from None
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """The usual limit of 1,024 open files is less than the queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)

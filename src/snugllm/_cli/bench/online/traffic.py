@@ -25,7 +25,7 @@ from snugllm._cli.bench.online.timing import Timing, details, summary, timed
 from snugllm._config import hub
 from snugllm._errors import ConfigError
 from snugllm._frontend.text.tokenizer import Tokenizer
-from snugllm._server.lifecycle import _allow_many_connections
+from snugllm._server.lifecycle import allow_many_connections
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _PATIENCE_S = 30.0  # for a reply that needs no model
 
 
 def measure(load: Load) -> dict[str, Any]:
-    _allow_many_connections()
+    allow_many_connections()
     if load.save_result or load.append_result:
         _make_folder(Path(load.result_dir, load.result_filename or "report").parent)
     report = asyncio.run(_measure(load))
