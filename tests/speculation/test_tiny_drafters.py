@@ -67,6 +67,14 @@ def test_acceptance(device, model, method, cache, least):
     assert tokens_a_step(llm) > least
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_drafter_rounded_to_8_bits_is_as_often_right(device):
+    llm = open_llm(MODELS[0], device, drafter_of(MODELS[0]) | {"quantization": "int8"})
+    llm.chat(user_says("Continue: 7, 8, 9"), SamplingParams(temperature=0, max_tokens=32), use_tqdm=False)
+    assert llm._engine.runner.drafter._model.guess.logits.weight.code == "uint8"
+    assert tokens_a_step(llm) > 4.3
+
+
 SETTINGS = [
     {"temperature": 0, "stop": ["13,"]},
     {"temperature": 0, "max_tokens": 7, "logprobs": 2},

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 from snugllm._config import hub
 from snugllm._config.declaration import Options, declared, option
-from snugllm._config.model.drafter import read_drafter_spec, with_8_bit_weights
+from snugllm._config.model.drafter import quantized_at_load, read_drafter_spec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._errors import ConfigError
 
@@ -38,7 +38,7 @@ class SpeculativeConfig(Options):
     model: str | None = option(None, "the drafter's folder, GGUF file or hub name")
     revision: str | None = option(None, "the drafter's branch, tag or commit")
     quantization: str | None = option(
-        None, "fp8 or none; by default, fp8 for the larger drafters on a GPU", choices=("fp8", "none")
+        None, "by default, int8 for the larger drafters on a GPU", choices=("int8", "fp8", "none")
     )
     num_speculative_tokens: int = option(4, "the most drafts for a request in one step", least=1)
     num_speculative_tokens_per_batch_size: list[Any] | None = option(
@@ -172,8 +172,8 @@ def plan_speculation(
     drafter = None
     if config.drafter is not None:
         drafter = read_drafter_spec(fetch_drafter(config, "config", download_dir), target)
-        if config.quantization == "fp8" or (config.quantization is None and on_gpu):
-            drafter = with_8_bit_weights(drafter, even_if_small=config.quantization == "fp8")
+        if config.quantization != "none" and (on_gpu or config.quantization):
+            drafter = quantized_at_load(drafter, cast(Literal["int8", "fp8"] | None, config.quantization))
 
     # Each count takes graphs of its own, so there are few. A stated mean length holds for the full count.
     counts = {most} if config.synthetic_acceptance_length else {most, max(most // 2, 1)}

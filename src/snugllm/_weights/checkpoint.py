@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from snugllm._config.model.schemes import Scheme
 from snugllm._config.model.size import declared_scheme
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Cut
@@ -14,7 +15,7 @@ from snugllm._ops.packed import Matrix
 from snugllm._weights.contents import Contents, Piece
 from snugllm._weights.cutting import cut_plain, cut_quantized
 from snugllm._weights.files import Files, MappedFiles, StreamedFiles, read_headers
-from snugllm._weights.matrices import quantize_to_fp8, stack_experts
+from snugllm._weights.matrices import quantize_rows, stack_experts
 from snugllm._weights.storage import Shape, normalize, stored_parts
 
 _COPY_VALUES = 2**25  # a change of dtype on the way to a GPU takes a temporary in the host
@@ -49,7 +50,7 @@ class Checkpoint:
 
     def is_plain(self, module: str, shape: Shape) -> bool:
         stored = self._pieces[module][0]
-        return stored.module == module and not stored.scheme and not self._quantized_at_load(module, shape)
+        return stored.module == module and not stored.scheme and not self._scheme_at_load(module, shape)
 
     def matrix(self, module: str, shape: Shape, device: torch.device, dtype: torch.dtype) -> Matrix:
         stored, cut = self._pieces[module], self._cuts.get(f"{module}.weight")
@@ -62,8 +63,8 @@ class Checkpoint:
             matrix = stack_experts(
                 module, [pieces[at : at + each] for at in range(0, len(pieces), each)], dtype
             )
-        if isinstance(matrix, Tensor) and self._quantized_at_load(module, shape):
-            return quantize_to_fp8(matrix)
+        if isinstance(matrix, Tensor) and (scheme := self._scheme_at_load(module, shape)):
+            return quantize_rows(matrix, scheme.code)
         return matrix
 
     def activation_steps(self, module: str, shape: Shape) -> tuple[float, float]:
@@ -75,9 +76,9 @@ class Checkpoint:
 
         return step(f"{module}.input_scale"), step(f"{module}.output_scale")
 
-    def _quantized_at_load(self, module: str, shape: Shape) -> bool:
+    def _scheme_at_load(self, module: str, shape: Shape) -> Scheme | None:
         quantization = self._spec.quantization
-        return bool(quantization and quantization.at_load and declared_scheme(self._spec, module, shape))
+        return declared_scheme(self._spec, module, shape) if quantization and quantization.at_load else None
 
     def _piece(self, piece: Piece, cut: Cut | None, device: torch.device, dtype: torch.dtype) -> Matrix:
         module, shape, scheme = piece

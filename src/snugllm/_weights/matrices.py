@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.packed import Matrix, PackedMatrix, WeightCode
 from snugllm._ops.reference.packed import dequantize, map_rows
 
 logger = logging.getLogger(__name__)
@@ -94,18 +94,20 @@ def built_in_runs(shape: tuple[int, ...], build: Callable[[slice], PackedMatrix]
     return whole
 
 
-def quantize_to_fp8(weight: Tensor) -> PackedMatrix:
-    """Round to e4m3, with each row scaled to its range."""
-    codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
-    scales = weight.new_empty(weight.shape[:-1], dtype=torch.float32)
+def quantize_rows(weight: Tensor, code: WeightCode) -> PackedMatrix:
+    """Round to e4m3 or uint8, with each row scaled to its range."""
+    floats = code == "e4m3"
+    codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn if floats else torch.uint8)
+    scales, most = weight.new_empty(weight.shape[:-1], dtype=torch.float32), _E4M3_MAX if floats else 127
     step = max(_BLOCK_WEIGHTS // weight.shape[-1], 1)
     for start in range(0, scales.numel(), step):
         rows = slice(start, start + step)
         block = weight.flatten(0, -2)[rows].float()
-        scale = (block.abs().amax(-1) / _E4M3_MAX).clamp_(min=torch.finfo(torch.float32).tiny)
-        codes.flatten(0, -2)[rows] = (block / scale[:, None]).clamp_(-_E4M3_MAX, _E4M3_MAX)
+        scale = (block.abs().amax(-1) / most).clamp_(min=torch.finfo(torch.float32).tiny)
+        block = (block / scale[:, None]).clamp_(-most, most)
+        codes.flatten(0, -2)[rows] = block if floats else block.round_().add_(128)
         scales.view(-1)[rows] = scale
-    return PackedMatrix("e4m3", codes.view(torch.int32), row_scales=scales)
+    return PackedMatrix(code, codes.view(torch.int32), row_scales=scales)
 
 
 def _same_layout(first: Matrix, second: Matrix) -> bool:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.schemes import PER_ROW, Quantization, Rule, Scheme
@@ -35,14 +36,17 @@ def read_drafter_spec(folder: Path, target: ModelSpec) -> ModelSpec:
     return replace(spec, layers=layers)
 
 
-def with_8_bit_weights(spec: ModelSpec, even_if_small: bool) -> ModelSpec:
-    """Its precision cannot change an answer. A dense head, which is half of its weights, is rounded too."""
+def quantized_at_load(spec: ModelSpec, storage: Literal["int8", "fp8"] | None) -> ModelSpec:
+    """Its precision cannot change an answer. A dense head, which is half of its weights, is rounded too.
+
+    By default it takes int8, since coarser formats lose more in acceptance than they gain in time.
+    """
     assert spec.drafter is not None
-    if spec.quantization or (spec.hidden_size <= _SMALL_HIDDEN_SIZE and not even_if_small):
+    if spec.quantization or (storage is None and spec.hidden_size <= _SMALL_HIDDEN_SIZE):
         return spec
     modules = r"(?!.*(embed_tokens|centroids))" if spec.drafter.centroids else ""
-    rule = Rule(re.compile(modules), Scheme("fp8", 8, PER_ROW))
-    return replace(spec, quantization=Quantization("fp8", (rule,), at_load=True))
+    rule = Rule(re.compile(modules), Scheme(storage or "int8", 8, PER_ROW))
+    return replace(spec, quantization=Quantization("compressed-tensors", (rule,), at_load=True))
 
 
 def _cache_of(layer: LayerSpec) -> tuple[object, ...]:
