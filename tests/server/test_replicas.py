@@ -11,6 +11,7 @@ from support.server import COMPLETIONS, events, serving, streamed_text
 from support.toy import only
 
 from snugllm._config.options import EngineOptions
+from snugllm._config.vllm_options import read_options
 from snugllm._errors import ConfigError
 from snugllm._server import affinity, engine_process
 from snugllm._server.affinity import Affinity, Load
@@ -64,6 +65,12 @@ def test_each_replica_gets_gpus_of_its_own(monkeypatch):
     assert [environment["CUDA_VISIBLE_DEVICES"] for environment in environments] == ["4,5", "6,7"]
     with pytest.raises(ConfigError, match="3 replicas need 6 GPUs, and there are 5"):
         engine_process.replica_environments(options, 3)
+
+
+def test_only_a_server_takes_several_replicas():
+    assert read_options({"model": "m", "data_parallel_size": 1}, EngineOptions) == [{"model": "m"}]
+    with pytest.raises(ConfigError, match="Only `snugllm serve` runs replicas"):
+        read_options({"model": "m", "data_parallel_size": 2}, EngineOptions)
 
 
 def test_two_engines_share_the_work_and_outlive_each_other(toy_model, tmp_path):

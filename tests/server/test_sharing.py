@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from fastapi import FastAPI, Response
 
-from snugllm._errors import QueueFullError
+from snugllm._errors import QueueFullError, RequestError
+from snugllm._frontend.prompts import Prompts
 from snugllm._server import budget
 from snugllm._server.app import _guarded
 from snugllm._server.bodies import BoundedRoute
@@ -110,3 +112,35 @@ def test_large_bodies_queue_and_are_refused_while_small_ones_pass(monkeypatch):
         assert (await client.post("/", json={"text": text})).text == text
 
     asyncio.run(scenario())
+
+
+def test_a_request_that_a_shutdown_drops_gets_a_503():
+    started = asyncio.Event()
+
+    async def never():
+        started.set()
+        await asyncio.Event().wait()
+
+    async def scenario():
+        request = asyncio.create_task(client_of(never).post("/"))
+        await started.wait()
+        request.cancel()
+        return await request
+
+    assert asyncio.run(scenario()).status_code == 503
+
+
+@pytest.mark.parametrize(
+    "text, bytes_per_token, named",
+    [("\U0001f9ed" * 2**20, 1, "1048576 tokens"), (" " * (2**23 + 1), 32, "8388608 bytes")],
+    ids=["tokens", "bytes"],
+)
+def test_a_huge_text_is_refused_before_it_is_tokenised_whole(text, bytes_per_token, named):
+    def encode(part, add_special_tokens):
+        assert len(part) <= 2**16
+        return range(len(part.encode()) // bytes_per_token)
+
+    prompts = Prompts(SimpleNamespace(tokenizer=SimpleNamespace(encode=encode)), ServerOptions())
+
+    with pytest.raises(RequestError, match=named):
+        prompts.encode(text, True, most=2**20)

@@ -35,6 +35,7 @@ ROWS = {
     for name in group.get(shape, ())
 }
 _SERVER_ONLY = dict.fromkeys(TABLE["server_only"], Row("values", False, "only a server needs it"))
+_SERVER_ONLY["data_parallel_size"] = Row("values", True, "Only `snugllm serve` runs replicas", [1])
 
 
 def read_options(
