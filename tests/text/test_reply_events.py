@@ -1,5 +1,6 @@
 """A reply's events, where one step brings several tokens of a sequence."""
 
+import pickle
 from itertools import groupby
 
 import numpy as np
@@ -11,10 +12,12 @@ from snugllm._engine.messages import EngineOutput, EngineRequest
 from snugllm._frontend.output.events import Finish, Text, Thought, Usage
 from snugllm._frontend.output.reply import Reply
 from snugllm._frontend.output.reply_parser import ReplyFormat
+from snugllm._frontend.output.request_output import LocalRequest, OutputReader
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.markup import THOUGHT_SYNTAXES
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._step import Logprobs, Sampling
+from snugllm.outputs import Logprob
 
 PROMPT = ids_of("Hi")
 PAST_THE_END = ids_of("never said")
@@ -76,6 +79,18 @@ def test_the_end_may_fall_anywhere_in_a_step(tokenizer, width, kept, settings, e
     assert sequence.token_ids == kept
     assert [(token, row[token].logprob) for token, row in scored] == [(token, -token) for token in kept]
     assert reply.usage() == Usage(len(PROMPT), 0, len(kept))
+
+
+def test_logprobs_that_are_made_on_reading_are_a_plain_list(tokenizer):
+    request = EngineRequest("r", PROMPT, 99, Sampling())
+    sequence = SequenceOutput(request, SamplingParams(stop="c", logprobs=0), tokenizer, plain_eos=EOS)
+    sequence.absorb(step(ids_of("abcd")))
+    expected = [{i: Logprob(-i, 1, letter)} for i, letter in zip(ids_of("abc"), "abc", strict=True)]
+
+    (output,) = OutputReader(LocalRequest("r", None, [sequence])).read().outputs
+
+    assert pickle.loads(pickle.dumps(output)).logprobs == output.logprobs == expected
+    assert type(output.logprobs) is list and output.cumulative_logprob == -sum(ids_of("abc"))
 
 
 def test_a_stop_string_outranks_a_later_end_in_the_same_step(tokenizer):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from snugllm._step import TokenMasks
+from snugllm._step import Ints, TokenMasks
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -125,41 +125,46 @@ class GrammarMatcher:
             self.error = describe_failure("it is too slow to follow. Make it less ambiguous")
         return mask
 
-    def _amend(self, mask: NDArray[np.uint8]) -> None:
-        """Add what the grammar itself knows nothing of."""
+    def _amend(self, bits: NDArray[np.uint8], place: int) -> None:
+        """Add to its row what the grammar itself knows nothing of."""
         thought = self._thought
         if thought and self._phase is _Phase.THINKING:
-            mask[:] = 0xFF
+            bits[place] = 0xFF
             for token in thought.banned:
-                mask[token // 8] &= 0xFF ^ 1 << token % 8
+                bits[place, token // 8] &= 0xFF ^ 1 << token % 8
         elif (parser := self._own_parser()).is_error():
             self.error = describe_failure(parser.get_error())
-            mask[:] = 0xFF  # the row still needs a token, though it is dropped
+            bits[place] = 0xFF  # the row still needs a token, though it is dropped
         elif thought and self._phase is _Phase.MAY_THINK:
-            mask[thought.opener // 8] |= 1 << thought.opener % 8
-
-    def _eos_redirects(self, mask: NDArray[np.uint8]) -> list[tuple[int, int]]:
-        """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
-        if not self.grammar.is_data or self._phase is not _Phase.BOUND:
-            return []
-        ends, bits = self.compiled.end_ids, mask.data
-        for token in (ends[0], self.grammar.quote, *self.compiled.closer_ids):
-            if token is not None and bits[token // 8] >> token % 8 & 1:
-                return [] if token in ends else [(end, token) for end in ends]
-        return []
+            bits[place, thought.opener // 8] |= 1 << thought.opener % 8
 
 
 def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int) -> TokenMasks:
     """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask."""
     free = _Phase.UNTRIGGERED, _Phase.RELEASED
-    masked = [(row, matcher) for row, matcher in matchers if matcher._phase not in free and not matcher.error]
-    bits = _grammar_masks([matcher for _, matcher in masked], -(-vocab_size // 8))
-    eos_redirects = []
-    for place, (_, matcher) in enumerate(masked):
-        matcher._amend(bits[place])
-        eos_redirects += [(place, *pair) for pair in matcher._eos_redirects(bits[place])]
-    rows = np.array([row for row, _ in masked], np.int32)
-    return TokenMasks(rows, bits, np.array(eos_redirects, np.int32).reshape(-1, 3))
+    rows = [row for row, matcher in matchers if matcher._phase not in free and not matcher.error]
+    masked = [matcher for _, matcher in matchers if matcher._phase not in free and not matcher.error]
+    bits = _grammar_masks(masked, -(-vocab_size // 8))
+    for place, matcher in enumerate(masked):
+        matcher._amend(bits, place)
+    return TokenMasks(np.array(rows, np.int32), bits, _eos_redirects(masked, bits))
+
+
+def _eos_redirects(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) -> Ints:
+    """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
+    places = [place for place, m in enumerate(matchers) if m.grammar.is_data and m._phase is _Phase.BOUND]
+    if not places:
+        return np.empty((0, 3), np.int32)
+    ends, closers = matchers[0].compiled.end_ids, matchers[0].compiled.closer_ids
+    # A row's first allowed choice wins. Where that is the end itself, there is nothing to redirect.
+    choices = np.tile(np.array([ends[0], ends[0], *closers], np.int32), (len(places), 1))
+    choices[:, 1] = [matchers[place].grammar.quote or ends[0] for place in places]
+    rows = np.array(places, np.int32)
+    allowed = bits[rows[:, None], choices // 8] >> choices % 8 & 1
+    first = allowed.argmax(axis=1)
+    (open_rows,) = first.nonzero()
+    columns = rows[open_rows, None], np.array(ends, np.int32), choices[open_rows, first[open_rows], None]
+    return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, 3)
 
 
 def _grammar_masks(matchers: Sequence[GrammarMatcher], row_bytes: int) -> NDArray[np.uint8]:

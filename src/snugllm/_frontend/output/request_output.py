@@ -1,6 +1,7 @@
 """Turns a request's sequences into the outputs of the Python API."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from snugllm._frontend.output.events import LogprobRow, Text
@@ -60,8 +61,7 @@ class OutputReader:
         choice, last = self._request.choices[index], self._cursors[index]
         text, rows, total = _text_of(choice, last), choice.logprobs, last.logprob
         if rows is not None:
-            new = zip(choice.token_ids[last.tokens :], rows[last.tokens :], strict=True)
-            total += sum(row[token].logprob for token, row in new)
+            total += sum(rows.own[last.tokens :])
         self._cursors[index] = _Cursor(len(choice.token_ids), text, total, bool(choice.finish_reason))
         start = last if self._is_delta else _Cursor()
         return CompletionOutput(
@@ -69,7 +69,7 @@ class OutputReader:
             text[len(start.text) :],
             choice.token_ids[start.tokens :],
             None if rows is None else total,
-            None if rows is None else rows[start.tokens :],
+            None if rows is None else partial(rows.between, start.tokens, len(rows)),
             choice.finish_reason,
             choice.stop_reason,
         )

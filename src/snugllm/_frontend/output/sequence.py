@@ -4,11 +4,11 @@ from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, Failure, FinishReason
 from snugllm._frontend.output.detokenizer import Detokenizer
 from snugllm._frontend.output.events import Event, Finish, LogprobRow
+from snugllm._frontend.output.logprobs import LogprobRows, Spelling, rows_of
 from snugllm._frontend.output.reply_parser import ReplyFormat, ReplyParser
 from snugllm._frontend.output.stop_strings import StopStrings
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._step import Logprobs
-from snugllm.outputs import Logprob
 from snugllm.sampling_params import SamplingParams
 
 
@@ -26,7 +26,8 @@ class SequenceOutput:
         self.request = request
         self.matcher: GrammarMatcher | None = None  # for an engine in this process
         self.token_ids: list[int] = []
-        self.logprobs: list[LogprobRow] | None = None if params.logprobs is None else []
+        self.spelling: Spelling = _unspelled if tokenizer is None else tokenizer.spelling
+        self.logprobs = None if params.logprobs is None else LogprobRows(self.spelling)
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None  # the stop token or string, or the error
@@ -55,7 +56,9 @@ class SequenceOutput:
         count, reason = self._until_end(output)
         self.token_ids += output.token_ids[:count]
         if self.logprobs is not None and output.logprobs is not None:
-            self.logprobs += self._rows(output.logprobs)[:count]
+            self.logprobs.add(output.logprobs)
+            if count < len(output.token_ids):
+                self.logprobs.drop_last(len(output.token_ids) - count)
         if reason is not None:
             self._finish(reason, output.error)
         if self._params.stop:
@@ -64,7 +67,7 @@ class SequenceOutput:
 
     def take_logprobs(self) -> list[tuple[int, LogprobRow]]:
         """The tokens not taken yet, each with its row, which the sequence then forgets."""
-        rows, self.logprobs = self.logprobs or [], []
+        rows = [] if self.logprobs is None else self.logprobs.take()
         return list(zip(self.token_ids[len(self.token_ids) - len(rows) :], rows, strict=True))
 
     def take_events(self) -> list[Event]:
@@ -91,7 +94,7 @@ class SequenceOutput:
         """Made afresh on each read, which takes a while for a long prompt."""
         if self.request.sampling.prompt_logprobs is None:
             return None
-        return [None, *(() if self._prompt_scores is None else self._rows(self._prompt_scores))]
+        return [None, *(() if self._prompt_scores is None else rows_of(self._prompt_scores, self.spelling))]
 
     def _until_end(self, output: EngineOutput) -> tuple[int, FinishReason | None]:
         room = self.request.max_tokens - len(self.token_ids)
@@ -142,8 +145,8 @@ class SequenceOutput:
             self._stops.is_armed = self._tokens_parsed >= self._params.min_tokens
             self._parse(self._tokens_parsed + 1)
         if self._stops.found is not None:
-            if self.logprobs is not None:  # a stream takes rows away as it sends them
-                del self.logprobs[len(self.logprobs) - len(self.token_ids) + self._tokens_parsed :]
+            if self.logprobs is not None:
+                self.logprobs.drop_last(len(self.token_ids) - self._tokens_parsed)
             del self.token_ids[self._tokens_parsed :]
             self.finish_reason, self._hides_last_token = "stop", False
         if self.finish_reason in ("stop", "length"):
@@ -151,24 +154,9 @@ class SequenceOutput:
             if self._stops.found is not None:
                 self.finish_reason, self.stop_reason = "stop", self._stops.found
 
-    def _rows(self, scored: Logprobs) -> list[LogprobRow]:
-        rows = []
-        for ids, values, own_rank in zip(
-            scored.token_ids.tolist(), scored.values.tolist(), scored.ranks.tolist(), strict=True
-        ):
-            ranks = [own_rank, *range(1, len(ids))]
-            rows.append(
-                {
-                    token: Logprob(value, rank, self.spelling(token))
-                    for token, value, rank in zip(ids, values, ranks, strict=True)
-                }
-            )
-        return rows
 
-    def spelling(self, token: int) -> str | None:
-        if self._tokenizer is None:
-            return None
-        return self._tokenizer.token_bytes()[token].decode(errors="replace")
+def _unspelled(_token: int) -> None:
+    return None
 
 
 def _marker_tokens(form: ReplyFormat, tokenizer: Tokenizer) -> dict[int, str]:

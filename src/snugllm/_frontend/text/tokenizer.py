@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Tokenizer:
         self._added_tokens: dict[str, bool] = {token.content: token.special for token in added.values()}
         self._all_bytes = TokenBytes(self._backend)
         self._plain_bytes = TokenBytes(self._backend, hidden=frozenset(self.all_special_ids))
+        self.spelling = cache(self._spell)
         self._template = lru_cache(_CACHED_TEMPLATES)(self._compile_template)
         # Gemma 4's tokenizer leaves <bos> to its template, but the model needs one before any text.
         self._needs_bos = "bos_token" in (self.chat_template or "")
@@ -164,6 +165,9 @@ class Tokenizer:
     def token_id(self, token: str | None) -> int | None:
         token_id: int | None = None if token is None else self._backend.token_to_id(token)
         return token_id
+
+    def _spell(self, token_id: int) -> str:
+        return self._all_bytes[token_id].decode(errors="replace")
 
     def _compile_template(self, source: str) -> ChatTemplate:
         guarded = [] if self._allows_control_tokens else self._control_tokens(source)
