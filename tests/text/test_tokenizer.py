@@ -1,5 +1,7 @@
 """Prompts and token bytes, against transformers where it has an answer."""
 
+import pickle
+
 import pytest
 import tokenizers
 import transformers
@@ -122,6 +124,23 @@ def test_text_parts_are_joined(toy):
 def test_bad_conversation_is_refused(toy, messages, settings, named):
     with pytest.raises(RequestError, match=named):
         toy.render_chat(messages, **settings)
+
+
+def test_a_tokenizer_can_be_sent_to_another_process(toy):
+    ids = toy.apply_chat_template(chat := [{"role": "user", "content": "<end>"}])
+
+    assert pickle.loads(pickle.dumps(toy)).apply_chat_template(chat) == ids
+
+
+def test_added_tokens_are_text_only_where_the_template_writes_them(tmp_path):
+    added = [{"content": text, "special": False, "normalized": True} for text in ("<think>", "<table>")]
+    template = "<think>{{ messages[0].content }}"
+    save_toy_tokenizer(tmp_path, chat_template=template, added_tokens_decoder=dict(enumerate(added, 260)))
+    tokenizer = Tokenizer(tmp_path)
+
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "<think><table>"}])
+
+    assert ids == [260, *ids_of("<think>"), 261]
 
 
 def test_model_without_a_template_says_so(tmp_path):

@@ -30,7 +30,7 @@ class Tokenizer:
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._backend = _load_backend(folder, config)
         drop_guards_when_encoding(self._backend)
-        self._allows_control_tokens = allow_control_tokens
+        self._folder, self._allows_control_tokens = folder, allow_control_tokens
         self._named_tokens = _named_tokens(config)
         self._templates = _load_templates(folder, config)
 
@@ -51,6 +51,10 @@ class Tokenizer:
         self._template = lru_cache(_CACHED_TEMPLATES)(self._compile_template)
         # Gemma 4's tokenizer leaves <bos> to its template, but the model needs one before any text.
         self._needs_bos = "bos_token" in (self.chat_template or "")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process reads the files again, since compiled templates cannot be pickled."""
+        return Tokenizer, (self._folder, self._allows_control_tokens)
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
