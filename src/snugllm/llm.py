@@ -23,7 +23,7 @@ __all__ = ["LLM"]
 class LLM(LocalModel):
     """A model, its tokenizer and its cache. Deleting it frees their memory.
 
-    `model` is a folder or a name on the Hugging Face hub. The options are those of `snugllm serve --help`,
+    `model` is a folder, a GGUF file or a name on the hub. The options are those of `snugllm serve --help`,
     spelled with underscores: `LLM(model, kv_cache_dtype="int8_per_token_head", max_model_len=32768)`.
     An option that is unknown, unsupported or out of range raises ValueError before any weight loads.
     """

@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+import re
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
+from support.gguf_files import write_gguf
 
 from snugllm._config import hub as _hub
+from snugllm._config.gguf import outline
 from snugllm._errors import ConfigError
 
 COMMIT = "a" * 40
@@ -58,12 +62,16 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def reply(self, status, headers=(), body=""):
+        if self.server.ranges and (
+            asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        ):
+            status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
         self.send_response(status)
         for name, value in dict(headers, **{"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
+            self.wfile.write(body.encode("latin-1"))
 
     def log_message(self, *args):
         pass
@@ -76,7 +84,7 @@ def etag(text):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests, server.down = [], False
+    server.requests, server.down, server.ranges = [], False, True
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -121,6 +129,19 @@ def test_only_the_chosen_gguf_files_are_downloaded_and_then_serve_offline(hub, t
     _hub._list_files.cache_clear()
     hub.down = True
     assert _hub.fetch(name, what="config") == path
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_outline_has_a_gguf_file_s_header_and_rope_but_no_weights(hub, tmp_path, monkeypatch, ranges):
+    tensors = {"token_embd.weight": np.ones(2**16, np.float32), "rope_freqs.weight": np.ones(4, np.float32)}
+    whole = write_gguf(tmp_path / "whole.gguf", "llama", {"words": ["word"] * 300}, tensors).read_bytes()
+    monkeypatch.setitem(REPOS, "ours/large", {"model.gguf": whole.decode("latin-1")})
+    monkeypatch.setattr(outline, "_FIRST_BYTES", 1000)
+    hub.ranges = ranges
+    found = _hub.fetch("ours/large", what="config", outline_dir=tmp_path / "outline").read_bytes()
+    rope = len(whole) - 32
+    assert found == whole[:4000] + bytes(rope - 4000) + whole[rope:]
+    assert not (tmp_path / "default").exists()
 
 
 def fetch_all():

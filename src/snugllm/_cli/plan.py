@@ -4,6 +4,8 @@ import argparse
 import json
 import sys
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from snugllm._cli.flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
@@ -78,7 +80,8 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError(f"--gpu-memory {gpu_memory} is in bytes. Give it a unit, as in 80GiB.")
 
     options.note_unused_utilization("cuda")
-    wanted = _wanted_setup(options)
+    with TemporaryDirectory() as outline_dir:
+        wanted = _wanted_setup(options, Path(outline_dir))
     spec = wanted.whole_spec or wanted.spec
     chosen = _plan(wanted, options, gpu_memory)
     mixes = [] if one_format else [*map(FormatMix, FORMAT_CHOICES), *kind_mixes(spec)]
@@ -103,9 +106,15 @@ def run(flags: dict[str, Any]) -> int:
     return 0
 
 
-def _wanted_setup(options: EngineOptions) -> RunnerSetup:
+def _wanted_setup(options: EngineOptions, outline_dir: Path) -> RunnerSetup:
     """What an engine on a GPU would start from."""
-    folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+    folder = hub.fetch(
+        options.model,
+        options.revision,
+        what="config",
+        download_dir=options.download_dir,
+        outline_dir=outline_dir,
+    )
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     own_spec, dtype = split_model(spec, options.tensor_parallel_size)[0].spec, _model_dtype(options, spec)
     media, drafting = read_media_spec(folder, options), options.speculative_config

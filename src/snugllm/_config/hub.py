@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from snugllm._config.gguf.file_names import Role, choose_model, is_gguf
+from snugllm._config.gguf.outline import download_outline
 from snugllm._config.gguf.selection import first_part, holds_only_gguf, needed_files
 from snugllm._config.model.quantization import MODELOPT_FILE
 from snugllm._config.model.shards import INDEX_FILE, refuse_lfs_pointer, shard_names
@@ -48,10 +49,12 @@ def fetch(
     what: Part,
     download_dir: str | None = None,
     role: Role = "model",
+    outline_dir: Path | None = None,
 ) -> Path:
     """The folder or the GGUF file that holds this part of a model, which is local or on the hub.
 
-    `NAME:TAG` picks one of several GGUF files that have this role.
+    `NAME:TAG` picks one of several GGUF files that have this role. With `outline_dir`, a GGUF model on the
+    hub is not downloaded: files that hold only its headers are made there.
     """
     try:
         name, tag = _split_tag(model)
@@ -69,6 +72,9 @@ def fetch(
             "Give a model's folder, a GGUF file, or a hub name (owner/name)."
         )
 
+    if outline_dir and (outline := _outline(name, tag, revision, role, download_dir, outline_dir)):
+        return outline
+
     gguf_file = ""
 
     def choose(files: Collection[str], read: Callable[[str], Path]) -> list[str]:
@@ -78,6 +84,34 @@ def fetch(
 
     folder = fetch_files(name, revision, choose, download_dir)
     return folder / gguf_file
+
+
+def _outline(
+    repo: str, tag: str | None, revision: str | None, role: Role, download_dir: str | None, folder: Path
+) -> Path | None:
+    """None where the model is not in GGUF, or the hub does not answer."""
+    from huggingface_hub import hf_hub_url
+
+    listing = _list_files(repo, revision, _IMPATIENT_S if _home(repo, download_dir).exists() else _PATIENT_S)
+    if isinstance(listing, Exception) or not (tag or holds_only_gguf(listing.files)):
+        return None
+
+    def read(name: str) -> Path:
+        if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
+            raise ConfigError(f"{repo!r} lists the file {name!r:.80}, which lies outside it. Use another.")
+        try:
+            if not path.exists():
+                download_outline(hf_hub_url(repo, name, revision=listing.commit), path)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(_explain(error, repo, revision)) from error
+        return path
+
+    model = choose_model(repo, listing.files, tag, role)
+    for name in needed_files(model, listing.files, read):
+        read(name)
+    return folder / model
 
 
 def _split_tag(model: str) -> tuple[str, str | None]:
@@ -113,11 +147,7 @@ def fetch_files(repo: str, revision: str | None, choose: Chooser, download_dir: 
     `choose` raises ConfigError if what it needs is not there. When the hub does not answer, it picks from the
     files that are cached.
     """
-    from huggingface_hub import constants
-
-    cache_dir = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
-    # The hub's cache has a folder for each commit, and a file for each branch or tag that names its commit.
-    home = cache_dir / f"models--{repo.replace('/', '--')}"
+    home = _home(repo, download_dir)
     ref = home / "refs" / (revision or "main")
     cached = _cached_folder(home, ref, choose)
     listing = _list_files(repo, revision, _IMPATIENT_S if cached else _PATIENT_S)
@@ -128,12 +158,19 @@ def fetch_files(repo: str, revision: str | None, choose: Chooser, download_dir: 
         logger.info("The hub did not list %s, so its cached files will serve.", repo)
         return cached
 
-    download = partial(_download, repo, listing.commit, cache_dir)
+    download = partial(_download, repo, listing.commit, home.parent)
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(download, choose(listing.files, download)))
     if revision != listing.commit:
         _point(ref, listing.commit)
     return home / "snapshots" / listing.commit
+
+
+def _home(repo: str, download_dir: str | None) -> Path:
+    """In the hub's cache. It has a folder for each commit, and a file that names each branch's commit."""
+    from huggingface_hub import constants
+
+    return Path(download_dir or constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
 
 
 def _choose_part(model: str, what: Part, files: Collection[str], read: Callable[[str], Path]) -> list[str]:

@@ -39,7 +39,9 @@ class AttentionConfig(Options):
 
 @dataclass(frozen=True)
 class EngineOptions(Options):
-    model: str = option(MISSING, "a folder, or a name on the Hugging Face hub")
+    model: str = option(
+        MISSING, "a folder, a GGUF file, or a name on the Hugging Face hub; NAME:TAG picks a GGUF file"
+    )
 
     # The cache
     kv_cache_dtype: str = option(

@@ -34,6 +34,10 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _LENGTH = struct.Struct("<Q")
 
 
+class HeaderCutOff(ConfigError):
+    """The file ends within its header."""
+
+
 class StoredTensor(NamedTuple):
     name: str
     file: Path
@@ -179,7 +183,7 @@ class _Parser:
         data, end, last = self._data, self._at, len(self._data) - 8
         for _ in range(length):
             if end > last:
-                raise self._too_long(end + 8)
+                raise self._too_long()
             end += 8 + _LENGTH.unpack_from(data, end)[0]
         return Array(kind, length, self._take(end - self._at))
 
@@ -203,9 +207,10 @@ class _Parser:
     def _take(self, count: int) -> bytes:
         start, self._at = self._at, self._at + count
         if self._at > len(self._data):
-            raise self._too_long(self._at)
+            raise self._too_long()
         return self._data[start : self._at]
 
-    def _too_long(self, end: int) -> ConfigError:
-        bound = "the end of the file" if end > self._size else f"the limit of {MAX_HEADER_BYTES:,} bytes"
-        return damaged(self._path, f"its header runs past {bound}")
+    def _too_long(self) -> ConfigError:
+        if self._size < MAX_HEADER_BYTES:
+            return HeaderCutOff(str(damaged(self._path, "its header runs past the end of the file")))
+        return damaged(self._path, f"its header runs past the limit of {MAX_HEADER_BYTES:,} bytes")
