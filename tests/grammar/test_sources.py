@@ -174,6 +174,14 @@ def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(writer, loose):
     assert not writer.takes(writer.matcher(grammar), "<|tool_call>call:get{b:1}<tool_call|>")
 
 
+@pytest.mark.parametrize("schema", [PET_REFERENCES[0], {"oneOf": PET_REFERENCES}])
+def test_arguments_that_are_a_reference_or_a_union_keep_gemmas_notation(writer, schema):
+    grammar = write_grammar(None, writer.calls(schema | {"$defs": PETS}, strict=False))
+
+    texts = [f'<|tool_call>call:get{{kind:<|"|>{kind}<|"|>}}<tool_call|>' for kind in ("cat", "owl")]
+    assert [writer.takes(writer.matcher(grammar), text) for text in texts] == [True, False]
+
+
 def test_a_plain_pattern_holds_also_where_a_tool_is_not_strict(writer):
     schema = {"properties": {"a": STRING | {"pattern": r"^(?:[a-c\-]\d{1,2})+\.$"}}}
     grammar = write_grammar(None, writer.calls(schema, strict=False))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugllm._frontend.grammar.rules import Rules, literal
-from snugllm._frontend.text.json_schema import DEFINITIONS
+from snugllm._frontend.text.json_schema import DEFINITIONS, follow_pointer
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "discriminator"}
 _NOTES |= set(DEFINITIONS)
@@ -42,6 +42,8 @@ class TypedArguments:
         keywords, kind = schema.keys() - _NOTES, schema.get("type")
         if not keywords:
             return self._anything()
+        if keywords in ({"type", "$ref"}, {"type", "anyOf"}) and self._repeats_type(schema):
+            keywords.remove("type")
         if keywords == {"$ref"} and (rule := self._reference(schema["$ref"])):
             return rule
         if keywords == {"anyOf"} and _is_list(schema["anyOf"], object):
@@ -59,6 +61,14 @@ class TypedArguments:
             if body is not None:
                 return self._rules.add(body)
         return self._as_json(schema)
+
+    def _repeats_type(self, schema: Mapping[str, Any]) -> bool:
+        """Whether its target, or each of its options, has that type anyway."""
+        options = schema.get("anyOf", [{"$ref": schema.get("$ref")}])
+        if not _is_list(options, dict):
+            return False
+        targets = [follow_pointer(self._root, option.get("$ref")) or option for option in options]
+        return all(isinstance(target, dict) and target.get("type") == schema["type"] for target in targets)
 
     def _string(self, schema: Mapping[str, Any]) -> str | None:
         if (bounds := _bounds(schema, "minLength", "maxLength")) is None:
