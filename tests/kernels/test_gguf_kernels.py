@@ -31,6 +31,24 @@ def test_unpacking_rounds_once(gpu: GpuInfo, kind):
     assert relative_error(unpack_rows(gpu, matrix, range(2, 20), FP16), plain[2:]) < 2**-10
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*((kind, BF16) for kind in QUANTIZED), *((k, FP16) for k in ("Q4_K", "Q6_K", "IQ3_S"))],
+)
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+def test_a_few_rows(either_ops, kind, dtype):
+    (matrix, plain), x = repacked(kind, 48, 1280), draw(3, 1280, dtype=dtype)
+    assert relative_error(either_ops.linear(x, matrix), x.double() @ plain.T) < BOUND
+
+
+@pytest.mark.parametrize("kind", QUANTIZED if ON_GPU else ["Q6_K"])
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+def test_a_gated_product_by_many_rows(either_ops, kind):
+    (matrix, plain), x = repacked(kind, 96, 256), draw(40, 256)
+    expected = ReferenceOps().gated_linear(x.double(), plain, "silu")
+    assert relative_error(either_ops.gated_linear(x, matrix, "silu"), expected) < 2 * BOUND
+
+
 @pytest.mark.parametrize(("gate_up_type", "down_type"), [("Q4_K", "Q5_1"), ("IQ3_S", "IQ4_NL")])
 def test_experts(either_ops, gate_up_type, down_type):
     count, hidden, width, rows = (16, 2816, 704, 40) if ON_GPU else (3, 256, 32, 2)
@@ -46,4 +64,5 @@ def test_experts(either_ops, gate_up_type, down_type):
     )
     plain = Experts(router.double(), scales, gate_up[1], down[1], 2)
     expected = ReferenceOps().experts(x.double(), scores.double(), plain, "silu")
-    assert relative_error(found.double().sum(1), expected.sum(1)) < 1.5 * BOUND
+    # In each of three products, a group's scale and min are rounded to bfloat16 too.
+    assert relative_error(found.double().sum(1), expected.sum(1)) < 2.5 * BOUND

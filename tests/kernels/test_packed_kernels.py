@@ -7,7 +7,7 @@ import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
 from snugllm._ops.interface import Experts
-from snugllm._ops.packed import PackedMatrix
+from snugllm._ops.packed import CODE_BITS, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.reference.packed import dequantize, pack_codes
 
@@ -18,13 +18,15 @@ SCHEMES = {
     "int4 with zeros": ("uint4", 128, "zeros"),
     "int4 reordered": ("uint4", 64, "order"),
     "int4 in odd groups": ("uint4", 12, "zeros"),
+    "int2 by row": ("uint2", 0, "rows"),
+    "int2 with zeros": ("uint2", 64, "zeros"),
     "int8 with zeros": ("uint8", 64, "zeros"),
     "int8 by row": ("uint8", 0, "rows"),
     "fp8 by row": ("e4m3", 0, "rows"),
     "fp8 in blocks": ("e4m3", 128, ""),
     "nvfp4": ("e2m1", 16, "rows"),
 }
-TYPICAL_CODE = {"uint4": 5, "uint8": 80, "e2m1": 3, "e4m3": 100}
+TYPICAL_CODE = {"uint2": 1, "uint4": 5, "uint8": 80, "e2m1": 3, "e4m3": 100}
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,7 @@ def draw(*shape, dtype=BF16):
 
 def random_matrix(scheme, *shape, dtype=BF16):
     code, group, extras = SCHEMES[scheme]
-    bits, rows, columns = 4 if code in ("uint4", "e2m1") else 8, shape[:-1], shape[-1]
+    bits, rows, columns = CODE_BITS[code], shape[:-1], shape[-1]
 
     def integers(low, high, *size):
         return torch.randint(low, high, size, dtype=torch.uint8, device=DEVICE)

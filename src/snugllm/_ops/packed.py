@@ -59,7 +59,8 @@ class PackedMatrix:
 
     def __post_init__(self) -> None:
         # In memory, one group's scales for neighbouring rows lie together, which is how kernels want them.
-        for name in RUN_TABLES:
+        # So do the words of 2-bit codes.
+        for name in ("words", *RUN_TABLES) if self.bits == 2 else RUN_TABLES:
             if (by_row := getattr(self, name)) is not None:
                 object.__setattr__(self, name, by_row.mT.contiguous().mT)
 

@@ -121,6 +121,13 @@ template <bool BFLOAT> static unsigned fma_pairs(unsigned a, unsigned b, unsigne
   return pack<BFLOAT>(half(0), half(16));
 }
 
+static unsigned pick_bytes(unsigned a, unsigned b, unsigned selectors) {
+  unsigned bytes = __byte_perm(a, b, selectors);
+  for (int i = 0; i < 4; i++)
+    if (selectors >> 4 * i & 8) bytes = bytes >> 8 * i & 128 ? bytes | 255u << 8 * i : bytes & ~(255u << 8 * i);
+  return bytes;
+}
+
 static unsigned mask_into(unsigned a, unsigned mask, unsigned b) { return a & mask | b; }
 static unsigned twice(unsigned short half) { return half * 0x10001u; }
 static float __fdividef(float a, float b) { return a / b; }

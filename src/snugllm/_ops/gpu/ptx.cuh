@@ -108,6 +108,12 @@ template <int LOW, int HIGH> DEVICE unsigned extend_bytes(unsigned word) {
   return word;
 }
 
+// `__byte_perm`, but where a selector has its top bit set, the byte's sign fills it.
+DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned selectors) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(a), "r"(b));
+  return selectors;
+}
+
 // (a & mask) | b in one instruction, which the compiler does not find when both are constants.
 DEVICE unsigned mask_into(unsigned a, unsigned mask, unsigned b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));

@@ -24,9 +24,10 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_codes(words: Tensor, bits: int) -> Tensor:
     """The inverse of `pack_codes`."""
+    octets = words.flatten().view(torch.uint8).view(*words.shape, 2, 2)
     if bits == 8:
-        return words.view(torch.uint8)
-    octets = words.flatten().view(torch.uint8).view(*words.shape, 2, 2).transpose(-1, -2)
+        return octets.flatten(-3)
+    octets = octets.transpose(-1, -2)
     return torch.stack([octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-2).flatten(-4)
 
 

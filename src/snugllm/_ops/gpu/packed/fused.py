@@ -14,7 +14,7 @@ from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
 from snugllm._ops.gpu.routing import Rosters, Routes
 from snugllm._ops.packed import Matrix
 
-_FILES = [Path(__file__).with_name(name) for name in ("weights.cu", "outputs.cu", "fused.cu")]
+_FILES = [Path(__file__).with_name(name) for name in ("outputs.cu", "fused.cu")]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKern
         "SHARED_BYTES": shared_bytes,
         "REGISTERS": min(65536 // (blocks * threads) // 8 * 8, 255),
     }
-    return nvrtc.CudaKernel(gpu, nvrtc.source_of(_FILES, constants), "fused_product", threads, shared_bytes)
+    return nvrtc.CudaKernel(
+        gpu, nvrtc.source_of([*problem.sources, *_FILES], constants), "fused_product", threads, shared_bytes
+    )
 
 
 def dense_product(gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem) -> Tensor:

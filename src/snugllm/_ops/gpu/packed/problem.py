@@ -1,18 +1,31 @@
 """A product as the CUDA kernels are compiled for it. This is the Python side of weights.cu."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import Activation
+from snugllm._ops.codebooks import codebook
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.packed import ROW_TENSORS, Matrix, PackedMatrix
 
-# The codes in 16 bytes. Both tables are in the order of the kernels' enums.
-_LANE_CODES = {"uint4": 32, "e2m1": 32, "uint8": 16, "e4m3": 16, "plain": 8}
+# The codes that a lane takes at a time. Both tables are in the order of the kernels' enums.
+_LANE_CODES = {
+    "uint2": 32,
+    "iq3": 32,
+    "iq4": 32,
+    "uint4": 32,
+    "e2m1": 32,
+    "uint8": 16,
+    "e4m3": 16,
+    "plain": 8,
+}
 _ACTIVATIONS = (None, "gelu_tanh", "silu")
 _ONE_GROUP = 2**20
+_NARROW = ("uint2", "iq3")
+_CODEBOOK_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,12 @@ class Problem:
     has_scales: bool = False
     has_zeros: bool = False
     has_row_scales: bool = False
+    bfloat_scales: bool = False
+    high_width: int = 0
+    block: int = _ONE_GROUP
+    has_mins: bool = False
+    has_block_scales: bool = False
+    has_block_mins: bool = False
 
     @staticmethod
     def of(
@@ -40,21 +59,28 @@ class Problem:
         sizes = columns, outputs, dtype == torch.bfloat16, activation, sum(experts), pairs_per_input
         if not isinstance(matrix, PackedMatrix):
             return Problem(*sizes)
-        from_gguf = matrix.block or matrix.high_width or matrix.mins is not None
-        other_scales = matrix.scales is not None and matrix.scales.dtype not in (dtype, torch.uint8)
         return Problem(
             *sizes,
-            code="other" if from_gguf or other_scales else matrix.code,
+            code=matrix.code,
             group=matrix.group if 0 < matrix.group < columns else _ONE_GROUP,
-            has_scales=matrix.scales is not None,
-            has_zeros=matrix.zeros is not None,
-            has_row_scales=matrix.row_scales is not None,
+            bfloat_scales=matrix.scales is not None and matrix.scales.dtype is torch.bfloat16,
+            high_width=matrix.high_width,
+            block=matrix.block or _ONE_GROUP,
+            **{f"has_{name}": True for name in matrix.row_tensors if name not in ("words", "high_bits")},
         )
+
+    @property
+    def sources(self) -> list[Path]:
+        """The files that know the format."""
+        converts_scales = self.has_scales and self.code != "e2m1" and self.bfloat_scales != self.bfloat
+        in_parts = self.high_width or self.has_mins or self.has_block_scales or self.code in (*_NARROW, "iq4")
+        codes = "block_codes.cu" if converts_scales or in_parts else "codes.cu"
+        return [Path(__file__).with_name(name) for name in ("weights.cu", codes)]
 
     def runs_on(self, gpu: GpuInfo) -> bool:
         whole_copies = self.inputs % 32 == 0 and self.outputs % 16 == 0
         whole_groups = self.group >= 16 and self.group.bit_count() == 1
-        return self.code in _LANE_CODES and gpu.capability >= 75 and whole_copies and whole_groups
+        return gpu.capability >= 75 and whole_copies and whole_groups
 
     @property
     def rows(self) -> int:
@@ -77,12 +103,22 @@ class Problem:
 
     def tile_bytes(self, rows: int, depth: int) -> int:
         """The size of a WeightTile."""
-
-        def table(present: bool, entry_bytes: int) -> int:
-            return (cdiv(depth, self.group) if present else 1) * (cdiv(rows * entry_bytes, 32) | 1) * 32
-
-        tables = table(self.has_scales, 1 if self.code == "e2m1" else 2) + table(self.has_zeros, 1)
-        return cdiv(rows * depth // self.lane_codes * 16 + tables, 128) * 128
+        scale_bytes = 1 if self.code == "e2m1" or (self.has_block_scales and self.code != "iq3") else 2
+        narrow = self.code in _NARROW
+        tables = (
+            (narrow, 16, 4),
+            (self.has_scales, self.group, scale_bytes),
+            (self.has_zeros, self.group, 1),
+            (self.has_mins, self.group, scale_bytes),
+            (self.high_width, 32 // max(self.high_width, 1), 4),
+            (self.has_block_scales, self.block, 2),
+            (self.has_block_mins, self.block, 2),
+        )
+        size = (1 if narrow else rows * depth // self.lane_codes) * 16
+        size += _CODEBOOK_BYTES if self.code == "iq3" else 16
+        for present, run, entry_bytes in tables:
+            size += cdiv(depth, run) * (cdiv(rows * entry_bytes, 32) | 1) * 32 if present else 16
+        return cdiv(size, 128) * 128
 
     def constants(self) -> dict[str, int]:
         fields = asdict(self)
@@ -94,5 +130,5 @@ class Problem:
 def tables_of(matrix: Matrix) -> tuple[Tensor | None, ...]:
     """The kernels' `Tables`."""
     if not isinstance(matrix, PackedMatrix):
-        return matrix, None, None, None
-    return matrix.words, matrix.scales, matrix.zeros, matrix.row_scales
+        return matrix, *[None] * len(ROW_TENSORS)
+    return *(getattr(matrix, name) for name in ROW_TENSORS), codebook(matrix.code, matrix.words.device)

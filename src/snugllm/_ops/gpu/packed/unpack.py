@@ -64,8 +64,11 @@ def load_packed(
     # All is [rows, words, the codes of a word].
     word = (first // PER_WORD + tl.arange(0, DEPTH // PER_WORD))[None, :, None]
     place = tl.arange(0, PER_WORD)[None, None, :]
-    row_start = (expert * ROWS + rows[:, None, None]) * (COLUMNS // PER_WORD)
-    packed = tl.load(words + row_start + word, mask=word < COLUMNS // PER_WORD, other=0)
+    if BITS == 2:
+        packed = _entries(words, expert, rows, word * PER_WORD, ROWS, COLUMNS, PER_WORD)
+    else:
+        row_start = (expert * ROWS + rows[:, None, None]) * (COLUMNS // PER_WORD)
+        packed = tl.load(words + row_start + word, mask=word < COLUMNS // PER_WORD, other=0)
     codes = _field(packed, place // 4, 8) if CODE == "iq3" else _field(packed, place, BITS)
     columns = word * PER_WORD
     if GROUP % PER_WORD:

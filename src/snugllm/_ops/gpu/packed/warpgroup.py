@@ -20,7 +20,7 @@ from snugllm._ops.packed import Matrix
 _HERE = Path(__file__).parent
 _FILES = [
     _HERE.parent / "prefill" / "hopper.cuh",
-    *(_HERE / name for name in ("wgmma.cuh", "weights.cu", "outputs.cu", "warpgroup.cu")),
+    *(_HERE / name for name in ("wgmma.cuh", "outputs.cu", "warpgroup.cu")),
 ]
 _SHUFFLE_WORDS = 1024
 _MAX_STAGES = 8
@@ -61,7 +61,11 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: WarpgroupShape) -> nvrtc.Cuda
     constants |= {"ROWS": shape.rows, "COPIERS": 128, "STAGES": stages, "SHARED_BYTES": shared_bytes}
     threads = 128 * (1 + shape.warpgroups)
     return nvrtc.CudaKernel(
-        gpu, nvrtc.source_of(_FILES, constants), "warpgroup_product", threads, shared_bytes
+        gpu,
+        nvrtc.source_of([*problem.sources, *_FILES], constants),
+        "warpgroup_product",
+        threads,
+        shared_bytes,
     )
 
 
