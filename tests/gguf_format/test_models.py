@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.drafters import ALWAYS, oracle_drafts, save_random_drafter
+from support.engines import generate, open_engine
 from support.gguf_files import convert, write_gguf
 from support.logits import worst_error
 from support.model_driver import ModelDriver
 from support.paths import shared
-from support.random_models import SHAPES, random_config, randomize
+from support.random_models import SHAPES, random_config, random_tokens, randomize
 from support.tiny import DEVICES, LONGEST_ANSWER, MAX_MODEL_LEN, POOL_BYTES, tiny_cases, user_says
 
 from snugllm import LLM, SamplingParams
@@ -20,6 +22,7 @@ from snugllm._config.gguf.tensor_types import QUANTIZED
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.size import weight_bytes
 from snugllm._config.model.split import split_model
+from snugllm._config.offload import Offload
 from snugllm._errors import ConfigError
 from snugllm._ops.reference.packed import dequantize
 from snugllm._weights.cutting import cut_plain
@@ -145,6 +148,40 @@ def test_tensors_that_do_not_fit_the_metadata_are_refused(tmp_path, with_experts
     changed = {name: tensor for name, tensor in (tensors | change).items() if tensor is not None}
     with pytest.raises(ConfigError, match=message):
         ModelDriver(write_gguf(tmp_path / "model.gguf", architecture, metadata, changed))
+
+
+def test_an_mtp_file_in_the_model_s_folder_drafts_as_transformers_does(tmp_path):
+    target = random_model("gemma4-31b")
+    drafter = save_random_drafter(tmp_path / "checkpoint", target.config)
+    for name, model in ("model.gguf", target), ("mtp-model.gguf", drafter):
+        write_gguf(tmp_path / name, *convert(model, every_type()))
+    with open_engine(tmp_path, "cpu", speculative_config={"model": str(tmp_path), **ALWAYS}) as engine:
+        seen, propose = [], engine.runner.drafter.propose
+
+        def recording(batch, count):
+            drafts = propose(batch, count)
+            seen.extend(zip(batch.positions.tolist(), drafts.tolist(), strict=True))
+            return drafts
+
+        engine.runner.drafter.propose = recording
+        [answer] = generate(engine, [random_tokens(20)], 6)
+    text = answer.prompt + answer.tokens
+    assert seen and seen == [(at, oracle_drafts(target, drafter, text[: at + 1], 4)) for at, _ in seen]
+
+
+@pytest.mark.gpu
+def test_offloading_changes_nothing(tmp_path, monkeypatch, with_experts):
+    path = write_gguf(tmp_path / "model.gguf", *with_experts[1:])
+
+    def answers():
+        with open_engine(path, "cuda") as engine:
+            in_host = engine.runner.model.layers[0].attention.qkv.in_host
+            return in_host, [generate(engine, [random_tokens(length)], 12) for length in (9, 300)]
+
+    _, expected = answers()
+    everything = Offload(tables=True, expert_layers=4, expert_slots=3, dense_layers=3)
+    monkeypatch.setattr("snugllm._engine.fitting.Fitter._idle_weights", lambda _: everything)
+    assert answers() == (True, expected)
 
 
 def test_plan_counts_the_file_s_weights(tmp_path, with_experts, capsys):

@@ -73,7 +73,7 @@ def convert(model, type_of=lambda name, shape: None):
 
     Where `type_of` names a type for a matrix, it gets random blocks, and the model gets their values.
     """
-    config = model.config
+    config = model.config.get_text_config()
     architecture = _ARCHITECTURES.get(config.model_type, config.model_type.replace("mistral", "llama"))
     arch = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
@@ -86,7 +86,9 @@ def convert(model, type_of=lambda name, shape: None):
             tensors[f"{names.get_name(stack[1])}.weight"] = stacked.numpy()
             continue
         layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
-        if layer and layer[2] in _OWN_NAMES:
+        if name.startswith(("pre_projection", "post_projection")):
+            own = f"nextn.{name}"
+        elif layer and layer[2] in _OWN_NAMES:
             own = f"blk.{layer[1]}.{_OWN_NAMES[layer[2]]}"
         else:
             own = names.get_name(re.sub(r"(?<!\.weight)(?<!\.bias)$", ".weight", name), (".weight", ".bias"))
@@ -98,11 +100,13 @@ def convert(model, type_of=lambda name, shape: None):
             halves = data.reshape(-1, 2, metadata["attention.key_length"] // 2, *data.shape[1:])
             data = halves.swapaxes(1, 2).reshape(data.shape)
         tensors[own] = (data, kind) if kind else data
+    if hasattr(model, "pre_projection"):
+        architecture, metadata["embedding_length_out"] = "gemma4-assistant", model.config.backbone_hidden_size
     return architecture, {f"{architecture}.{key}": value for key, value in metadata.items()}, tensors
 
 
 def _shape(model, architecture):
-    config, layers = model.config, model.model.layers
+    config, layers = model.config.get_text_config(), model.model.layers
     state = config.to_dict()
     heads = config.num_attention_heads
     dims = [layer.self_attn.head_dim for layer in layers]

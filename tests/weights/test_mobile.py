@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from support.engines import generate, open_engine
 from support.logits import CHUNKS, SEQUENCES
 from support.media_models import save_media_model
 from support.model_driver import ModelDriver
@@ -127,6 +128,16 @@ def test_logits(tmp_path, form, step):
     # A value halfway between two steps may go either way, and all that follows it then differs a little.
     assert errors.quantile(0.1 if step else 1.0) < 1e-4
     assert errors.max() < 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_engine_on_a_gpu_stays_near_the_oracle(tmp_path, dtype):
+    oracle = save_text_model(tmp_path, "transformers", 0.02)
+    with open_engine(tmp_path, "cuda", dtype=dtype) as engine:
+        [answer] = generate(engine, [SEQUENCES[0]], 20)
+    logits = oracle_logits(oracle, answer.prompt + answer.tokens[:-1])[-20:]
+    assert (logits.amax(-1) - logits[range(20), answer.tokens]).mean() < 0.1
 
 
 def test_each_rank_gets_its_part(tmp_path):
