@@ -3,7 +3,7 @@
     python benchmarks/gguf_types.py CONFIG_FOLDER Q4_K_M OUTPUT_FOLDER
     snugllm bench OUTPUT_FOLDER --load-format dummy
 
-Q4_K_M is llama-quantize's mix. Any other type is used throughout, with Q6_K tables, as in Google's Q4_0 files.
+Q4_K_M is llama-quantize's mix. Any other type is used throughout, with Q6_K tables, as Google uses Q4_0.
 """
 
 import json

@@ -1,5 +1,7 @@
 """Products by each of GGUF's types against float64 products by the `gguf` package's values."""
 
+from itertools import product
+
 import pytest
 import torch
 from support.gguf_files import random_blocks
@@ -14,6 +16,13 @@ from snugllm._weights.gguf.blocks import repack
 
 BF16, FP16 = torch.bfloat16, torch.float16
 ON_GPU = DEVICE == "cuda"
+# Each takes a second to emulate. These have all the parts that the other types are made of.
+EMULATED = [
+    *product(("Q4_0", "Q5_1", "Q8_0", "Q2_K", "IQ3_S", "IQ4_XS"), [BF16]),
+    ("Q3_K", FP16),
+    ("Q4_K", FP16),
+]
+PRODUCTS = list(product(QUANTIZED, (BF16, FP16))) if ON_GPU else EMULATED
 
 
 def repacked(kind, *shape):
@@ -31,9 +40,17 @@ def test_unpacking_rounds_once(gpu: GpuInfo, kind):
     assert relative_error(unpack_rows(gpu, matrix, range(2, 20), FP16), plain[2:]) < 2**-10
 
 
+def test_a_table_s_rows(ops):
+    (matrix, plain), indices = (
+        repacked("Q6_K", 40, 512),
+        torch.tensor([0, 39, 3, 3], dtype=torch.int32, device=DEVICE),
+    )
+    assert relative_error(ops.rows(matrix, indices[1:], FP16), plain[[39, 3, 3]]) < 2**-10
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [*((kind, BF16) for kind in QUANTIZED), *((k, FP16) for k in ("Q4_K", "Q6_K", "IQ3_S"))],
+    PRODUCTS,
 )
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
 def test_a_few_rows(either_ops, kind, dtype):

@@ -132,9 +132,10 @@ def _local_part(name: str, path: Path, tag: str | None, what: Part, role: Role) 
     if not path.is_dir():
         return first_part(path) if tag is None else path.parent / choose_model(name, [path.name], tag)
     files = os.listdir(path)
-    if "config.json" not in files or tag:  # a split set may have a folder to itself
+    if tag or not any(own.endswith(".safetensors") for own in files):  # a split set may have its own folder
         files += [file.relative_to(path).as_posix() for file in path.glob("*/*.gguf")]
-    if tag or (holds_only_gguf(files) and not (what == "tokenizer" and "tokenizer.json" in files)):
+    has_part = what == "tokenizer" and {"tokenizer.json", "tokenizer_config.json"} <= set(files)
+    if tag or (holds_only_gguf(files) and not has_part):
         return path / choose_model(name, files, tag, role)
     for own in (INDEX_FILE,) if what == "weights" else _SMALL_FILES[what]:
         refuse_lfs_pointer(path / own)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import Activation
@@ -82,6 +83,9 @@ class Ops(Protocol):
 
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         """`activation(x @ weight.T) * gated`. The rows of `gated` may be strided."""
+
+    def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        """`weight[indices]`. No other rows are dequantized."""
 
     def round_to_steps(self, x: Tensor, steps: Tensor) -> Tensor:
         """The nearest of -128 to 127 steps. Each feature has a float32 step, or all share one. 0 is none."""

@@ -15,10 +15,8 @@ from snugllm._ops.packed import Matrix
 from snugllm._weights.contents import Contents, Piece
 from snugllm._weights.cutting import cut_plain, cut_quantized
 from snugllm._weights.files import Files, MappedFiles, StreamedFiles, read_headers
-from snugllm._weights.matrices import quantize_rows, stack_experts
+from snugllm._weights.matrices import copy_in_runs, quantize_rows, stack_experts
 from snugllm._weights.storage import Shape, normalize, stored_parts
-
-_COPY_VALUES = 2**25  # a change of dtype on the way to a GPU takes a temporary in the host
 
 
 class Checkpoint:
@@ -43,10 +41,7 @@ class Checkpoint:
 
     def fill(self, name: str, destination: Tensor) -> None:
         tensor, cut = self._read(name), self._cuts.get(name)
-        source = (cut_plain(tensor, cut) if cut else tensor).view_as(destination)
-        rows = max(_COPY_VALUES // destination[0].numel(), 1)
-        for target, block in zip(torch.split(destination, rows), torch.split(source, rows), strict=True):
-            target.copy_(block)
+        copy_in_runs(destination, (cut_plain(tensor, cut) if cut else tensor).view_as(destination))
 
     def is_plain(self, module: str, shape: Shape) -> bool:
         stored = self._pieces[module][0]

@@ -12,7 +12,6 @@ from snugllm._ops.interface import Experts, Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.ranks import Ranks
 from snugllm._ops.reference.numerics import ACTIVATIONS
-from snugllm._ops.reference.packed import dequantize, map_rows
 
 
 class Fused(NamedTuple):
@@ -53,8 +52,7 @@ class Linear:
         return self.ops.gate(*self._operands(x, self.parts[0]), activation, gated)
 
     def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        """These rows of the weight. No others are dequantized."""
-        return dequantize(map_rows(self.weight, lambda tensor: tensor.index_select(0, indices)), dtype)
+        return self.ops.rows(self.weight, indices, dtype)
 
     def _operands(self, x: Tensor, part: Fused) -> tuple[Tensor, Matrix]:
         """A product reads its weights many times, so those in the host are first copied to the device."""

@@ -80,6 +80,13 @@ def scale_rows(matrix: Matrix, count: int, factor: float) -> None:
                 table[..., :count, :] *= factor
 
 
+def copy_in_runs(destination: Tensor, source: Tensor) -> None:
+    """A change of dtype on the way to a GPU takes a temporary in the host, which this bounds."""
+    rows = max(_BLOCK_WEIGHTS // destination[0].numel(), 1)
+    for target, run in zip(torch.split(destination, rows), torch.split(source, rows), strict=True):
+        target.copy_(run)
+
+
 def built_in_runs(shape: tuple[int, ...], build: Callable[[slice], PackedMatrix]) -> PackedMatrix:
     """A matrix from runs of its rows, or a stack from runs of its experts, which bounds the temporaries."""
     step = max(_BLOCK_WEIGHTS // math.prod(shape[1:]), 1)

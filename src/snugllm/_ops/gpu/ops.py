@@ -19,12 +19,14 @@ from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed import fused
 from snugllm._ops.gpu.packed.linear import packed_linear
 from snugllm._ops.gpu.packed.problem import Problem
+from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.gpu.rounding import round_to_steps
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.gpu.top_k import top_k
 from snugllm._ops.interface import Experts
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.reference.packed import take_rows
 
 _MOST_FUSED_PLAIN_ROWS = 8
 
@@ -80,6 +82,11 @@ class TritonOps:
         if isinstance(weight, Tensor) and _is_vector(x):
             return matvec(self._gpu, x, weight, activation, factors=gated)
         return gated_product(self._gpu, self.linear(x, weight), gated, activation)
+
+    def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(weight, PackedMatrix) and weight.column_order is None:
+            return unpack_rows(self._gpu, weight, indices, dtype)
+        return take_rows(weight, indices, dtype)
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
         routes = route(self._gpu, self.linear(router_input, experts.router), experts)

@@ -16,7 +16,7 @@ from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.cache_rows import write_rows
 from snugllm._ops.reference.nucleus import sample
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
-from snugllm._ops.reference.packed import dequantize, expert_of
+from snugllm._ops.reference.packed import dequantize, expert_of, take_rows
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.sampling import draw, top_k, uniforms
 
@@ -37,6 +37,9 @@ class ReferenceOps:
 
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         return cast(ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
+
+    def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        return take_rows(weight, indices, dtype)
 
     def round_to_steps(self, x: Tensor, steps: Tensor) -> Tensor:
         return cast((widen(x) / steps).round_().clamp_(-128, 127).mul_(steps), x.dtype).where(steps != 0, x)

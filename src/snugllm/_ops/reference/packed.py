@@ -100,6 +100,10 @@ def map_rows(matrix: Matrix, select: Callable[[Tensor], Tensor]) -> Matrix:
     return replace(matrix, **selected)
 
 
+def take_rows(matrix: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    return dequantize(map_rows(matrix, lambda tensor: tensor.index_select(0, indices)), dtype)
+
+
 def expert_of(stack: Matrix, expert: int) -> Matrix:
     """One matrix of a stack, as views."""
     matrix = map_rows(stack, lambda tensor: tensor[expert])

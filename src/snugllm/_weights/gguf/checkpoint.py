@@ -19,7 +19,7 @@ from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._weights.cutting import cut_columns, cut_plain
 from snugllm._weights.files import map_bytes
 from snugllm._weights.gguf.blocks import repack
-from snugllm._weights.matrices import built_in_runs, stack_experts
+from snugllm._weights.matrices import built_in_runs, copy_in_runs, stack_experts
 from snugllm._weights.storage import Shape
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -38,7 +38,9 @@ class GgufCheckpoint:
 
     def fill(self, name: str, destination: Tensor) -> None:
         matrix = self._read(name, self._cuts.get(name), destination.device)
-        destination.copy_(dequantize(matrix, torch.float32) if isinstance(matrix, PackedMatrix) else matrix)
+        copy_in_runs(
+            destination, dequantize(matrix, torch.float32) if isinstance(matrix, PackedMatrix) else matrix
+        )
 
     def is_plain(self, module: str, shape: Shape) -> bool:
         stored = self._tensors.get(f"{module}.weight")

@@ -118,27 +118,32 @@ def load_packed(
     return tl.reshape(x, (rows.shape[0], DEPTH))
 
 
-@triton.jit(do_not_specialize=["first_row", "count"])
+@triton.jit(do_not_specialize=["first_row", "count"], do_not_specialize_on_alignment=["indices"])
 def _unpack_rows(
-    out, first_row, count, tables, FORMAT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out, indices, first_row, count, tables, FORMAT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     rows = tl.minimum(tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT), count - 1).to(tl.int64)
     first = tl.program_id(0) * DEPTH
-    x = load_packed(tables, 0, first_row + rows, first, ROWS, COLUMNS, FORMAT, DEPTH)
-    await_inputs(PDL)
+    if indices is None:
+        x = load_packed(tables, 0, first_row + rows, first, ROWS, COLUMNS, FORMAT, DEPTH)
+        await_inputs(PDL)
+    else:
+        await_inputs(PDL)
+        x = load_packed(tables, 0, tl.load(indices + rows).to(tl.int64), first, ROWS, COLUMNS, FORMAT, DEPTH)
     columns = first + tl.arange(0, DEPTH)[None, :]
     tl.store(
         out + rows[:, None] * COLUMNS + columns, rounded(x, out.dtype.element_ty), mask=columns < COLUMNS
     )
 
 
-def unpack_rows(gpu: GpuInfo, matrix: PackedMatrix, rows: range, dtype: torch.dtype) -> Tensor:
+def unpack_rows(gpu: GpuInfo, matrix: PackedMatrix, rows: range | Tensor, dtype: torch.dtype) -> Tensor:
     """Some rows as plain numbers, with their columns in the stored order."""
     height, width = matrix.shape
+    indices, first = (None, rows.start) if isinstance(rows, range) else (rows.contiguous(), 0)
     out = matrix.words.new_empty((len(rows), width), dtype=dtype)
     launch(
-        gpu, _unpack_rows, (cdiv(width, _COLUMNS), cdiv(len(rows), _ROWS)), out, rows.start,
+        gpu, _unpack_rows, (cdiv(width, _COLUMNS), cdiv(len(rows), _ROWS)), out, indices, first,
         len(rows), **matrix_arguments(matrix), ROWS=height, COLUMNS=width, HEIGHT=_ROWS, DEPTH=_COLUMNS,
     )  # fmt: skip
     return out
