@@ -143,7 +143,7 @@ template <int> static void shrink_registers() {}
 template <int> static void grow_registers() {}
 static unsigned shared_address(const void* pointer) { return (const char*)pointer - shared_memory; }
 
-template <bool ONCE = false> static void copy_async(char* target, const char* source, bool real) {
+static void copy_async(char* target, const char* source, bool real) {
   if ((size_t(target) | size_t(source)) % 16) abort();
   memset(target, 255, 16);
   threads[current].copies.add([=] { real ? memcpy(target, source, 16) : memset(target, 0, 16); });

@@ -13,17 +13,10 @@ DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_ge
 
 #if __CUDA_ARCH__ >= 800
 // Start copying 16 bytes to shared memory. Where `real` is false, zeros arrive and nothing is read.
-// What is read only ONCE is the first to leave the L2 cache.
-template <bool ONCE = false> DEVICE void copy_async(char* target, const char* source, bool real) {
-  if constexpr (ONCE) {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                 :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0), "l"(policy) : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
-  }
+// It takes no L2 cache hint: NVRTC 13.0 turns some such copies into an illegal instruction on Hopper.
+DEVICE void copy_async(char* target, const char* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -31,7 +24,7 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 #else
 // Turing copies through registers, and relies on other warps to fill the wait.
-template <bool ONCE = false> DEVICE void copy_async(char* target, const char* source, bool real) {
+DEVICE void copy_async(char* target, const char* source, bool real) {
   *(uint4*)target = real ? __ldg((const uint4*)source) : uint4{};
 }
 

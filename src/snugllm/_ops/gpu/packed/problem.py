@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,6 +60,8 @@ class Problem:
         sizes = columns, outputs, dtype == torch.bfloat16, activation, sum(experts), pairs_per_input
         if not isinstance(matrix, PackedMatrix):
             return Problem(*sizes)
+        tables = matrix.row_tensors.keys() - {"words", "high_bits"}
+        present: dict[str, Any] = {f"has_{name}": True for name in tables}
         return Problem(
             *sizes,
             code=matrix.code,
@@ -66,7 +69,7 @@ class Problem:
             bfloat_scales=matrix.scales is not None and matrix.scales.dtype is torch.bfloat16,
             high_width=matrix.high_width,
             block=matrix.block or _ONE_GROUP,
-            **{f"has_{name}": True for name in matrix.row_tensors if name not in ("words", "high_bits")},
+            **present,
         )
 
     @property

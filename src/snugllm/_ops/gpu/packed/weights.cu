@@ -14,7 +14,6 @@ constexpr int ROW_UNITS = DEPTH / LANE_CODES;
 constexpr int SCALE_BYTES = CODE == E2M1 || (HAS_BLOCK_SCALES && CODE != IQ3) ? 1 : 2;
 constexpr int HIGH_RUN = HIGH_WIDTH == 2 ? 16 : 32;  // the columns in a word of high bits
 constexpr int CODEBOOK_BYTES = 2048;
-constexpr bool READ_ONCE = TOKENS <= 16;  // with more, another tile of tokens may want the same weights
 
 // With an activation, the first half of a tile's rows are gates, and the second half their up rows.
 constexpr int STACK = ACTIVATION ? 2 : 1;
@@ -117,7 +116,7 @@ struct Weights {
       const bool real = has(output_of(pass) + row) && (INPUTS % DEPTH == 0 || column + unit * LANE_CODES < INPUTS);
       uint4* target = tile.codes + WeightTile::place(row, unit);
       const char* own = start + (row * ROW_BYTES + unit * 16);
-      copy_async<READ_ONCE>((char*)(target + pass * ROW_UNITS), own + (long long)source(pass) * ROW_BYTES, real);
+      copy_async((char*)(target + pass * ROW_UNITS), own + (long long)source(pass) * ROW_BYTES, real);
     });
     copy_runs(tile.narrow_codes, tables.codes, column);
     copy_runs(tile.scales, tables.scales, column);
