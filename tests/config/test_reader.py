@@ -109,7 +109,7 @@ def test_windows(tmp_path, fields, windows):
         ({"use_bidirectional_attention": "all"}, "only causal"),
         ({"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input .* at least 262144"),
         ({"enable_moe_block": True}, "top_k_experts .* is missing"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes', which is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq', which is not supported"),
         ({"model_type": "llama", "rope_scaling": {"type": "mrope"}}, "rope_type .* one of: default"),
         ({"model_type": "llama", "rope_scaling": {"type": "linear"}}, "rope_scaling.factor .* is missing"),
     ],

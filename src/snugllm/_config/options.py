@@ -106,15 +106,15 @@ class EngineOptions(Options):
     )
     quantization: str | None = option(
         None,
-        "fp8 quantizes a 16-bit checkpoint at load; a quantized one needs no flag, and is checked against it",
+        "fp8, int8_per_channel_weight_only and bitsandbytes quantize at load; a quantized model needs none",
         choices=QUANTIZATION_CHOICES,
         settle=_method_name,
         short="-q",
     )
     load_format: str = option(
         "auto",
-        "how the weights are read; dummy makes random ones",
-        choices=("auto", "safetensors", "gguf", "runai_streamer", "dummy"),
+        "how the weights are read; dummy makes random ones, and bitsandbytes implies that quantization",
+        choices=("auto", "safetensors", "gguf", "bitsandbytes", "runai_streamer", "dummy"),
     )
     cpu_offload_gb: float | None = option(
         None,
@@ -212,6 +212,8 @@ class EngineOptions(Options):
                 "attention_backend and attention_config name different backends. Give only one."
             )
         object.__setattr__(self, "attention_backend", next(iter(backends), None))
+        if self.load_format == "bitsandbytes" and self.quantization is None:
+            object.__setattr__(self, "quantization", "bitsandbytes")
 
     @property
     def fixed_model_len(self) -> int | None:

@@ -1,4 +1,4 @@
-"""The values that GGUF's IQ codes stand for. They are part of the format."""
+"""The values that GGUF's IQ codes and bitsandbytes' 4-bit codes stand for. They are part of the formats."""
 
 from functools import cache
 
@@ -6,6 +6,13 @@ import torch
 from torch import Tensor
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FLOAT_LEVELS = {
+    "nf4": (  # quantiles of the normal distribution
+        -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+    ),
+    "fp4": tuple(sign * level / 12 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
+}  # fmt: skip
 # IQ3_S has 512 points of four magnitudes each. A digit d stands for 2d + 1.
 _IQ3_POINTS = """
 0000 1000 2000 5000 7000 0100 1100 2100 4100 6100 0200 1200 5200 3300 0400 2400 5400 7400 1500 3500 0600
@@ -38,7 +45,9 @@ _IQ3_POINTS = """
 
 @cache
 def codebook(code: str, device: torch.device) -> Tensor | None:
-    """As int8: 16 levels, or 512 points by 4. Other codes have none."""
+    """16 levels, or 512 points by 4. GGUF's are int8. Other codes have none."""
+    if code in FLOAT_LEVELS:
+        return torch.tensor(FLOAT_LEVELS[code], dtype=torch.float32, device=device)
     if code == "iq4":
         return torch.tensor(IQ4_LEVELS, dtype=torch.int8, device=device)
     if code == "iq3":

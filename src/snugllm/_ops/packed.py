@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-WeightCode = Literal["uint2", "uint4", "uint8", "e2m1", "e4m3", "iq3", "iq4"]
+WeightCode = Literal["uint2", "uint4", "uint8", "e2m1", "e4m3", "iq3", "iq4", "nf4", "fp4"]
 
 CODE_BITS = {
     "uint2": 2,
@@ -15,6 +15,8 @@ CODE_BITS = {
     "e4m3": 8,
     "iq3": 2,
     "iq4": 4,
+    "nf4": 4,
+    "fp4": 4,
 }  # a column, in `words`
 # Each has an entry for every row and every run of so many columns.
 RUN_TABLES = ("scales", "zeros", "mins", "high_bits", "block_scales", "block_mins")
@@ -37,8 +39,8 @@ class PackedMatrix:
 
         weight[r, c] = code[r, c] * scales[r, g] * block_scales[r, b] - mins[r, g] * block_mins[r, b]
 
-    An iq4 code is an index into 16 levels. An iq3 code has 9 bits, and picks the magnitudes of four weights:
-    its low byte is in `words`, and the weights' signs are the `high_bits`. See codebooks.py.
+    An iq4, nf4 or fp4 code is an index into 16 levels. An iq3 code has 9 bits, and picks the magnitudes of
+    four weights: its low byte is in `words`, and the weights' signs are the `high_bits`. See codebooks.py.
     The two narrowest types keep something more in the upper half of each scale: Q2_K the group's min, and
     iq3 the ninth bits of the group's codes.
     """

@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugllm._config.model.schemes import Scheme
+from snugllm._config.model.schemes import BITSANDBYTES, Scheme
 from snugllm._config.model.size import declared_scheme
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Cut
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import Matrix
+from snugllm._weights.bitsandbytes import by_rows, quantize_nf4
 from snugllm._weights.contents import Contents, Piece
 from snugllm._weights.cutting import cut_plain, cut_quantized
 from snugllm._weights.files import Files, MappedFiles, StreamedFiles, read_headers
@@ -59,7 +60,8 @@ class Checkpoint:
                 module, [pieces[at : at + each] for at in range(0, len(pieces), each)], dtype
             )
         if isinstance(matrix, Tensor) and (scheme := self._scheme_at_load(module, shape)):
-            return quantize_rows(matrix, scheme.code)
+            group = scheme.group(shape[-1])
+            return quantize_nf4(matrix, group) if scheme.code == "nf4" else quantize_rows(matrix, scheme.code)
         return matrix
 
     def activation_steps(self, module: str, shape: Shape) -> tuple[float, float]:
@@ -85,6 +87,8 @@ class Checkpoint:
             for name in stored_parts(scheme, shape)
             if f"{module}.{name}" in self._stored_names
         }
+        if scheme.storage in BITSANDBYTES:
+            scheme, parts = by_rows(module, scheme, shape, parts)
         if cut:
             scheme, parts = cut_quantized(module, scheme, shape, parts, cut)
             shape = cut.shape_of(shape)

@@ -31,6 +31,8 @@ _RENAMES = [
         (r"\.self_attn\.([kv])_proj\.[kv]_scale$", r".self_attn.\1_scale"),
         (r"\.embedding_quantized$", ".weight"),
         (r"\.embedding_scale$", ".weight_scale"),
+        (r"\.weight\.((nested_)?(absmax|quant_map))$", r".\1"),
+        (r"\.weight\.quant_state\.bitsandbytes__(nf4|fp4)$", r".\1_state"),
         (r"\.(input|output)_activation_scale$", r".\1_scale"),
     )
 ]
@@ -118,7 +120,9 @@ class Contents:
     def _scheme_of(self, module: str, shape: Shape) -> Scheme | None:
         """The tensors decide, since configs list modules under other names than their checkpoints use."""
         found = self._modules.get(module, {})
-        if not self._quantization or ("weight" in found and found["weight"].dtype in FLOATS):
+        # bitsandbytes may label its bytes as floats.
+        is_plain = "weight" in found and found["weight"].dtype in FLOATS and "absmax" not in found
+        if not self._quantization or is_plain:
             return None
         schemes = self._quantization.schemes
         if (len(schemes) > 1 or not found) and (declared := self._quantization.scheme_for(module)):

@@ -1,5 +1,6 @@
 """The tensors in which each library stores a quantized matrix, and the PackedMatrix that they amount to."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm._config.model.schemes import PER_TENSOR, Scheme
+from snugllm._config.model.schemes import BITSANDBYTES, PER_TENSOR, Scheme
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.reference.packed import pack_codes, unpack_codes
@@ -22,12 +23,12 @@ class Part(NamedTuple):
     """What one tensor may look like. Libraries differ on dims of 1, so those do not count."""
 
     dtypes: tuple[str, ...]
-    shapes: tuple[Shape, ...]
+    shapes: tuple[Shape, ...]  # with none, any will do
     required: bool = True
     used: bool = True
 
     def has_shape(self, shape: Shape) -> bool:
-        return _squeezed(shape) in map(_squeezed, self.shapes)
+        return not self.shapes or _squeezed(shape) in map(_squeezed, self.shapes)
 
 
 def unused(dtypes: tuple[str, ...], *shapes: Shape) -> Part:
@@ -36,6 +37,8 @@ def unused(dtypes: tuple[str, ...], *shapes: Shape) -> Part:
 
 def stored_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
     """The tensors of a matrix, or of a stack of experts, by their last name."""
+    if scheme.storage in BITSANDBYTES:
+        return _bitsandbytes_parts(scheme, shape)
     stack, (rows, columns) = shape[:-2], shape[-2:]
     grid_rows, groups = scheme.grid(rows, columns)
     row_words, column_words = (-(-count * scheme.bits // 32) for count in (rows, columns))
@@ -86,6 +89,22 @@ def stored_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
         }
         | (rounding if scheme.rounds_activations else {})
     )
+
+
+def _bitsandbytes_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
+    """bitsandbytes.py turns these into the parts that the other libraries store."""
+    if scheme.bits == 8:
+        order = Part(("U8",), ((),), required=False)
+        return {"weight": Part(("I8",), (shape,)), "SCB": Part(FLOATS, (shape[:-1],)), "weight_format": order}
+    lengths = tuple((math.prod(shape) // 2 // size,) for size in (1, 2, 4))
+    return {
+        "weight": Part(("U8", "I8", *FLOATS), lengths),
+        "absmax": Part(("U8", *FLOATS), ()),
+        "quant_map": unused(FLOATS, (16,)),
+        "nested_absmax": Part(FLOATS, (), required=False),
+        "nested_quant_map": Part(FLOATS, ((256,),), required=False),
+        f"{scheme.storage}_state": Part(("U8",), ()),
+    }
 
 
 def normalize(

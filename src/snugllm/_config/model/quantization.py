@@ -35,9 +35,10 @@ from snugllm._errors import ConfigError
 
 MODELOPT_FILE = "hf_quant_config.json"
 
+_FP8_NAMES = "fp8", "fp8_per_channel", "fp8_per_tensor", "fp8_per_block"
 # vLLM's names for the option, many of which also choose a kernel there.
 QUANTIZATION_CHOICES: dict[str, tuple[Method, ...]] = {
-    "fp8": ("fp8",),
+    **dict.fromkeys(_FP8_NAMES, ("fp8",)),
     "compressed-tensors": ("compressed-tensors",),
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
@@ -45,16 +46,21 @@ QUANTIZATION_CHOICES: dict[str, tuple[Method, ...]] = {
     **dict.fromkeys(("auto-round", "inc"), ("auto-round",)),
     "gemma": ("gemma",),
     "gguf": ("gguf",),
+    "bitsandbytes": ("bitsandbytes",),
+    "int8_per_channel_weight_only": ("compressed-tensors",),
     "moe_wna16": ("awq", "gptq"),
 }
 
 _GGUF_GROUP = 32  # a matrix can be cut between any two of these
 _CLASSES = {"Linear": LINEARS, "Embedding": EMBEDDINGS}
-_FP8_AT_LOAD = Quantization(
-    "fp8",
-    (Rule(re.compile(rf"{LINEARS_BUT_THE_HEAD}(?!.*\.(router|altup)\.)"), Scheme("fp8", 8, PER_ROW)),),
-    at_load=True,
-)
+_BITSANDBYTES_BLOCK = 64
+# What each option makes of a plain checkpoint's matrices.
+_AT_LOAD = {
+    **dict.fromkeys(_FP8_NAMES, Scheme("fp8", 8, PER_ROW)),
+    "int8_per_channel_weight_only": Scheme("int8", 8, PER_ROW),
+    "bitsandbytes": Scheme("nf4", 4, (1, _BITSANDBYTES_BLOCK)),
+}
+_ROUNDED_AT_LOAD = re.compile(rf"{LINEARS_BUT_THE_HEAD}(?!.*\.(router|altup)\.)")
 _MODELOPT_NVFP4 = Scheme("modelopt-nvfp4", 4, (1, NVFP4_GROUP))
 _MODELOPT_SCHEMES = {
     "FP8": Scheme("fp8", 8, PER_TENSOR),
@@ -70,14 +76,18 @@ def read_quantization(folder: Path, configs: Iterable[Fields], option: str | Non
     if option is None:
         return found
     if found is None:
-        if option == "fp8":
-            return _FP8_AT_LOAD
+        if option in _AT_LOAD:
+            rule = Rule(_ROUNDED_AT_LOAD, _AT_LOAD[option])
+            return Quantization(QUANTIZATION_CHOICES[option][0], (rule,), at_load=True)
         raise ConfigError(
             f"quantization is {option!r}, but this checkpoint is not quantized. "
-            "Leave the option out, or use fp8, which quantizes at load."
+            "Leave the option out, or quantize at load with fp8, int8_per_channel_weight_only "
+            "or bitsandbytes."
         )
-    all_fp8 = {scheme.code for scheme in found.schemes} == {"e4m3"}
-    if found.method not in QUANTIZATION_CHOICES[option] and not (option == "fp8" and all_fp8):
+    agrees = found.method in QUANTIZATION_CHOICES[option]
+    if option in _AT_LOAD and _AT_LOAD[option].bits == 8:  # these name a code, and no library
+        agrees = {scheme.code for scheme in found.schemes} == {_AT_LOAD[option].code}
+    if not agrees:
         raise ConfigError(
             f"quantization is {option!r}, but this checkpoint is in {found.method}. "
             "Leave the option out: the scheme is read from the checkpoint."
@@ -89,7 +99,8 @@ def _read_declared(folder: Path, configs: Iterable[Fields]) -> Quantization | No
     config = next((c.section("quantization_config") for c in configs if "quantization_config" in c), None)
     if config is None:
         return _modelopt(Fields.read(folder / MODELOPT_FILE)) if (folder / MODELOPT_FILE).exists() else None
-    method = config.text("quant_method", "modelopt" if "quant_algo" in config else None).lower()
+    unnamed = "modelopt" if "quant_algo" in config else "bitsandbytes" if "load_in_8bit" in config else None
+    method = config.text("quant_method", unnamed).lower()
     if method.startswith("modelopt"):
         return _modelopt(config)
     readers = {
@@ -99,6 +110,7 @@ def _read_declared(folder: Path, configs: Iterable[Fields]) -> Quantization | No
         "fp8": _fp8,
         "gguf": _gguf,
         "gemma": _gemma_mobile,
+        "bitsandbytes": _bitsandbytes,
         **dict.fromkeys(("auto-round", "intel/auto-round"), read_auto_round),
     }
     if method not in readers:
@@ -191,6 +203,16 @@ def _fp8(config: Fields) -> Quantization:
     block = block_size(config, "weight_block_size") if "weight_block_size" in config else PER_TENSOR
     plain = "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert"
     return Quantization("fp8", all_but(config, plain, Scheme("fp8", 8, block)))
+
+
+def _bitsandbytes(config: Fields) -> Quantization:
+    """It quantizes `nn.Linear` modules, which a stack of experts is not."""
+    scheme = Scheme("llm-int8", 8, PER_ROW)
+    if not config.flag("load_in_8bit"):
+        is_nf4 = config.choice("bnb_4bit_quant_type", ("nf4", "fp4"), "fp4") == "nf4"
+        scheme = Scheme("nf4" if is_nf4 else "fp4", 4, (1, _BITSANDBYTES_BLOCK))
+    stacks = Rule(re.compile(r".*\.experts$"), None)
+    return Quantization("bitsandbytes", (stacks, *all_but(config, "llm_int8_skip_modules", scheme)))
 
 
 def _gemma_mobile(config: Fields) -> Quantization:

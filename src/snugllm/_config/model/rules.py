@@ -46,5 +46,5 @@ def any_of(config: Fields, name: str, patterns: Iterable[str]) -> re.Pattern[str
 def unsupported(what: str) -> ConfigError:
     return ConfigError(
         f"This checkpoint is quantized with {what}, which is not supported. "
-        "Use a W4A16, W8A16, FP8, NVFP4, AWQ, GPTQ or GGUF export, or the 16-bit original."
+        "Use a W4A16, W8A16, FP8, NVFP4, AWQ, GPTQ, bitsandbytes or GGUF export, or the 16-bit original."
     )

@@ -6,10 +6,14 @@ from typing import Literal
 
 from snugllm._config.gguf.tensor_types import TensorType
 
-Method = Literal["compressed-tensors", "modelopt", "awq", "gptq", "auto-round", "fp8", "gemma", "gguf"]
-Storage = Literal[
-    "packed-int", "int8", "fp8", "nvfp4", "modelopt-nvfp4", "awq", "gptq", "gptq_v2", "gemma", "gguf"
+Method = Literal[
+    "compressed-tensors", "modelopt", "awq", "gptq", "auto-round", "fp8", "gemma", "gguf", "bitsandbytes"
 ]
+Storage = Literal[
+    "packed-int", "int8", "fp8", "nvfp4", "modelopt-nvfp4", "awq", "gptq", "gptq_v2", "gemma", "gguf",
+    "nf4", "fp4", "llm-int8",
+]  # fmt: skip
+BITSANDBYTES: tuple[Storage, ...] = ("nf4", "fp4", "llm-int8")
 
 PER_TENSOR, PER_ROW = (0, 0), (1, 0)
 NVFP4_GROUP = 16
@@ -30,7 +34,9 @@ class Scheme:
     gguf_type: TensorType | None = None
 
     @property
-    def code(self) -> Literal["uint2", "uint4", "uint8", "e2m1", "e4m3"]:
+    def code(self) -> Literal["uint2", "uint4", "uint8", "e2m1", "e4m3", "nf4", "fp4"]:
+        if self.storage == "nf4" or self.storage == "fp4":
+            return self.storage
         if self.storage in ("fp8", "nvfp4", "modelopt-nvfp4"):
             return "e2m1" if self.bits == 4 else "e4m3"
         return "uint2" if self.bits < 4 else "uint4" if self.bits < 8 else "uint8"  # any more are high bits

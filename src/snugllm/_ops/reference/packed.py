@@ -81,7 +81,7 @@ def _code_values(matrix: PackedMatrix) -> Tensor:
     if (book := codebook(matrix.code, codes.device)) is None:
         zeros = matrix.midpoint if matrix.zeros is None else _by_column(matrix, matrix.zeros)
         return (codes if high is None else codes | high << matrix.bits).float().sub_(zeros)
-    if matrix.code == "iq4":
+    if book.ndim == 1:
         return book[codes.int()].float()
     assert matrix.scales is not None and high is not None
     ninth_bits = matrix.scales[..., None] >> torch.arange(8, 16, device=codes.device) & 1

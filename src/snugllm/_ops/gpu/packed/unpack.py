@@ -84,12 +84,12 @@ def load_packed(
     elif CODE == "e2m1":
         x = _small_float(codes, 2, 1)
         scale = _small_float(scale.to(tl.int32), 4, 3)
-    elif CODE == "iq4":
-        x = tl.load(book + codes).to(tl.float32)
     elif CODE == "iq3":
         ninth_bit = scale.to(tl.int32) >> (8 + (columns + place) % 32 // 4) & 1
         x = (tl.load(book + (ninth_bit * 256 + codes) * 4 + place % 4) * (1 - 2 * high)).to(tl.float32)
         scale = scale & 0xFF
+    elif book is not None:
+        x = tl.load(book + codes).to(tl.float32)
     else:
         if high_bits is not None:
             codes |= high << BITS
