@@ -81,15 +81,16 @@ def main(timing=nullcontext):
     route_evenly()
     watcher = subprocess.Popen(WATCH.split(), stdout=subprocess.PIPE, text=True, pipesize=2**20)
     try:
-        serve(args, timing)
+        useful = serve(args, timing)
     finally:
         watcher.terminate()
     lines = [line.split(", ") for line in watcher.communicate()[0].splitlines()]
     peak = max(int(line[1]) for line in lines if line[0] == str(os.getpid()) and len(line) == 2)
-    report(peak_gib=peak / 1024, cap_gib=0.92 * args.gib)
+    report(peak_gib=peak / 1024, cap_gib=0.92 * args.gib, fixed_gib=(peak * 2**20 - useful) / GIB)
 
 
 def serve(args, timing):
+    """Returns the bytes of the weights and the cache."""
     share = 0.92 * args.gib * GIB / torch.cuda.mem_get_info()[1]
     options = {"kv_cache_dtype": "int8_per_token_head", "load_format": "dummy", "disable_log_stats": True}
     setups, start = [], time.perf_counter()
@@ -99,7 +100,7 @@ def serve(args, timing):
     )
     [setup], cache = setups, engine.runner.num_slabs * engine.layout.slab_bytes
     report(start_up_s=time.perf_counter() - start, context=engine.max_model_len, planned=setup.max_model_len)
-    report(cache_gib=cache / GIB, planned=setup.budget.cache / GIB, fixed_gib=setup.budget.fixed_cost / GIB)
+    report(cache_gib=cache / GIB, planned=setup.budget.cache / GIB)
 
     generate(engine, 1, 128, 16)
     with timing():
@@ -115,6 +116,7 @@ def serve(args, timing):
             engine.runner.media.encode_largest()
     prompt = min(args.prompt or engine.max_model_len, engine.max_model_len - 4)
     report(long_prompt_s=generate(engine, 1, prompt, 4), tokens=prompt)
+    return setup.budget.all_weights + cache
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.interface import MAX_TOP_K, Experts, SamplingTensors, SideBranch
+from snugllm._ops.interface import USUAL_TOP_K, Experts, SamplingTensors, SideBranch
 from snugllm._ops.reference import ReferenceOps
 
 
@@ -76,7 +76,7 @@ def test_matrix_products(ops, rows, inputs, outputs, activation):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("dtype", "count"),
-    [(torch.bfloat16, 1), (torch.bfloat16, 64), (torch.float16, 21), (torch.float32, MAX_TOP_K)],
+    [(torch.bfloat16, 1), (torch.bfloat16, 64), (torch.float16, 21), (torch.float32, USUAL_TOP_K)],
 )
 def test_the_top_k_are_the_start_of_a_stable_sort(ops, dtype, count):
     logits = draw(7, 64 * (4096 if DEVICE == "cuda" else count + 3), dtype=dtype)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,6 +36,7 @@ _UNIFIED_RENAMES = {
 }
 # cuDNN is left out, since it builds a plan for every new length.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MLP_PATCHES = 2560  # a usual image's. The largest's inner activations would take 260 MB at once
 _DUMMY_STD = 0.02
 
 
@@ -70,8 +71,11 @@ class Towers:
             if isinstance(module, nn.Linear):
                 module.forward = partial(_fetch_and_multiply, module.weight, module.bias)  # type: ignore[method-assign]
         tower: Any = getattr(self._modules, "vision_tower", None)
+        for layer in tower.encoder.layers if tower else ():
+            layer.mlp.forward = partial(_in_pieces, layer.mlp.forward)
         if tower and dtype is torch.float16 and not tower.config.standardize:
             tower.pooler.root_hidden_size = 1.0  # this gain can overflow, and the next norm undoes it anyway
+        torch.cuda.empty_cache()  # or what is allocated next would trap loading's temporaries
 
     def _read(
         self, shapes: Mapping[str, Shape], weights: Path, streamed: bool
@@ -129,6 +133,10 @@ class Towers:
             return self._modules["embed_audio"](frames[0])
         heard = self._modules["audio_tower"](frames, mask)
         return self._modules["embed_audio"](heard.last_hidden_state[heard.attention_mask])
+
+
+def _in_pieces(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.cat([mlp(piece) for piece in torch.split(x, _MLP_PATCHES, dim=1)], dim=1)
 
 
 def _fetch_and_multiply(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix
 
 USUAL_TOP_K = 64  # covers the top_k that models recommend
-MAX_TOP_K = 256  # logits: past this, the top-k kernels are hardly cheaper than a full sort
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Ops(Protocol):
     def top_k(self, blocks: Tensor, count: int) -> TopK:
         """The best of contiguous logits [rows, blocks, a small power of two].
 
-        `count` is at most MAX_TOP_K, and at most the number of blocks.
+        `count` is at most USUAL_TOP_K, and at most the number of blocks.
         """
 
     def uniforms(self, seeds: Tensor, positions: Tensor) -> Tensor:

@@ -15,9 +15,10 @@ from snugllm._runner.budget import MARGIN_BYTES, Budget
 from snugllm._runner.protocol import RunnerSetup
 
 _MIB = 2**20
-# Measured on an H200. A GPU with fewer multiprocessors has a smaller context.
-CONTEXT_BYTES = 520 * _MIB
-_KERNEL_BYTES = 272 * _MIB  # the libraries' and ours, and the graphs that launch them
+# These were measured on an H200.
+CONTEXT_BYTES = 256 * _MIB
+_KERNEL_BYTES = 264 * _MIB  # the libraries' and ours, and the graphs that launch them
+TRIMMED_STACK_BYTES, _STACK_BYTES = 32 * _MIB, 288 * _MIB  # for all the threads that can be resident
 _NCCL_BYTES = 512 * _MIB
 _WORKSPACE_BYTES = 64 * _MIB  # cuBLAS's, for the eager stream and the graphs'
 _GRAPHED_ROWS = 128  # of logits
@@ -59,13 +60,14 @@ class Accountant:
         offload, in_host = setup.offload, self.host_bytes(setup.offload)
         towers = 0 if offload.towers else self.tower_bytes
         weights = self._sizes.total() + self.tower_bytes - towers - in_host
+        stacks = TRIMMED_STACK_BYTES if setup.trims_stacks else _STACK_BYTES
         peaks = self._pass_bytes(setup), self._sampling_bytes(setup), _tower_pass_bytes(setup.media)
         return Budget(
             usable=usable,
             weights=weights + self._expert_cache_bytes(offload),
             towers=towers,
             drafter=self._drafter_bytes,
-            cuda=CONTEXT_BYTES + _KERNEL_BYTES + _NCCL_BYTES * (setup.placement.ranks > 1),
+            cuda=CONTEXT_BYTES + _KERNEL_BYTES + stacks + _NCCL_BYTES * (setup.placement.ranks > 1),
             buffers=self._buffer_bytes(setup) + self._fetched_bytes(offload),
             activations=max(peaks) + self._fetched_bytes(offload) + MARGIN_BYTES,
             in_host=in_host,
@@ -89,7 +91,9 @@ class Accountant:
         tables = 4 * (seqs + 1) * sum(group.slabs_for(setup.max_model_len) for group in setup.layout.groups)
         total = _WORKSPACE_BYTES + tables + 2 * seqs * spec.vocab_size  # the last are the penalties' tallies
         if not setup.enforce_eager:
-            total += 16 * _MIB + 3 * min(_sampled_rows(setup), _GRAPHED_ROWS) * spec.vocab_size
+            total += (
+                12 * _MIB + min(_sampled_rows(setup), _GRAPHED_ROWS) * spec.vocab_size * self._value_bytes
+            )
         if setup.media.modalities:  # recent features
             tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())
             total += tokens * spec.hidden_size * self._value_bytes
@@ -166,9 +170,5 @@ def _tower_pass_bytes(media: MediaSpec) -> int:
     if "image" not in media.modalities:
         return 0
     size, (patch, pooling) = media.modalities["image"].config.get, media.patch_geometry()
-    widths = (
-        8 * size("mm_embed_dim", 3840)
-        if media.unified
-        else 4 * size("hidden_size", 768) + 3 * size("intermediate_size", 3072)
-    )
-    return int(MAX_TOKENS["image"] * pooling**2 * (2 * widths + 8 * 3 * patch**2))
+    width = size("mm_embed_dim", 3840) if media.unified else size("hidden_size", 768)
+    return int(MAX_TOKENS["image"] * pooling**2 * (20 * width + 8 * 3 * patch**2))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from snugllm._kv_cache.capacity import format_bytes
 
-MARGIN_BYTES = 2**26  # for what the allocator rounds up or cannot reuse
+MARGIN_BYTES = 48 * 2**20  # for what the allocator rounds up or cannot reuse
 
 
 @dataclass(frozen=True)

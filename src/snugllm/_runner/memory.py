@@ -9,7 +9,7 @@ import torch
 
 from snugllm._kv_cache.capacity import format_bytes
 from snugllm._ops.interface import USUAL_TOP_K
-from snugllm._runner.accounting import gathered_bytes
+from snugllm._runner.accounting import TRIMMED_STACK_BYTES, gathered_bytes
 from snugllm._runner.budget import MARGIN_BYTES
 from snugllm._runner.device import free_gpu_bytes
 from snugllm._runner.media import MediaRows
@@ -26,6 +26,25 @@ def reserved_bytes() -> int:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()
+
+
+def trim_stacks() -> None:
+    """CUDA sets aside 1 KiB of stack for every thread that could be resident. Ours need a tenth of it.
+
+    From a limit of 0, the driver raises it to what a kernel needs when that is first launched.
+    """
+    from cuda.bindings import driver
+
+    torch.cuda.synchronize()
+    driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, 0)
+
+
+def _stack_bytes() -> int:
+    from cuda.bindings import driver
+
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    threads = gpu.multi_processor_count * gpu.max_threads_per_multi_processor
+    return int(threads * driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)[1])
 
 
 def reserve_activations(setup: RunnerSetup) -> None:
@@ -55,6 +74,8 @@ def measure_cache_bytes(
     transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + MARGIN_BYTES
     transient += gathered_bytes(setup) + (media.most_bytes if media else 0)
     resident = reserved_bytes() - reserved_before
+    if setup.trims_stacks:
+        resident += max(_stack_bytes() - TRIMMED_STACK_BYTES, 0)
     left = min(budget.usable - budget.cuda - resident, free_gpu_bytes()) - transient
     logger.debug("Measured: %d bytes resident, %d more at the peak, %d left.", resident, transient, left)
     if left < budget.cache:

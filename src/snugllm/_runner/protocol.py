@@ -70,6 +70,11 @@ class RunnerSetup:
         )
 
     @property
+    def trims_stacks(self) -> bool:
+        """See `trim_stacks`. Only a small GPU gains much, and NCCL's kernels need the default."""
+        return self.device == "cuda" and self.scratch_bytes <= 2**26 and self.placement.ranks == 1
+
+    @property
     def most_drafts(self) -> int:
         return max(self.drafting_requests, default=0)
 

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from snugllm._ops.gpu.info import GpuInfo, cdiv, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.interface import MAX_TOP_K, USUAL_TOP_K, TopK
+from snugllm._ops.interface import USUAL_TOP_K, TopK
 
 _MAXIMA_PER_PROGRAM = 64
-_USUAL_COUNT = tl.constexpr(USUAL_TOP_K)  # its smaller tiles take a fraction of the time
 _LAST = tl.constexpr(-(2**31))  # a key below that of any logit
 
 
@@ -78,7 +77,6 @@ def _pick_top_k(
     logits, maxima, scratch, values, ids, peaks, count, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
     MOST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    tl.static_assert(_USUAL_COUNT <= MOST)
     BITS: tl.constexpr = 9 + logits.dtype.element_ty.fp_mantissa_width  # a float32's sign and exponent, too
     row = tl.program_id(0).to(tl.int64)
     logits, values, ids = logits + row * (BLOCKS * WIDTH), values + row * count, ids + row * count
@@ -89,10 +87,7 @@ def _pick_top_k(
     tops = tl.load(maxima + row * BLOCKS + blocks, mask=blocks < BLOCKS, other=-float("inf"))
     tl.store(peaks + row, tl.reduce(tops.to(tl.float32), 0, _larger).to(peaks.dtype.element_ty))
     _keep_largest(_keys(tops, blocks < BLOCKS, BITS), blocks, count, kept_blocks, BITS)
-    if count <= _USUAL_COUNT:
-        _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, _USUAL_COUNT, BITS)
-    else:
-        _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, MOST, BITS)
+    _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, MOST, BITS)
 
 
 def top_k(gpu: GpuInfo, blocks: Tensor, count: int) -> TopK:
@@ -100,11 +95,11 @@ def top_k(gpu: GpuInfo, blocks: Tensor, count: int) -> TopK:
     maxima = blocks.new_empty((rows, per_row))
     grid = (cdiv(rows * per_row, _MAXIMA_PER_PROGRAM),)
     launch(gpu, _block_maxima, grid, blocks, maxima, rows * per_row, width, _MAXIMA_PER_PROGRAM)
-    scratch = blocks.new_empty((rows, 2, MAX_TOP_K), dtype=torch.int32)
+    scratch = blocks.new_empty((rows, 2, USUAL_TOP_K), dtype=torch.int32)
     shape = rows, count
     out = TopK(blocks.new_empty(shape), blocks.new_empty(shape, dtype=torch.int64), blocks.new_empty(rows))
     launch(
-        gpu, _pick_top_k, (rows,), blocks, maxima, scratch, *out, count, per_row, width, MAX_TOP_K,
+        gpu, _pick_top_k, (rows,), blocks, maxima, scratch, *out, count, per_row, width, USUAL_TOP_K,
         num_warps=16,
     )  # fmt: skip
     return out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugllm._ops.interface import MAX_TOP_K, Ops, TopK
+from snugllm._ops.interface import USUAL_TOP_K, Ops, TopK
 
 _BLOCK = 64
 _SLICE_BYTES = 2**27
@@ -27,7 +27,7 @@ def in_blocks(rows: Tensor, size: int, filler: float) -> Tensor:
 
 def best(logits: Tensor, count: int, ops: Ops) -> TopK:
     """The `count` largest logits of each row. Only a long list takes a full sort."""
-    if count > MAX_TOP_K or count * _BLOCK >= logits.shape[1]:
+    if count > USUAL_TOP_K or count * _BLOCK >= logits.shape[1]:
         values, ids = logits.sort(descending=True, stable=True)
         return TopK(values[:, :count], ids[:, :count], logits.amax(-1))
     return ops.top_k(in_blocks(logits, _BLOCK, -torch.inf).contiguous(), count)

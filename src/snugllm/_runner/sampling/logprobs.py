@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugllm._ops.interface import MAX_TOP_K, Ops
+from snugllm._ops.interface import USUAL_TOP_K, Ops
 from snugllm._ops.reference.adjust import capped
 from snugllm._ops.transfer import download
 from snugllm._runner.sampling.logits import best, row_slices
@@ -22,7 +22,7 @@ class LogprobsReport:
 
     def slices(self, rows: int, vocab_size: int) -> Iterator[slice]:
         """The runs of rows to add at a time. A long list takes a sort, and its memory."""
-        return row_slices(rows, vocab_size, bytes_per_logit=4 if self._top <= MAX_TOP_K else 32)
+        return row_slices(rows, vocab_size, bytes_per_logit=4 if self._top <= USUAL_TOP_K else 32)
 
     def add(self, rows: Ints | slice, logits: Tensor, token_ids: Tensor) -> None:
         """Score one token for each row of raw logits."""
