@@ -99,6 +99,7 @@ def test_gate_and_up_experts_may_be_apart(tmp_path, with_experts):
             apart[name.replace("gate_up", half)] = rows, kind
     path = write_gguf(tmp_path / "model.gguf", architecture, metadata, apart)
     assert worst_error(ModelDriver(path), model) < TOLERANCE
+    assert weight_bytes(read_spec(path), 2) == pytest.approx(path.stat().st_size, rel=0.05)
 
 
 def test_q_k_and_v_may_be_joined(tmp_path):

@@ -115,9 +115,10 @@ def test_templates_and_sampling_defaults(tmp_path):
     }
     path = write_gguf(tmp_path / "model.gguf", "gemma4", metadata, {})
     tokenizer, messages = Tokenizer(path), [{"role": "user", "content": "Hi"}]
-    assert tokenizer.render_chat(messages) == "<bos>user: Hi<end>assistant: "
+    assert tokenizer.render_chat(messages).text == "<bos>user: Hi<end>assistant: "
     assert (
-        tokenizer.render_chat(messages, tools=[{"type": "function", "function": {"name": "f"}}]) == "1 tool"
+        tokenizer.render_chat(messages, tools=[{"type": "function", "function": {"name": "f"}}]).text
+        == "1 tool"
     )
     defaults = read_defaults(path)
     assert defaults.params == {"temperature": 0.7, "top_k": 64, "top_p": 0.95}

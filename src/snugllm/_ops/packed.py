@@ -7,17 +7,8 @@ from torch import Tensor
 
 WeightCode = Literal["uint2", "uint4", "uint8", "e2m1", "e4m3", "iq3", "iq4", "nf4", "fp4"]
 
-CODE_BITS = {
-    "uint2": 2,
-    "uint4": 4,
-    "uint8": 8,
-    "e2m1": 4,
-    "e4m3": 8,
-    "iq3": 2,
-    "iq4": 4,
-    "nf4": 4,
-    "fp4": 4,
-}  # a column, in `words`
+# What `words` has for each column.
+CODE_BITS = {"uint2": 2, "uint4": 4, "uint8": 8, "e2m1": 4, "e4m3": 8, "iq3": 2, "iq4": 4}
 # Each has an entry for every row and every run of so many columns.
 RUN_TABLES = ("scales", "zeros", "mins", "high_bits", "block_scales", "block_mins")
 ROW_TENSORS = ("words", *RUN_TABLES, "row_scales")
@@ -48,9 +39,7 @@ class PackedMatrix:
     code: WeightCode
     words: Tensor  # int32 [rows, columns * bits / 32]
     group: int = 0  # columns that share a scale; the last group may be short. 0 where there are no `scales`
-    scales: Tensor | None = (
-        None  # [rows, groups], a 16-bit float; for e2m1, e4m3 in uint8; in blocks, integers
-    )
+    scales: Tensor | None = None  # [rows, groups]: 16-bit floats; e4m3 in uint8 for e2m1; integers in blocks
     zeros: Tensor | None = None  # uint8 [rows, groups]
     row_scales: Tensor | None = None  # float32 [rows]
     column_order: Tensor | None = None  # int32 [columns]

@@ -131,9 +131,7 @@ class Contents:
             return None
         # Where a group does not divide a row, exporters either leave the last one short or use a smaller one.
         schemes += [replace(s, block=(1, math.gcd(s.block[1], shape[-1]))) for s in schemes if s.block[1]]
-        if scales := found.get(
-            "weight_scale"
-        ):  # a mobile checkpoint's config does not give its tables' groups
+        if scales := found.get("weight_scale"):  # a mobile config does not give its tables' groups
             group = shape[-1] // max(scales.shape[-1:] or (1,))
             schemes += [replace(s, block=(1, group)) for s in schemes if s.storage == "gemma"]
         fitting = (scheme for scheme in schemes if fits(stored_parts(scheme, shape), found))
@@ -195,10 +193,8 @@ def _parts(piece: Piece) -> dict[str, Part]:
     if piece.scheme is None:
         return {f"{piece.module}.weight": Part(FLOATS, (piece.shape,))}
     parts = stored_parts(piece.scheme, piece.shape)
-    if piece.scheme.storage in (
-        "gptq",
-        "gptq_v2",
-    ):  # many exports give a bias of zeros to each matrix that has none
+    # Many exports give a bias of zeros to each matrix that has none.
+    if piece.scheme.storage in ("gptq", "gptq_v2"):
         parts["bias"] = unused(FLOATS, piece.shape[:-1])
     return {f"{piece.module}.{name}": part for name, part in parts.items()}
 

@@ -74,21 +74,19 @@ def stored_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
         },
         "modelopt-nvfp4": {"weight": part("U8", rows, columns // 2), "weight_scale_2": Part(FLOATS, whole)},
     }[scheme.storage]
-    steps = Part(FLOATS, ((),), required=False)
-    rounding = {"input_scale": steps, "output_scale": steps, "output_zero_point": unused(("I8",), ())}
-    return (
-        own
-        | {
-            "weight_scale": scales,
-            "weight_zero_point": zeros((*stack, row_words, groups), *grid),
-            "weight_g_idx": order,
-            "weight_shape": unused(("I64", "I32"), (len(shape),), (*stack, 2)),
-            "input_scale": unused(FLOATS, *whole),
-            "input_global_scale": unused(FLOATS, *whole),
-            "input_zero_point": unused(("I8", "F8_E4M3"), *whole),
-        }
-        | (rounding if scheme.rounds_activations else {})
-    )
+    own |= {
+        "weight_scale": scales,
+        "weight_zero_point": zeros((*stack, row_words, groups), *grid),
+        "weight_g_idx": order,
+        "weight_shape": unused(("I64", "I32"), (len(shape),), (*stack, 2)),
+        "input_scale": unused(FLOATS, *whole),
+        "input_global_scale": unused(FLOATS, *whole),
+        "input_zero_point": unused(("I8", "F8_E4M3"), *whole),
+    }
+    if scheme.rounds_activations:
+        step = Part(FLOATS, ((),), required=False)
+        own |= {"input_scale": step, "output_scale": step, "output_zero_point": unused(("I8",), ())}
+    return own
 
 
 def _bitsandbytes_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:

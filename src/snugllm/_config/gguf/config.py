@@ -45,7 +45,11 @@ def generation_config(model: GgufModel) -> Json:
 
 def _quantization(model: GgufModel) -> Json:
     types: dict[str, list[str]] = {}
-    for name, tensor in model.tensors().items():
+    tensors = model.tensors()
+    for name, tensor in tensors.items():
+        if ".experts.gate_proj." in name:  # the loader joins it with its up projection, if they are alike
+            up = tensors.get(name.replace("gate_proj", "up_proj"))
+            name = name.replace("gate_proj", "gate_up_proj") if up and up.type == tensor.type else name
         if tensor.type.quantized and name != tensor.name:  # an unknown tensor is refused at load
             types.setdefault(tensor.type.name, []).append(name.removesuffix(".weight"))
     return {"quant_method": "gguf", "types": types}
