@@ -83,7 +83,7 @@ class Problem:
     def runs_on(self, gpu: GpuInfo) -> bool:
         whole_copies = self.inputs % 32 == 0 and self.outputs % 16 == 0
         whole_groups = self.group >= 16 and self.group.bit_count() == 1
-        return gpu.capability >= 75 and whole_copies and whole_groups
+        return self.code in _LANE_CODES and gpu.capability >= 75 and whole_copies and whole_groups
 
     @property
     def rows(self) -> int:
