@@ -55,9 +55,10 @@ def test_bad_flags_are_refused_before_anything_loads(capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
-def test_kernels_need_a_gpu(capsys, monkeypatch):
+@pytest.mark.parametrize("name", ["kernels", "matmul"])
+def test_kernels_need_a_gpu(capsys, monkeypatch, name):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main(["bench", "kernels"]) == 1
+    assert main(["bench", name]) == 1
     assert "needs a CUDA GPU" in capsys.readouterr().err
 
 
@@ -66,3 +67,10 @@ def test_kernels_report_every_case(capsys):
     assert main(["bench", "kernels", "--kv-cache-dtype", "int4_per_token_head"]) == 0
     table = capsys.readouterr().out
     assert table.count("of a copy") == 6 and table.count("TFLOP/s") == 2
+
+
+@pytest.mark.gpu
+def test_matmul_reports_every_kind_of_weights(capsys):
+    assert main(["bench", "matmul", "--rows", "5", "--json"]) == 0
+    products = json.loads(capsys.readouterr().out)["products"]
+    assert [record["weights"] for record in products] == ["w4a16", "fp8", "bfloat16"]

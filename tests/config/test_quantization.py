@@ -108,6 +108,32 @@ def test_the_config_says_which_modules_are_quantized(tmp_path, config, codes):
     assert [scheme and scheme.code for scheme in map(quantization.scheme_for, modules)] == [*codes, None]
 
 
+W8 = compressed_config("float-quantized", {"type": "float", "strategy": "channel"})
+
+
+def with_inputs(config, **inputs):
+    return config | {
+        "config_groups": {"0": config["config_groups"]["group_0"] | {"input_activations": inputs}}
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "declared"),
+    [
+        (W8, False),
+        (with_inputs(W8, type="float", num_bits=8, dynamic=True), True),
+        (with_inputs(W8, type="int", num_bits=8), False),
+        (with_inputs(compressed_config("int-quantized", {"strategy": "channel"}), num_bits=8), True),
+        (with_inputs(W4A16, num_bits=8), False),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, True),
+        (modelopt_config("FP8"), True),
+        (modelopt_config("NVFP4"), False),
+    ],
+)
+def test_inputs_take_eight_bits_only_where_the_checkpoint_says(tmp_path, config, declared):
+    assert [scheme.eight_bit_inputs for scheme in read(tmp_path, config).schemes] == [declared]
+
+
 def test_older_modelopt_exports_have_only_their_own_file(tmp_path):
     published = shared("gemma4/configs/nvidia-Gemma-4-26B-A4B-NVFP4")
     shutil.copy(published / "hf_quant_config.json", tmp_path)

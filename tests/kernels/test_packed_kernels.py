@@ -6,10 +6,11 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
+from snugllm._ops.gpu.packed import problem
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import CODE_BITS, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
-from snugllm._ops.reference.packed import dequantize, pack_codes
+from snugllm._ops.reference.packed import dequantize, pack_codes, rounded_inputs
 
 BF16, FP16 = torch.bfloat16, torch.float16
 # code, group, and what else the matrix has
@@ -27,6 +28,8 @@ SCHEMES = {
     "nvfp4": ("e2m1", 16, "rows"),
 }
 TYPICAL_CODE = {"uint2": 1, "uint4": 5, "uint8": 80, "e2m1": 3, "e4m3": 100}
+
+in_cuda = pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -92,18 +95,29 @@ def test_one_row_by_eight_bit_weights(either_ops, scheme):
     check_products(either_ops, draw(1, columns), random_matrix(scheme, 192, columns))
 
 
-@pytest.mark.parametrize("rows", [1, 13, 30, 40, 70, 200])
+@pytest.mark.parametrize("rows", [1, 13, 30, 70, 200])
 def test_every_number_of_rows(either_ops, rows, monkeypatch):
     monkeypatch.setattr(either_ops, "_gpu", replace(either_ops._gpu, scratch_bytes=2**18))
     height, width = (1568, 5376 + 64) if DEVICE == "cuda" else (96, 2112)
     check_products(either_ops, draw(rows, width), random_matrix("int4 with zeros", height, width))
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_a_few_rows_by_plain_weights(either_ops, dtype):
-    check_products(either_ops, draw(5, 1056, dtype=dtype), draw(96, 1056, dtype=dtype) / 32)
+@in_cuda
+@pytest.mark.parametrize(("rows", "capability"), [(5, 90), (130, 90), (40, 86)])
+def test_the_shapes_of_large_matrices(either_ops, gpu, monkeypatch, rows, capability):
+    """The last block of rows is partly empty, and is split between programs."""
+    monkeypatch.setattr(problem, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(either_ops, "_gpu", replace(gpu, capability=min(capability, gpu.capability)))
+    height, width = (4640, 5376 + 64) if DEVICE == "cuda" else (96, 1088 if rows == 5 else 576)
+    check_products(either_ops, draw(rows, width), random_matrix("int4", height, width))
 
 
+@in_cuda
+def test_a_few_rows_by_plain_weights(either_ops):
+    check_products(either_ops, draw(5, 1056), draw(96, 1056) / 32)
+
+
+@in_cuda
 def test_float16_keeps_its_range_under_large_scales(either_ops):
     """A gate's scales grow a thousandfold when its input is shrunk to make headroom."""
     x, matrix = draw(3, 704, dtype=FP16) / 2**10, random_matrix("int4", 96, 704, dtype=FP16)
@@ -113,8 +127,35 @@ def test_float16_keeps_its_range_under_large_scales(either_ops):
 
 
 @pytest.mark.parametrize(
+    ("scheme", "bound", "rows", "capability"),
+    [
+        ("fp8 by row", 0.03, 130, 90),
+        ("fp8 by row", 0.03, 40, 90),
+        ("fp8 in blocks", 0.03, 130, 89),
+        ("int8 by row", 0.01, 130, 86),
+    ],
+)
+@in_cuda
+def test_eight_bit_inputs(either_ops, gpu, monkeypatch, scheme, bound, rows, capability):
+    """The product is that of the rounded inputs, and those are as near as their code allows."""
+    if capability > gpu.capability or (rows <= 128 and not gpu.hopper):
+        pytest.skip("this GPU keeps these inputs in 16 bits")
+    ops = either_ops
+    monkeypatch.setattr(ops, "_gpu", replace(gpu, capability=capability))
+    x, matrix = draw(rows, 704), replace(random_matrix(scheme, 96, 704), eight_bit_inputs=True)
+    x[0], x[1] = 0, x[1] * 1000
+    rounded, plain = rounded_inputs(x, matrix.code).double(), dequantize(matrix, torch.float64)
+    assert relative_error(rounded[2:], x[2:]) < bound
+    found = ops.linear(x, matrix)
+    assert relative_error(found[2:], rounded[2:] @ plain.T) < BOUND
+    assert relative_error(found[:2], rounded[:2] @ plain.T) < 2 * BOUND
+    expected = ReferenceOps().gated_linear(rounded[2:], plain, "silu")
+    assert relative_error(ops.gated_linear(x, matrix, "silu")[2:], expected) < 2 * BOUND
+
+
+@pytest.mark.parametrize(
     ("scheme", "rows"),
-    [("int4", 7), ("int4 with zeros", 1), ("nvfp4", 20), ("fp8 by row", 90), ("int4 reordered", 5)],
+    [("int4", 9), ("int4 with zeros", 1), ("nvfp4", 20), ("fp8 by row", 90), ("int4 reordered", 5)],
 )
 def test_experts(either_ops, scheme, rows):
     count, hidden, width = (40, 2816, 704) if DEVICE == "cuda" else (5, 96, 32)

@@ -79,6 +79,9 @@ def launch_everything(gpu, variant):
     ops.cache_experts([offloaded], 3, 1)
     for count in 1, 2:  # from the slots, and from the staging buffer
         ops.expert_cache.run(routing.route(gpu, empty(count, 4), routed), offloaded, lambda *_: None)
+    codes, row_scales = empty(64, 704, dtype=torch.int32), empty(64, dtype=torch.float32)
+    w8a8 = PackedMatrix("e4m3" if gpu.capability >= 89 else "uint8", codes, row_scales=row_scales)
+    ops.linear(empty(256, 2816), replace(w8a8, eight_bit_inputs=True))
     groups = empty(64, 88), empty(64, 88, dtype=torch.uint8)
     ops.linear(
         empty((1, 16, 64)[variant], 2816),

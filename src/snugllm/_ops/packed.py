@@ -47,6 +47,7 @@ class PackedMatrix:
     high_bits: Tensor | None = None  # int32 [rows, columns * (1 or 2) / 32], packed like `words`
     block_scales: Tensor | None = None  # float16 [rows, blocks]
     block_mins: Tensor | None = None
+    eight_bit_inputs: bool = False  # a product may round its inputs to `code`, as the checkpoint expects
 
     def __post_init__(self) -> None:
         # In memory, one group's scales for neighbouring rows lie together, which is how kernels want them.

@@ -63,5 +63,5 @@ def _batches_of_every_kind(
 
 
 def _doublings(most: int) -> set[int]:
-    """And 48, which has a variant of its own: eight requests and their drafts fill most of it."""
-    return {min(rows, most) for rows in (48, *(2**power for power in range(most.bit_length() + 1)))}
+    """And two sizes between, for which the products have variants of their own."""
+    return {min(rows, most) for rows in (48, 96, *(2**power for power in range(most.bit_length() + 1)))}

@@ -56,6 +56,7 @@ class DummyWeights:
         starts = torch.randint(len(pool) // 2, rows, generator=self._generator, device=device)
         runs = pool.unfold(0, columns * bits // 32, 1)
         matrix = PackedMatrix(scheme.code, runs[starts].contiguous(), scheme.group(columns))
+        matrix = replace(matrix, eight_bit_inputs=scheme.eight_bit_inputs)
         if width := scheme.bits - bits:
             high_bits = pool.unfold(0, columns * width // 32, 1)[starts + 1]
             matrix, scale = replace(matrix, high_bits=high_bits), scale / 2**width

@@ -120,7 +120,7 @@ def quantize_rows(weight: Tensor, code: WeightCode) -> PackedMatrix:
 def _same_layout(first: Matrix, second: Matrix) -> bool:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
-    layouts = {(m.code, m.group, m.high_width, *m.row_tensors) for m in (first, second)}
+    layouts = {(m.code, m.group, m.high_width, m.eight_bit_inputs, *m.row_tensors) for m in (first, second)}
     return len(layouts) == 1
 
 

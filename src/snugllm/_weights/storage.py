@@ -115,6 +115,7 @@ def normalize(
         words, scales, zeros = _from_rows(scheme, shape, parts)
 
     matrix = PackedMatrix(scheme.code, words.contiguous(), scheme.group(shape[-1]))
+    matrix = replace(matrix, eight_bit_inputs=scheme.eight_bit_inputs)
     if scheme.bits > matrix.bits:  # such codes have a byte each so far
         matrix = with_codes(matrix, words.view(torch.uint8), scheme.bits)
     if scheme.code == "e2m1":

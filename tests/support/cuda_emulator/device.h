@@ -205,10 +205,12 @@ static unsigned opaque(unsigned x) { return x; }
 static void commit_products() { threads[current].products.commit(); }
 template <int PENDING> static void await_products() { threads[current].products.finish(PENDING); }
 
-template <bool BFLOAT> static float swizzled(unsigned units, int row, int column) {
+static unsigned short swizzled_word(unsigned units, int row, int column) {
   const unsigned address = units * 16 + row * 128 + column * 2;
-  return widen<BFLOAT>(*(unsigned short*)(shared_memory + (address ^ (address >> 7 & 7) << 4)));
+  return *(unsigned short*)(shared_memory + (address ^ (address >> 7 & 7) << 4));
 }
+
+template <bool BFLOAT> static float swizzled(unsigned units, int row, int column) { return widen<BFLOAT>(swizzled_word(units, row, column)); }
 
 static int product_row(int i) { return current % 32 / 4 + i / 2 % 2 * 8; }
 static int product_column(int i) { return i / 4 * 8 + current % 4 * 2 + i % 2; }
@@ -233,13 +235,19 @@ template <bool BFLOAT> static void product_by_columns(Product& c, const unsigned
   });
 }
 
-template <bool BFLOAT, int COUNT> static void product_by_tokens(float (&c)[COUNT], const unsigned (&a)[4], unsigned b) {
+static float from_e4m3(unsigned byte) { return widen<false>((byte & 128) << 8 | (byte & 127) << 7) * 256; }
+
+// A 16-bit word of either operand is one number, or two in E4M3.
+template <bool BFLOAT, bool E4M3, int COUNT> static void product_by_tokens(float (&c)[COUNT], const unsigned (&a)[4], unsigned b) {
   const Fragments* lanes = exchange(Fragments{{a[0], a[1], a[2], a[3]}});
-  float left[2][16];
-  for (int i = 0; i < 32; i++) left[i / 16][i % 16] = widen<BFLOAT>(a_element(lanes, product_row(i / 16 * 2), i % 16));
+  unsigned short left[2][16];
+  for (int i = 0; i < 32; i++) left[i / 16][i % 16] = a_element(lanes, product_row(i / 16 * 2), i % 16);
   threads[current].products.add([=, &c] {
     for (int i = 0; i < COUNT; i++)
-      for (int k = 0; k < 16; k++) c[i] += left[i / 2 % 2][k] * swizzled<BFLOAT>(b, product_column(i), k);
+      for (int k = 0; k < 16; k++) {
+        const unsigned x = left[i / 2 % 2][k], y = swizzled_word(b, product_column(i), k);
+        c[i] += E4M3 ? from_e4m3(x) * from_e4m3(y) + from_e4m3(x >> 8) * from_e4m3(y >> 8) : widen<BFLOAT>(x) * widen<BFLOAT>(y);
+      }
   });
 }
 

@@ -1,4 +1,4 @@
-"""Measure a running server, the engine's latency or throughput, its sampling, or its attention kernels."""
+"""Measure a running server, the engine's latency or throughput, its sampling, or its kernels."""
 
 import argparse
 import json
@@ -27,6 +27,8 @@ _KERNEL_FORMATS = [
     "int4_per_token_head",
     "int4_recent_int8",
 ]
+_WEIGHTS = ["w4a16", "fp8", "bfloat16"]
+_ROWS = [1, 5, 16, 40, 64, 128, 256, 2048]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +69,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help=f"(default: {' '.join(_KERNEL_FORMATS)})",
     )  # fmt: skip
     add_option_flags(kernels, "engine", EngineOptions, ["compact_kv_rows"])
+    matmul = benchmarks.add_parser("matmul", help="the products of a layer of Gemma 4 31B; needs a GPU")
+    matmul.add_argument("--weights", nargs="+", choices=_WEIGHTS, default=_WEIGHTS, help="(default: all)")
+    matmul.add_argument(
+        "--rows", nargs="+", type=_positive, default=_ROWS, metavar="N",
+        help=f"(default: {' '.join(map(str, _ROWS))})",
+    )  # fmt: skip
     serve = benchmarks.add_parser("serve", help="a running server's speed, as its clients see it")
     add_option_flags(serve, "load", Load)
-    for benchmark in latency, throughput, settings, kernels, serve:
+    for benchmark in latency, throughput, settings, kernels, matmul, serve:
         benchmark.add_argument("--json", action="store_true", help="print JSON in place of the table")
         benchmark.add_argument(
             "--output-json", type=Path, metavar="FILE", help="also write the JSON to a file"
@@ -86,6 +94,8 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError(f"--output-json cannot write {str(file)!r}. Name a file in a folder that exists.")
     if benchmark == "kernels":
         report = _kernels(flags["kv_cache_dtype"], flags.get("compact_kv_rows", True))
+    elif benchmark == "matmul":
+        report = _matmul(flags["weights"], flags["rows"])
     elif benchmark == "serve":
         from snugllm._cli.bench.online.traffic import measure
 
@@ -153,18 +163,30 @@ def _start(flags: dict[str, Any], length: int) -> tuple["LLM", int, dict[str, An
     return llm, read_spec(folder, None).vocab_size, report
 
 
-def _kernels(formats: list[str], compact: bool) -> dict[str, Any]:
+def _gpu_name(benchmark: str) -> str:
     import torch
 
     if not torch.cuda.is_available():
         raise ConfigError(
-            "`bench kernels` needs a CUDA GPU. On a CPU, use `bench latency` or `bench throughput`."
+            f"`bench {benchmark}` needs a CUDA GPU. On a CPU, use `bench latency` or `bench throughput`."
         )
+    return torch.cuda.get_device_name()
+
+
+def _matmul(weights: list[str], rows: list[int]) -> dict[str, Any]:
+    name = _gpu_name("matmul")
+    from snugllm._cli.bench import matmul
+
+    return {"card": name, "products": list(matmul.measure(weights, rows))}
+
+
+def _kernels(formats: list[str], compact: bool) -> dict[str, Any]:
+    name = _gpu_name("kernels")
     from snugllm._cli.bench import kernels
 
     bandwidth = kernels.copy_bandwidth()
     return {
-        "card": torch.cuda.get_device_name(),
+        "card": name,
         "copy_terabytes_per_s": bandwidth / 1e12,
         "cases": list(kernels.measure(formats, compact, bandwidth)),
     }
@@ -177,6 +199,9 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
         elif name == "cases":
             yield from ("", f"{'case':<31}{'format':<21}{'microseconds':>12}  rate")
             yield from map(_kernel_line, value)
+        elif name == "products":
+            yield from ("", f"{'weights':<10}{'rows':>6}{'microseconds':>14}{'TFLOP/s':>9}")
+            yield from map("{weights:<10}{rows:>6}{microseconds:>14.1f}{teraflops:>9.0f}".format_map, value)
         elif name == "settings":
             yield from ("", f"{'streams':>7}  {'setting':<24}{'tokens/s':>10}  share of greedy")
             line = "{streams:>7}  {setting:<24}{tokens_per_second:>10.0f}  {share_of_greedy:.0%}"

@@ -63,8 +63,8 @@ _AT_LOAD = {
 _ROUNDED_AT_LOAD = re.compile(rf"{LINEARS_BUT_THE_HEAD}(?!.*\.(router|altup)\.)")
 _MODELOPT_NVFP4 = Scheme("modelopt-nvfp4", 4, (1, NVFP4_GROUP))
 _MODELOPT_SCHEMES = {
-    "FP8": Scheme("fp8", 8, PER_TENSOR),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", 8, PER_ROW),
+    "FP8": Scheme("fp8", 8, PER_TENSOR, eight_bit_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", 8, PER_ROW, eight_bit_inputs=True),
     "NVFP4": _MODELOPT_NVFP4,
     "W4A16_NVFP4": _MODELOPT_NVFP4,
 }
@@ -138,6 +138,8 @@ def _compressed_tensors(config: Fields) -> Quantization:
             scheme = _compressed_scheme(group.section("weights"), form)
             if all(_is_static_int8(group.section(f"{side}_activations")) for side in ("input", "output")):
                 scheme = replace(scheme, rounds_activations=True)
+            elif _has_eight_bit_inputs(group):
+                scheme = replace(scheme, eight_bit_inputs=True)
             rule = listed_rule(group, "targets", pattern, scheme)
             (by_class if _CLASSES.keys() & group.texts("targets") else by_name).append(rule)
     return Quantization("compressed-tensors", (*by_name, *by_class), fp8_cache=_declares_fp8_cache(config))
@@ -146,6 +148,13 @@ def _compressed_tensors(config: Fields) -> Quantization:
 def _is_static_int8(activations: Fields) -> bool:
     usual = {"type": "int", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
     return bool(activations.values) and all(activations.values.get(k) in (None, v) for k, v in usual.items())
+
+
+def _has_eight_bit_inputs(group: Fields) -> bool:
+    """Whether the weights and their inputs share one 8-bit code."""
+    sides = group.section("weights"), group.section("input_activations")
+    codes = {(side.text("type", "int"), side.count("num_bits", 8)) for side in sides}
+    return "input_activations" in group and codes in ({("int", 8)}, {("float", 8)})
 
 
 def _compressed_scheme(weights: Fields, form: str) -> Scheme:
@@ -202,7 +211,8 @@ def _fp8(config: Fields) -> Quantization:
     """The form of transformers and vLLM, in which Qwen publishes."""
     block = block_size(config, "weight_block_size") if "weight_block_size" in config else PER_TENSOR
     plain = "ignored_layers" if "ignored_layers" in config else "modules_to_not_convert"
-    return Quantization("fp8", all_but(config, plain, Scheme("fp8", 8, block)))
+    scheme = Scheme("fp8", 8, block, eight_bit_inputs="activation_scheme" in config)
+    return Quantization("fp8", all_but(config, plain, scheme))
 
 
 def _bitsandbytes(config: Fields) -> Quantization:

@@ -32,6 +32,7 @@ class Scheme:
     reordered: bool = False  # groups are not runs of columns (activation order)
     rounds_activations: bool = False  # to 8 bits, with the checkpoint's scales for inputs and outputs
     gguf_type: TensorType | None = None
+    eight_bit_inputs: bool = False  # it was made for activations in the weights' own 8-bit code (W8A8)
 
     @property
     def code(self) -> Literal["uint2", "uint4", "uint8", "e2m1", "e4m3", "nf4", "fp4"]:

@@ -13,7 +13,7 @@ from snugllm._ops.gpu.activation import activate
 from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.matvec import matvec
-from snugllm._ops.gpu.packed import fused, warpgroup
+from snugllm._ops.gpu.packed import eight_bit, fused, warpgroup
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import load_packed, matrix_arguments
 from snugllm._ops.gpu.routing import Rosters, Routes, list_pairs, tile_pairs
@@ -147,11 +147,16 @@ def _product(
     tile = choose_tiles(gpu, load)[0 if activation else 1]
     if isinstance(weights, PackedMatrix):
         problem = Problem.of(weights, x.dtype, activation, pairs // len(x))
-        if cuda and weights.column_order is None and problem.runs_on(gpu):
-            if rows <= fused.MOST_UNLISTED_ROWS:
-                return fused.expert_product(gpu, x, weights, problem, routes, None)
-            if gpu.hopper and load > 16:
-                return warpgroup.expert_product(gpu, x, weights, problem, routes, rosters())
+        in_cuda = cuda and weights.column_order is None and problem.runs_on(gpu)
+        rounds = eight_bit.suits(gpu, weights)
+        if in_cuda and rows <= fused.MOST_UNLISTED_ROWS:
+            return fused.expert_product(gpu, x, weights, problem, routes, None)
+        if in_cuda and gpu.hopper and load > 4:
+            e4m3 = rounds and weights.code == "e4m3"
+            return warpgroup.expert_product(gpu, x, weights, problem, routes, rosters(), e4m3)
+        if rounds and load > 64:
+            return eight_bit.product(gpu, x, weights, activation, (routes, rosters()))
+        if in_cuda:
             return fused.expert_product(gpu, x, weights, problem, routes, rosters())
         tile = Tile(min(tile.pairs, 64), 64, 64, 4, 2)  # unpacking takes registers
     return grouped_product(gpu, x, weights, activation, routes, rosters(), tile)

@@ -28,7 +28,7 @@ from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.packed import take_rows
 
-_MOST_FUSED_PLAIN_ROWS = 8
+_MOST_FUSED_PLAIN_ROWS = 16
 
 
 class TritonOps:

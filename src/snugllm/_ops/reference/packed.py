@@ -92,6 +92,13 @@ def _by_column(matrix: PackedMatrix, by_group: Tensor) -> Tensor:
     return by_group[..., None].expand(*by_group.shape, matrix.group).flatten(-2)[..., : matrix.shape[-1]]
 
 
+def rounded_inputs(x: Tensor, code: str) -> Tensor:
+    """What a product with 8-bit inputs sees of x, in float32. Each row's largest input sets its scale."""
+    scales = x.float().abs().amax(-1, keepdim=True).clamp_(min=1e-20) / (448 if code == "e4m3" else 127)
+    scaled = x.float() * (1 / scales)
+    return scales * (scaled.to(torch.float8_e4m3fn).float() if code == "e4m3" else scaled.round())
+
+
 def map_rows(matrix: Matrix, select: Callable[[Tensor], Tensor]) -> Matrix:
     """Make the same selection from every tensor that has an entry for each row."""
     if not isinstance(matrix, PackedMatrix):

@@ -6,7 +6,7 @@ are sorted into columns, and kept apart so that a kernel can copy each in long r
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,8 @@ class Blocks(NamedTuple):
 def repack(stored: Tensor, kind: TensorType) -> PackedMatrix:
     """The matrix whose rows are these bytes."""
     blocks = _READERS[kind.name](torch.unflatten(stored, -1, (-1, kind.stored_bytes)))
-    tables = {name: part.flatten(-2) for name, part in blocks._asdict().items() if isinstance(part, Tensor)}
+    parts = blocks._asdict().items()
+    tables: dict[str, Any] = {name: part.flatten(-2) for name, part in parts if isinstance(part, Tensor)}
     codes, bits = tables.pop("codes"), CODE_BITS[blocks.code]
     words = pack_codes(codes, 8 if blocks.code == "iq3" else bits)
     if "high_bits" in tables:

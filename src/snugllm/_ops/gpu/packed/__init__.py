@@ -1,6 +1,8 @@
 """Products by quantized weights. `linear` chooses between them.
 
-A few rows are bound by memory, so `fused` unpacks the weights in registers, on their way to the tensor cores.
-On Hopper, `warpgroup` does the same for hundreds of rows. More are bound by arithmetic, so `unpack` writes
-the matrix out in 16 bits for cuBLAS.
+rows          bound by     module       method
+a few         memory       fused        unpacks the weights in registers, on their way to mma.sync
+hundreds      both         warpgroup    the same for Hopper's wgmma
+thousands     arithmetic   unpack       writes the matrix out in 16 bits, for cuBLAS
+                           eight_bit    or rounds the inputs to 8 bits, if the checkpoint expects that
 """

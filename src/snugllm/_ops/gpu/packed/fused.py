@@ -45,33 +45,37 @@ class FusedShape:
         return max(ring, self.warps_across * self.tokens * (self.rows + 4) * 4) + 384
 
 
-MOST_UNLISTED_ROWS = 8  # up to here, an expert's rows fit one tile, and the kernel finds them without rosters
+MOST_UNLISTED_ROWS = 8  # up to here an expert's rows fit one tile, and the kernel finds them without rosters
 
 # By the most tokens that they take. More tokens need more rows in a block, to pay for their inputs.
 _FOUR_BIT = (
     FusedShape(1, 2, 1, 4, 1, 5),
     FusedShape(8, 2, 2, 4, 1, 4),
-    FusedShape(16, 2, 2, 4, 1, 3),
+    FusedShape(16, 4, 2, 2, 1, 4),
     FusedShape(32, 4, 2, 2, 1, 3),
     FusedShape(64, 2, 4, 1, 1, 3),
 )
-_WIDER = (FusedShape(1, 2, 1, 4, 1, 6), FusedShape(8, 2, 1, 4, 1, 4), *_FOUR_BIT[2:])
-_SHORT_ROWS = FusedShape(8, 2, 2, 2, 1, 4)
-_SMALL_BYTES = 2**24
+_WIDER = (
+    FusedShape(1, 2, 1, 4, 1, 6),
+    FusedShape(8, 2, 1, 4, 1, 4),
+    FusedShape(16, 2, 2, 2, 2, 4),
+    *_FOUR_BIT[3:],
+)
+_SHORT_ROWS = FusedShape(8, 2, 2, 2, 1, 4)  # for rows that two of the stages above would use up
+_SMALL_FOUR_BIT = FusedShape(16, 2, 1, 4, 1, 4)
 
 
 @functools.cache
 def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShape, int]:
     """A shape for a dense product, and the splits of each row that fill the GPU with it."""
-    shapes = _FOUR_BIT if problem.lane_codes == 32 else _WIDER
+    four_bit = problem.lane_codes == 32
+    shapes = _FOUR_BIT if four_bit else _WIDER
     shape = next((shape for shape in shapes if tokens <= shape.tokens), shapes[-1])
-    if tokens <= 8 and problem.matrix_bytes < _SMALL_BYTES * (2 if tokens == 1 else 1):
-        # Adding splits up would cost more than they save, so a block takes few rows and many warps across.
-        row_tiles = 2 if problem.activation or problem.rows > 48 * gpu.multiprocessors else 1
-        steps = 2 if problem.code == "plain" or (tokens, row_tiles) == (1, 1) else 1
-        stages = 3 if problem.lane_codes == 32 and row_tiles * steps > 1 else 4
-        return _fitted(gpu, problem, FusedShape(shape.tokens, row_tiles, 1, 8, steps, stages)), 1
-    if tokens <= 8 and problem.inputs <= 2 * shape.depth(problem):
+    if problem.small and four_bit and 8 < tokens <= 32:
+        shape = _SMALL_FOUR_BIT
+    elif (problem.small and tokens <= 16) or (tokens == 1 and problem.matrix_bytes < 2**25):
+        return _fitted(gpu, problem, _unsplit_shape(gpu, problem, shape.tokens)), 1
+    elif tokens <= 8 and problem.inputs <= 2 * _FOUR_BIT[0].depth(problem):
         shape = _SHORT_ROWS
     shape = _fitted(gpu, problem, shape)
     room = min(gpu.shared_memory // shape.shared_bytes(problem), 4) * gpu.multiprocessors
@@ -79,11 +83,22 @@ def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShap
     return shape, 1 if problem.activation else max(splits, 1)
 
 
+def _unsplit_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> FusedShape:
+    """For a small matrix, adding splits up costs more than they save. So: few rows, and many warps across."""
+    four_bit = problem.lane_codes == 32
+    if problem.activation or problem.rows > 48 * gpu.multiprocessors:
+        return FusedShape(tokens, 2, 1, 8, 2 if problem.code == "plain" else 1, 3 if four_bit else 4)
+    if four_bit:
+        return FusedShape(1, 1, 1, 8, 2, 3) if tokens == 1 else FusedShape(tokens, 1, 1, 8, 1, 4)
+    across = 16 if tokens == 1 and problem.rows <= 16 * gpu.multiprocessors else 8
+    return FusedShape(tokens, 1, 1, across, 2, 4 if tokens <= 8 else 3)
+
+
 @functools.cache
 def choose_expert_shape(gpu: GpuInfo, problem: Problem, rows: int, pairs: int) -> FusedShape:
     load = pairs / problem.experts
-    if rows == 1 and problem.activation:
-        shape = FusedShape(8, 2, 1, 4, 1, 4)  # too few blocks otherwise
+    if problem.activation and rows <= (1 if problem.lane_codes == 32 else MOST_UNLISTED_ROWS):
+        shape = _WIDER[1]  # more and deeper blocks, for the few experts that there are
     elif rows <= MOST_UNLISTED_ROWS or load <= 4:
         shape = _SHORT_ROWS
     else:
@@ -93,10 +108,10 @@ def choose_expert_shape(gpu: GpuInfo, problem: Problem, rows: int, pairs: int) -
 
 def _fitted(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> FusedShape:
     while shape.shared_bytes(problem) > gpu.shared_memory:
-        fewer = (
-            {"stages": shape.stages - 1} if shape.stages > 2 else {"warps_across": shape.warps_across // 2}
-        )
-        shape = replace(shape, **fewer)
+        if shape.stages > 2:
+            shape = replace(shape, stages=shape.stages - 1)
+        else:
+            shape = replace(shape, warps_across=shape.warps_across // 2)
     return shape
 
 
@@ -110,6 +125,7 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKern
         "ROWS": shape.rows,
         "DEPTH": shape.depth(problem),
         "COPIERS": threads,
+        "QUAD_ROWS": 1,
         "SHARED_BYTES": shared_bytes,
         "REGISTERS": min(65536 // (blocks * threads) // 8 * 8, 255),
     }

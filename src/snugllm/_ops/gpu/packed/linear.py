@@ -1,4 +1,4 @@
-"""Multiplies by a quantized matrix in whichever way suits the number of rows."""
+"""Multiplies by a quantized matrix in whichever way suits the GPU and the number of rows."""
 
 import torch
 from torch import Tensor
@@ -6,28 +6,38 @@ from torch import Tensor
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.gpu.packed import fused, warpgroup
+from snugllm._ops.gpu.packed import eight_bit, fused, warpgroup
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
 
 MAX_FUSED_ROWS = 128
-WARPGROUP_ROWS = range(33, 1025)
 
 
 def packed_linear(
     gpu: GpuInfo, cuda: bool, x: Tensor, matrix: PackedMatrix, activation: Activation | None
 ) -> Tensor:
     """`x @ matrix.T`. With an activation, the matrix stacks gate over up."""
-    if matrix.column_order is not None:
-        x = x.index_select(1, matrix.column_order)
-    problem = Problem.of(matrix, x.dtype, activation)
+    x = x.contiguous() if matrix.column_order is None else x.index_select(1, matrix.column_order)
+    problem, rounds = Problem.of(matrix, x.dtype, activation), eight_bit.suits(gpu, matrix)
+    if rounds and len(x) > MAX_FUSED_ROWS:
+        if not eight_bit.library_suits(gpu, x, matrix):
+            return eight_bit.product(gpu, x, matrix, activation)
+        return _activated(gpu, eight_bit.library_product(gpu, x, matrix), activation)
     if cuda and problem.runs_on(gpu):
-        if gpu.hopper and len(x) in WARPGROUP_ROWS:
-            return warpgroup.dense_product(gpu, x.contiguous(), matrix, problem)
+        if gpu.hopper and len(x) in _warpgroup_rows(problem):
+            return warpgroup.dense_product(gpu, x, matrix, problem, rounds and matrix.code == "e4m3")
         if len(x) <= MAX_FUSED_ROWS:
-            return fused.dense_product(gpu, x.contiguous(), matrix, problem)
+            return fused.dense_product(gpu, x, matrix, problem)
+    return _activated(gpu, _unpacked_product(gpu, x, matrix), activation)
 
+
+def _warpgroup_rows(problem: Problem) -> range:
+    """Past these, cuBLAS makes up for the unpacking: later, where it also leaves an activation to be done."""
+    return range(33 if problem.small else 17, 2049 if problem.activation else 1025)
+
+
+def _unpacked_product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix) -> Tensor:
     height, width = matrix.shape
     out = x.new_empty((len(x), height))
     pieces = cdiv(2 * height * width, gpu.scratch_bytes)
@@ -35,7 +45,11 @@ def packed_linear(
     for first in range(0, height, step):
         rows = range(first, min(first + step, height))
         torch.mm(x, unpack_rows(gpu, matrix, rows, x.dtype).T, out=out[:, rows.start : rows.stop])
+    return out
+
+
+def _activated(gpu: GpuInfo, y: Tensor, activation: Activation | None) -> Tensor:
     if activation is None:
-        return out
-    gate, up = out.chunk(2, dim=1)
+        return y
+    gate, up = y.chunk(2, dim=1)
     return gated_product(gpu, gate, up, activation)

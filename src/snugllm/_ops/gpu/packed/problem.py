@@ -27,6 +27,7 @@ _ACTIVATIONS = (None, "gelu_tanh", "silu")
 _ONE_GROUP = 2**20
 _NARROW = ("uint2", "iq3")
 _CODEBOOK_BYTES = 2048
+_SMALL_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class Problem:
     def matrix_bytes(self) -> int:
         """Of one matrix's codes."""
         return self.rows * self.inputs // self.lane_codes * 16
+
+    @property
+    def small(self) -> bool:
+        """Whether reading the matrix takes hardly longer than starting a kernel does."""
+        return self.matrix_bytes <= _SMALL_BYTES
 
     @property
     def lane_codes(self) -> int:

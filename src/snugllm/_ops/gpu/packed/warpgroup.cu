@@ -10,28 +10,34 @@
 // the last one's sums are written. A lane's 16 bytes are neighbours in their row, but wgmma deals a row's columns to
 // the four lanes of a quad in turn. So warpgroup.py has shuffled the inputs' columns to match.
 //
+// With EIGHT_BIT, both operands are e4m3 codes. Two of them pass for a plain 16-bit number, all the way to wgmma.
+//
 // It follows weights.cu and outputs.cu. warpgroup.py supplies the constants in capitals that are not defined there.
 
 constexpr int THREADS = (1 + WARPGROUPS) * 128;
 constexpr int ROW_STAGES = (INPUTS + DEPTH - 1) / DEPTH;
 constexpr int INPUT_BYTES = ROW_STAGES * DEPTH * 2;  // of a token, which is padded with zeros
 constexpr int STEP_PRODUCTS = STEP / 16;
-constexpr int COPIER_REGISTERS = WARPGROUPS < 4 ? 56 : TOKENS > 64 ? 32 : 48;
-constexpr int FIRST_REGISTERS = 65536 / THREADS / 8 * 8;
-constexpr int MULTIPLIER_REGISTERS = (FIRST_REGISTERS + (FIRST_REGISTERS - COPIER_REGISTERS) / WARPGROUPS) / 8 * 8;
+constexpr int BAND = 16;  // token tiles that go through all the rows together, while they stay in the L2 cache
+
+// Every thread starts with REGISTERS. The copiers hand over what they can spare.
+constexpr int COPIER_REGISTERS = 56;
+constexpr int MULTIPLIER_REGISTERS = (REGISTERS + (REGISTERS - COPIER_REGISTERS) / WARPGROUPS) / 8 * 8;
 
 static_assert(ROWS == WARPGROUPS * ROW_TILES * 64 && COPIERS == 128 && WARPGROUPS >= 2);
 static_assert(TOKENS % 16 == 0 && TOKENS <= 128, "each pass of the copiers takes 16 tokens");
 static_assert(DEPTH % 64 == 0, "inputs lie in swizzled rows of 128 bytes");
 static_assert(STEP_PRODUCTS % BATCH == 0, "a step's products are started BATCH at a time");
 
-struct Route { int pair; float share; };
+// The row of `out` that a token's sums go to, and what they are multiplied by.
+struct Route { int pair; float factor; };
+constexpr bool ROUTED = EXPERTS || EIGHT_BIT;
 
 struct Memory {
   uint4 inputs[STAGES][DEPTH / 64][TOKENS][8];
   WeightTile weights[STAGES];
   Barrier full[STAGES], empty[STAGES];
-  Route routes[EXPERTS ? 2 * WARPGROUPS : 1][TOKENS];  // a warpgroup's two lists take turns
+  Route routes[ROUTED ? 2 * WARPGROUPS : 1][TOKENS];   // a warpgroup's two lists take turns
   int tile_ends[EXPERTS + 1], counts[EXPERTS + 1];     // where each expert's token tiles end, and its pairs
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "warpgroup.py reserves too little shared memory");
@@ -57,7 +63,11 @@ struct Jobs {
   }
 
   __device__ __forceinline__ bool dense(Job& job) const {
-    const int tiles = (tokens + TOKENS - 1) / TOKENS, first_token = index % tiles * TOKENS, block = index / tiles;
+    const int blocks = whole_blocks + (ROW_BLOCKS - whole_blocks) * splits;
+    const int first_tile = index / (BAND * blocks) * BAND, place = index - first_tile * blocks;
+    const int tiles = min((tokens + TOKENS - 1) / TOKENS - first_tile, BAND);
+    if (place >= tiles * blocks) return false;
+    const int first_token = (first_tile + place % tiles) * TOKENS, block = place / tiles;
     job = {0, block, first_token, min(tokens - first_token, TOKENS), 0, ROW_STAGES, -1};
     if (block >= whole_blocks) {
       job.row_block = whole_blocks + (block - whole_blocks) / splits;
@@ -65,7 +75,7 @@ struct Jobs {
       job.first_stage = job.split * ROW_STAGES / splits;
       job.end_stage = (job.split + 1) * ROW_STAGES / splits;
     }
-    return job.row_block < ROW_BLOCKS;
+    return true;
   }
 
   __device__ __forceinline__ bool of_expert(Job& job) {
@@ -130,8 +140,10 @@ DEVICE void copy_jobs(Memory& memory, Jobs jobs, const char* inputs, const Table
   await_copies<0>();
 }
 
-// A lane's two rows of the tile are a gate and its up row, or else two neighbours. `slot` numbers these couples.
+// A lane's two rows of a product are a gate and its up row, or else two neighbours. `slot` numbers these couples.
+// A lane has ROW_TILES slots in a run, so that it writes neighbouring outputs.
 DEVICE int row_of(int slot, int half) { return ACTIVATION ? slot + half * TILE_OUTPUTS : 2 * slot + half; }
+static_assert(QUAD_ROWS == 2 * ROW_TILES / STACK && ROW_TILES <= 2);
 
 using Sums = float[ROW_TILES][TOKENS / 2];
 
@@ -143,7 +155,7 @@ template <class Release> DEVICE void multiply(Sums& sums, const Memory& memory, 
     Codes codes[ROW_TILES][2];
 #pragma unroll
     for (int i = 0; i < 2 * ROW_TILES; i++)
-      codes[i / 2][i % 2].load(memory.weights[stage], row_of(slot + i / 2 * 8, i % 2), step * 4 + lane % 4);
+      codes[i / 2][i % 2].load(memory.weights[stage], row_of(slot + i / 2, i % 2), step * 4 + lane % 4);
 #pragma unroll
     for (int first = 0; first < STEP_PRODUCTS; first += BATCH) {
       unsigned weights[BATCH * ROW_TILES][4];
@@ -155,7 +167,7 @@ template <class Release> DEVICE void multiply(Sums& sums, const Memory& memory, 
 #pragma unroll
       for (int i = 0; i < BATCH * ROW_TILES; i++) {
         const int k = step * STEP_PRODUCTS + first + i / ROW_TILES;
-        product_by_tokens<BFLOAT>(sums[i % ROW_TILES], weights[i], inputs + k / 4 * TOKENS * 8 + k % 4 * 2);
+        product_by_tokens<BFLOAT, EIGHT_BIT>(sums[i % ROW_TILES], weights[i], inputs + k / 4 * TOKENS * 8 + k % 4 * 2);
       }
       commit_products();
       await_products<1>();
@@ -168,58 +180,68 @@ template <class Release> DEVICE void multiply(Sums& sums, const Memory& memory, 
 struct Outputs {
   unsigned short* out;
   float* partial;
-  const float* shares;
+  const float *input_scales, *shares;
 };
 
-// Calls `write(real, tile, token, first, second)` with each couple of sums that this lane holds.
-template <class Write> DEVICE void for_sums(const Sums& sums, const float (&scales)[ROW_TILES][2], const Job& job, int output, int lane, Write write) {
+using RowScales = float[2 * ROW_TILES];
+
+// Calls `write(real, route, y)` for each of a lane's tokens, with the finished sums of its slots.
+template <class Write> DEVICE void for_tokens(const Sums& sums, const RowScales& scales, const Job& job, const Route* routes, int lane, Write write) {
 #pragma unroll
-  for (int i = 0; i < ROW_TILES * TOKENS / 4; i++) {
-    const int tile = i % ROW_TILES, column = i / ROW_TILES, cell = column / 2 * 4 + column % 2;
-    const int token = column / 2 * 8 + lane % 4 * 2 + column % 2;
-    const bool real = token < job.count && (OUTPUTS % TILE_OUTPUTS == 0 || output + row_of(tile * 8, 0) < OUTPUTS);
-    write(real, tile, token, sums[tile][cell] * scales[tile][0], sums[tile][cell + 2] * scales[tile][1]);
+  for (int column = 0; column < TOKENS / 4; column++) {
+    const int token = column / 2 * 8 + lane % 4 * 2 + column % 2, cell = column / 2 * 4 + column % 2;
+    const Route route = ROUTED ? routes[token] : Route{job.first_token + token, 1};
+    float y[2 * ROW_TILES];
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_TILES; i++) y[i] = sums[i / 2][cell + i % 2 * 2] * (scales[i] * route.factor);
+    write(token < job.count, route.pair, y);
   }
 }
 
-DEVICE void write_sums(const Sums& sums, const float (&scales)[ROW_TILES][2], const Outputs& outputs, const Jobs& jobs,
-                       const Job& job, const Route* routes, int slot, int lane) {
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T parts[COUNT]; };
+
+DEVICE void write_sums(const Sums& sums, const RowScales& scales, const Outputs& outputs, const Jobs& jobs, const Job& job,
+                       const Route* routes, int slot, int lane) {
+  slot = opaque(slot), lane = opaque(lane);  // or the addresses below are kept in registers all through the products
   const int output = job.row_block * TILE_OUTPUTS + row_of(slot, 0);
+  if (OUTPUTS % TILE_OUTPUTS && output >= OUTPUTS) return;
   if (job.split >= 0) {
     const int width = (ROW_BLOCKS - jobs.whole_blocks) * ROWS;
-    float* partial = outputs.partial + (job.split * jobs.tokens + job.first_token) * width + (job.row_block - jobs.whole_blocks) * ROWS;
-    for_sums(sums, scales, job, output, lane, [&](bool real, int tile, int token, float first, float second) {
-      if (real) *(float2*)(partial + token * width + 2 * (slot + tile * 8)) = {first, second};
+    float* partial = outputs.partial + job.split * jobs.tokens * width + (job.row_block - jobs.whole_blocks) * ROWS + 2 * slot;
+    for_tokens(sums, scales, job, routes, lane, [&](bool real, int token, const float (&y)[2 * ROW_TILES]) {
+      Vector<float, 2 * ROW_TILES> all;
+#pragma unroll
+      for (int i = 0; i < 2 * ROW_TILES; i++) all.parts[i] = y[i];
+      if (real) *(decltype(all)*)(partial + token * width) = all;
     });
     return;
   }
-  unsigned short* out = outputs.out + (EXPERTS ? 0 : (long long)job.first_token * OUTPUTS) + output;
-  for_sums(sums, scales, job, output, lane, [&](bool real, int tile, int token, float first, float second) {
-    const Route route = EXPERTS ? routes[token] : Route{token, 1};
-    const unsigned y = ACTIVATION ? narrow(activate(first) * second, 0) : narrow(first * route.share, second * route.share);
-    unsigned short* target = out + (long long)route.pair * OUTPUTS + row_of(tile * 8, 0);
-    if (real && ACTIVATION) *target = y;
-    else if (real) *(unsigned*)target = y;
+  for_tokens(sums, scales, job, routes, lane, [&](bool real, int pair, const float (&y)[2 * ROW_TILES]) {
+    unsigned short* target = outputs.out + output + (long long)pair * OUTPUTS;
+    const float *first = y, *last = y + 2 * ROW_TILES - 2;  // the same couple, if there is only one
+    const unsigned gated = narrow(activate(first[0]) * first[1], activate(last[0]) * last[1]);
+    const Vector<unsigned, 2> plain{narrow(first[0], first[1]), narrow(last[0], last[1])};
+    if (real && QUAD_ROWS == 1) *target = gated;
+    if (real && QUAD_ROWS == 2) *(unsigned*)target = ACTIVATION ? gated : plain.parts[0];
+    if (real && QUAD_ROWS == 4) *(Vector<unsigned, 2>*)target = plain;
   });
 }
 
 DEVICE void multiply_jobs(Memory& memory, Jobs jobs, const Tables& tables, const Outputs& outputs, const int* rosters, int warp) {
   const int lane = threadIdx.x % 32, member = threadIdx.x % 128, warpgroup = warp / 4;
-  const int slot = warp * ROW_TILES * 8 + lane / 4;
+  const int slot = (warp * 8 + lane / 4) * ROW_TILES;
   if (!EXPERTS) await_inputs();
   Cursor at;
   Job job;
   for (int turn = 0; uniform(jobs.next(job)); turn ^= 1) {
-    // What the sums need at the end is asked for now.
+    // What the sums need at the end is asked for ahead, and each load only once its address has arrived.
     const Weights weights(tables, job.expert, job.row_block);
-    float scales[ROW_TILES][2];
+    RowScales scales;
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; i++) scales[i / 2][i % 2] = weights.row_scale(row_of(slot + i / 2 * 8, i % 2));
-    Route route = {};
-    if (EXPERTS && member < job.count) {
-      route.pair = rosters[job.expert * jobs.tokens + job.first_token + member];
-      if (!ACTIVATION) route.share = outputs.shares[route.pair];
-    }
+    for (int i = 0; i < 2 * ROW_TILES; i++) scales[i] = weights.row_scale(row_of(slot + i / 2, i % 2));
+    const int place = job.first_token + min(member, job.count - 1);
+    const int pair = EXPERTS ? rosters[job.expert * jobs.tokens + place] : place;
+    float input_scale = 1, share = 1;
 
     Sums sums = {};
     int previous = -1;
@@ -229,6 +251,8 @@ DEVICE void multiply_jobs(Memory& memory, Jobs jobs, const Tables& tables, const
     for (int tile = 0; tile < ROW_TILES; tile++) pin_sums(sums[tile]);
 #pragma unroll 1
     for (int left = uniform(job.end_stage - job.first_stage); left > 0; left--, at.advance()) {
+      if (EIGHT_BIT && left == 1) input_scale = outputs.input_scales[opaque(pair) / PAIRS_PER_INPUT];
+      if (EXPERTS && !ACTIVATION && left == 1) share = outputs.shares[opaque(pair)];
       memory.full[at.stage].wait(at.lap);
       multiply(sums, memory, at.stage, slot, lane, release);
       previous = at.stage;
@@ -238,9 +262,9 @@ DEVICE void multiply_jobs(Memory& memory, Jobs jobs, const Tables& tables, const
     for (int tile = 0; tile < ROW_TILES; tile++) pin_sums(sums[tile]);
     release();
 
-    Route* routes = memory.routes[EXPERTS ? 2 * warpgroup + turn : 0];
-    if (EXPERTS) {
-      if (member < TOKENS) routes[member] = route;
+    Route* routes = memory.routes[ROUTED ? 2 * warpgroup + turn : 0];
+    if (ROUTED) {
+      if (member < TOKENS) routes[member] = {pair, input_scale * share};
       sync_threads(1 + warpgroup, 128);
     }
     write_sums(sums, scales, outputs, jobs, job, routes, slot, lane);
@@ -260,9 +284,9 @@ DEVICE void count_tiles(Memory& memory, const int* counts, int lane) {
 }
 
 // With EXPERTS, `out` has a row for each pair.
-KERNEL(THREADS, 1)
-warpgroup_product(const char* inputs, Tables tables, unsigned short* out, float* partial, int tokens, int whole_blocks, int splits,
-                  const int* rosters, const int* counts, const float* shares) {
+KERNEL_WITH_REGISTERS(REGISTERS)
+warpgroup_product(const char* inputs, const float* input_scales, Tables tables, unsigned short* out, float* partial, int tokens,
+                  int whole_blocks, int splits, const int* rosters, const int* counts, const float* shares) {
   Memory& memory = *(Memory*)shared_memory;
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < STAGES) {
@@ -281,6 +305,6 @@ warpgroup_product(const char* inputs, Tables tables, unsigned short* out, float*
     copy_jobs(memory, jobs, inputs, tables, rosters);
   } else {
     grow_registers<MULTIPLIER_REGISTERS>();
-    multiply_jobs(memory, jobs, tables, {out, partial, shares}, rosters, warp - 4);
+    multiply_jobs(memory, jobs, tables, {out, partial, input_scales, shares}, rosters, warp - 4);
   }
 }

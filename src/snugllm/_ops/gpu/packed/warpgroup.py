@@ -1,17 +1,15 @@
 """Shapes and launches warpgroup.cu, the product by many tokens for Hopper."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.packed.inputs import quantized, shuffled
 from snugllm._ops.gpu.packed.problem import Problem, tables_of
 from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
 from snugllm._ops.gpu.routing import Rosters, Routes
@@ -22,108 +20,119 @@ _FILES = [
     _HERE.parent / "prefill" / "hopper.cuh",
     *(_HERE / name for name in ("wgmma.cuh", "outputs.cu", "warpgroup.cu")),
 ]
-_SHUFFLE_WORDS = 1024
 _MAX_STAGES = 8
+_WARPGROUPS = 2  # that multiply; one more copies
 
 
 @dataclass(frozen=True)
 class WarpgroupShape:
-    """Each warpgroup takes `row_tiles` of 64 rows, and starts its products `batch` x 16 columns at a time."""
+    """Each of two warpgroups takes `row_tiles` of 64 rows."""
 
     tokens: int
-    warpgroups: int
     row_tiles: int
-    batch: int
-    depth: int = 128
+    depth: int  # a stage's inputs, in units of 16 bits
+    eight_bit: bool = False
 
     @property
     def rows(self) -> int:
-        return 64 * self.row_tiles * self.warpgroups
+        return 64 * self.row_tiles * _WARPGROUPS
 
 
-def choose_shape(problem: Problem, tokens: float) -> WarpgroupShape:
-    """For so many tokens, or pairs of an average expert."""
-    size = next((size for size in (32, 48, 64) if tokens <= size), 128)
-    if size <= 64 and problem.lane_codes == 32 and not problem.activation and not problem.experts:
-        return WarpgroupShape(size, 2, 1, 4, 256)  # half the rows need half the splits
-    return WarpgroupShape(size, 2, 2, 4 if size <= 64 else 2)
+def choose_shape(problem: Problem, tokens: int, eight_bit: bool) -> WarpgroupShape:
+    """Two row tiles read the inputs half as often, and one needs half the splits to fill the GPU."""
+    size = next((size for size in (48, 64, 96) if tokens <= size), 128)
+    if problem.small and 64 < tokens <= 256:
+        size = 64
+    if eight_bit:
+        return WarpgroupShape(size, 1, 128, eight_bit)
+    four_bit = problem.lane_codes == 32
+    if size < 128 and (problem.small or (four_bit and not problem.activation)):
+        return WarpgroupShape(size, 1, 256 if four_bit else 128)
+    return WarpgroupShape(size, 2, 256 if four_bit and size <= 64 else 128)
+
+
+def choose_expert_shape(problem: Problem, pairs: int, eight_bit: bool) -> WarpgroupShape:
+    load = pairs / problem.experts  # some experts get far more than this average
+    size = 32 if load <= 16 else 48 if load <= 32 else 128
+    if eight_bit:
+        return (
+            WarpgroupShape(size, 1, 128, eight_bit)
+            if problem.activation
+            else WarpgroupShape(size, 2, 64, eight_bit)
+        )
+    return WarpgroupShape(size, 2, 256 if problem.lane_codes == 32 and size <= 64 else 128)
 
 
 @functools.cache
 def _kernel(gpu: GpuInfo, problem: Problem, shape: WarpgroupShape) -> nvrtc.CudaKernel:
+    if shape.eight_bit:
+        problem = replace(problem, code="plain", inputs=problem.inputs // 2)
     stage_bytes = problem.tile_bytes(shape.rows, shape.depth) + shape.tokens * shape.depth * 2
-    other_bytes = (
-        512 + 8 * problem.experts + 8 * shape.tokens * (2 * shape.warpgroups if problem.experts else 1)
-    )
+    other_bytes = 256 + 8 * problem.experts + 16 * shape.tokens * _WARPGROUPS
     stages = min((gpu.shared_memory - other_bytes) // stage_bytes, _MAX_STAGES)
     shared_bytes = stages * stage_bytes + other_bytes
+    sums = shape.row_tiles * shape.tokens // 2  # registers
     constants = problem.constants() | {name.upper(): value for name, value in vars(shape).items()}
-    constants |= {"ROWS": shape.rows, "COPIERS": 128, "STAGES": stages, "SHARED_BYTES": shared_bytes}
-    threads = 128 * (1 + shape.warpgroups)
-    return nvrtc.CudaKernel(
-        gpu,
-        nvrtc.source_of([*problem.sources, *_FILES], constants),
-        "warpgroup_product",
-        threads,
-        shared_bytes,
-    )
+    constants |= {
+        "ROWS": shape.rows,
+        "QUAD_ROWS": shape.row_tiles * (1 if problem.activation else 2),
+        "WARPGROUPS": _WARPGROUPS,
+        "COPIERS": 128,
+        "BATCH": 2 if shape.eight_bit else 4 // shape.row_tiles,
+        # With fewer, the block can start beside the small kernels before it.
+        "REGISTERS": 104 if sums <= 32 else 128 if sums <= 64 else 168,
+        "STAGES": stages,
+        "SHARED_BYTES": shared_bytes,
+    }
+    source = nvrtc.source_of([*problem.sources, *_FILES], constants)
+    return nvrtc.CudaKernel(gpu, source, "warpgroup_product", 128 * (1 + _WARPGROUPS), shared_bytes)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _shuffle(
-    x, out, rows, WORDS: tl.constexpr, PADDED: tl.constexpr, LANE_WORDS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-):  # fmt: skip
-    """A word is two inputs. Each step's [4 lanes, LANE_WORDS] of them are transposed."""
-    cells = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, word = cells // PADDED, cells % PADDED
-    await_inputs(PDL)
-    words = tl.load(x + row * WORDS + word, mask=(row < rows) & (word < WORDS), other=0)
-    by_lane = tl.reshape(words, (BLOCK // (4 * LANE_WORDS), 4, LANE_WORDS))
-    tl.store(out + cells, tl.reshape(tl.permute(by_lane, (0, 2, 1)), (BLOCK,)), mask=row < rows)
-
-
-def shuffled(gpu: GpuInfo, x: Tensor, problem: Problem, shape: WarpgroupShape) -> Tensor:
-    """The inputs in the order in which lanes unpack their weights, with zeros up to a whole stage."""
-    words = x.view(torch.int32)
-    out = words.new_empty((len(x), cdiv(problem.inputs, shape.depth) * shape.depth // 2))
-    sizes = len(x), words.shape[1], out.shape[1], problem.lane_codes // 2
-    launch(gpu, _shuffle, (cdiv(out.numel(), _SHUFFLE_WORDS),), words, out, *sizes, _SHUFFLE_WORDS)
-    return out
+def _inputs(gpu: GpuInfo, x: Tensor, problem: Problem, shape: WarpgroupShape) -> tuple[Tensor, Tensor | None]:
+    if shape.eight_bit:
+        return quantized(gpu, x, "e4m3", 2 * shape.depth)
+    return shuffled(gpu, x, problem.lane_codes, shape.depth), None
 
 
 def plan_splits(gpu: GpuInfo, problem: Problem, shape: WarpgroupShape, tokens: int) -> tuple[int, int]:
     """The row blocks that fill whole waves of the GPU, and the splits with which the rest fill one more."""
     blocks, tiles = cdiv(problem.rows, shape.rows), cdiv(tokens, shape.tokens)
-    whole = blocks * tiles // gpu.multiprocessors * gpu.multiprocessors // tiles
-    room = gpu.multiprocessors // max(1, (blocks - whole) * tiles)
+    wave = gpu.multiprocessors
+    whole = blocks * tiles // wave * wave // tiles
+    room = wave // max(1, (blocks - whole) * tiles)
     splits = min(room, MAX_SPLITS, problem.inputs // (2 * shape.depth))
     return (whole, splits) if whole < blocks and splits > 1 else (blocks, 1)
 
 
-def dense_product(gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem) -> Tensor:
-    shape = choose_shape(problem, len(x))
+def dense_product(gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem, eight_bit: bool) -> Tensor:
+    shape = choose_shape(problem, len(x), eight_bit)
     tokens, blocks = len(x), cdiv(problem.rows, shape.rows)
     whole, splits = plan_splits(gpu, problem, shape, tokens)
     out = x.new_empty((tokens, problem.outputs))
     partial = x.new_empty((splits, tokens, (blocks - whole) * shape.rows), dtype=torch.float32)
     jobs = (whole + (blocks - whole) * splits) * cdiv(tokens, shape.tokens)
     _kernel(gpu, problem, shape)(
-        min(jobs, gpu.multiprocessors), shuffled(gpu, x, problem, shape), tables_of(matrix), out, partial,
-        tokens, whole, splits, None, None, None,
+        min(jobs, gpu.multiprocessors), *_inputs(gpu, x, problem, shape),
+        tables_of(matrix), out, partial, tokens, whole, splits, None, None, None,
     )  # fmt: skip
     sum_splits(gpu, partial, out, whole * shape.rows * problem.outputs // problem.rows, problem.activation)
     return out
 
 
 def expert_product(
-    gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem, routes: Routes, rosters: Rosters
+    gpu: GpuInfo,
+    x: Tensor,
+    matrix: Matrix,
+    problem: Problem,
+    routes: Routes,
+    rosters: Rosters,
+    eight_bit: bool,
 ) -> Tensor:
     """[pairs, outputs], as `grouped_product` makes it."""
-    shape = choose_shape(problem, 48 if routes.chosen.numel() <= 32 * problem.experts else 128)
+    shape = choose_expert_shape(problem, routes.chosen.numel(), eight_bit)
     out = x.new_empty((routes.chosen.numel(), problem.outputs))
     _kernel(gpu, problem, shape)(
-        gpu.multiprocessors, shuffled(gpu, x, problem, shape), tables_of(matrix), out, None,
+        gpu.multiprocessors, *_inputs(gpu, x, problem, shape), tables_of(matrix), out, None,
         len(routes.chosen), 0, 1, *rosters, routes.shares,
     )  # fmt: skip
     return out

@@ -22,7 +22,7 @@ constexpr int ROW_BLOCKS = (OUTPUTS + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 
 static_assert(INPUTS % 32 == 0 && OUTPUTS % 16 == 0 && TILE_OUTPUTS % 16 == 0, "all is copied 16 bytes at a time");
 static_assert(DEPTH % STEP == 0, "a tile is made of whole steps");
-static_assert(COPIERS % (4 * ROW_UNITS) == 0 && TILE_OUTPUTS % (COPIERS / ROW_UNITS) == 0, "each pass of the copiers is like the first");
+static_assert(COPIERS % (2 * QUAD_ROWS * ROW_UNITS) == 0 && TILE_OUTPUTS % (COPIERS / ROW_UNITS) == 0, "each pass of the copiers is like the first");
 
 // A table has an entry of BYTES for each row and each RUN columns. This is a tile's part of one.
 template <bool PRESENT, int RUN, int BYTES> struct RunTable {
@@ -45,10 +45,11 @@ struct alignas(128) WeightTile {
   RunTable<HAS_BLOCK_MINS, BLOCK, 2> block_mins;
   char codebook[CODE == IQ3 ? CODEBOOK_BYTES : 16];
 
-  // Two quads read together, from rows that are one or two apart. This gives each its own half of the banks.
+  // Two quads read together, from rows that are QUAD_ROWS apart. This gives each its own half of the banks.
   DEVICE unsigned place(unsigned row, unsigned unit) {
-    const unsigned flip = ROW_UNITS % 8 ? row / 2 : row ^ row / 2;
-    return ROW_UNITS == 4 ? (row ^ flip % 2) * 4 + unit : row * ROW_UNITS + (ROW_UNITS % 8 ? unit : unit ^ flip % 2 * 4);
+    const unsigned flip = row / QUAD_ROWS % 2;
+    if (ROW_UNITS % 8) return (QUAD_ROWS > 1 ? row ^ flip : row) * ROW_UNITS + unit;
+    return row * ROW_UNITS + (unit ^ flip * 4);
   }
 };
 

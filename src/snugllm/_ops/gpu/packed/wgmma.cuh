@@ -14,32 +14,30 @@ template <int COUNT> DEVICE void pin_sums(float (&c)[COUNT]) {
 // Has an operand computed here, and not between the products that use it.
 DEVICE void pin_operand(unsigned (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
 
-#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
-#define SUMS_16 SUMS(0)
-#define SUMS_32 SUMS_16, SUMS(8)
+#define SUMS_32 SUMS(0), SUMS(8)
 #define SUMS_48 SUMS_32, SUMS(16)
 #define SUMS_64 SUMS_48, SUMS(24)
 #define SUMS_96 SUMS_64, SUMS(32), SUMS(40)
 #define SUMS_128 SUMS_96, SUMS(48), SUMS(56)
 
-#define TYPED_PRODUCT(n, type, operands)                                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NAMES_##n "}, " operands    \
-               ", 1, 1, 1, 0;"                                                                                  \
+#define TYPED_PRODUCT(n, types, operands)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" NAMES_##n "}, " operands   \
                : SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)))
 
-// c[64 x n] += a[64 x 16] b[n x 16]^T, with `a` in registers as for `mma`, and `b` as for `descriptor`.
-#define PRODUCT_BY_TOKENS(n, operands)                                                                          \
-  template <bool BFLOAT> DEVICE void product_by_tokens(float (&c)[n / 2], const unsigned (&a)[4], unsigned b) { \
-    if (BFLOAT) TYPED_PRODUCT(n, "bf16", operands); else TYPED_PRODUCT(n, "f16", operands);                     \
+// c[64 x n] += a[64 x 32 bytes] b[n x 32 bytes]^T, with `a` in registers as for `mma`, and `b` as for `descriptor`.
+#define PRODUCT_BY_TOKENS(n, operands)                                                                                     \
+  template <bool BFLOAT, bool E4M3> DEVICE void product_by_tokens(float (&c)[n / 2], const unsigned (&a)[4], unsigned b) { \
+    if constexpr (E4M3) TYPED_PRODUCT(n, "k32.f32.e4m3.e4m3", operands ", 1, 1, 1;");                                      \
+    else if constexpr (BFLOAT) TYPED_PRODUCT(n, "k16.f32.bf16.bf16", operands ", 1, 1, 1, 0;");                            \
+    else TYPED_PRODUCT(n, "k16.f32.f16.f16", operands ", 1, 1, 1, 0;");                                                    \
   }
 
-PRODUCT_BY_TOKENS(16, "{%8, %9, %10, %11}, %12")
 PRODUCT_BY_TOKENS(32, "{%16, %17, %18, %19}, %20")
 PRODUCT_BY_TOKENS(48, "{%24, %25, %26, %27}, %28")
 PRODUCT_BY_TOKENS(64, "{%32, %33, %34, %35}, %36")
