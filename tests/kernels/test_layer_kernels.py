@@ -8,6 +8,7 @@ from support.kernel_rig import BOUND, DEVICE, relative_error
 
 from snugllm._ops.interface import USUAL_TOP_K, Experts, SamplingTensors, SideBranch
 from snugllm._ops.reference import ReferenceOps
+from snugllm._step import BAD_LOGITS
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +91,13 @@ def test_the_top_k_are_the_start_of_a_stable_sort(ops, dtype, count):
     found = [part.cpu() for part in ops.top_k(logits.unflatten(1, (-1, 64)), count)]
     expected = values[:, :count], ids[:, :count], values[:, 0]
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_argmax_takes_the_first_best_and_fails_rows_that_are_not_finite(ops):
+    logits = draw(5, 37 * 64).round()
+    logits[1, 900], logits[2, 5], logits[3], logits[4, -1] = torch.nan, torch.inf, -torch.inf, 99
+    expected = [int(logits[0].argmax()), BAD_LOGITS, BAD_LOGITS, BAD_LOGITS, 37 * 64 - 1]
+    assert ops.argmax(logits.view(5, 37, 64)).tolist() == expected
 
 
 def test_uniforms_are_the_references(ops):

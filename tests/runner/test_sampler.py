@@ -9,9 +9,9 @@ import pytest
 import torch
 from support.sampling import sample_at
 
+from snugllm._ops.ranking import best
 from snugllm._ops.reference import ReferenceOps
 from snugllm._runner.sampling import logits as logits_module
-from snugllm._runner.sampling.logits import best
 from snugllm._runner.sampling.rows import SampleRows
 from snugllm._runner.sampling.sampler import Sampler
 from snugllm._step import BAD_LOGITS, Arrival, Sampling

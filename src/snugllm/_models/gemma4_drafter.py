@@ -16,6 +16,7 @@ from snugllm._config.model.tensors import TOKEN_ORDERING
 from snugllm._models.gemma4 import Gemma4, Layer
 from snugllm._models.stream import PreNorm, Stream
 from snugllm._ops.batch import InputBatch
+from snugllm._ops.ranking import argmax
 from snugllm._weights.loader import Weights
 
 
@@ -56,7 +57,7 @@ class DenseHead:
         self.logits = weights.linear(name)
 
     def __call__(self, state: Tensor) -> Tensor:
-        return self.logits(state).argmax(-1)
+        return argmax(self.logits(state), self.logits.ops).clamp_(min=0)
 
 
 class CentroidHead:

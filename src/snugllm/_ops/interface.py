@@ -120,6 +120,9 @@ class Ops(Protocol):
     def end_pass(self) -> None:
         """Called after every forward pass, however it ended."""
 
+    def argmax(self, blocks: Tensor) -> Tensor:
+        """The int32 id of each row's first best logit, or BAD_LOGITS. `blocks` is as for `top_k`."""
+
     def top_k(self, blocks: Tensor, count: int) -> TopK:
         """The best of contiguous logits [rows, blocks, a small power of two].
 

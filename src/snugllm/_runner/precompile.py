@@ -11,9 +11,9 @@ from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.gpu.launch import precompiling
 from snugllm._ops.interface import USUAL_TOP_K, FullRows, Ops, SamplingTensors
 from snugllm._ops.layer_cache import LayerCache
+from snugllm._ops.ranking import argmax, best
 from snugllm._runner.forward import MAX_DECODE_CHUNK, Forward, empty_step
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.sampling.logits import best
 
 _MOST_LOGITS = 256  # rows: no kernel has a variant for more
 
@@ -36,6 +36,7 @@ def _sample_in_every_way(ops: Ops, logits: Tensor, cap: float | None) -> None:
     positions, token_ids = zeros(torch.int32), zeros(torch.int64)
     values, ids, _ = best(logits, USUAL_TOP_K, ops)
     ops.draw(values.float(), ids, SamplingTensors._make([ops.uniforms(token_ids, positions)[:, None]] * 5))
+    argmax(logits, ops)
     ops.rank(logits, cap, token_ids)
     tables, tallies = (zeros(torch.int64, 6), zeros(torch.float32, 7)), zeros(torch.int16, 1)
     masks = zeros(torch.uint8, 1), zeros(torch.int32, 3)

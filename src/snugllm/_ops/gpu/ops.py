@@ -22,7 +22,7 @@ from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.gpu.rounding import round_to_steps
 from snugllm._ops.gpu.routing import route
-from snugllm._ops.gpu.top_k import top_k
+from snugllm._ops.gpu.top_k import argmax, top_k
 from snugllm._ops.interface import Experts
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
@@ -42,6 +42,7 @@ class TritonOps:
         self.norm = partial(norms.norm, gpu)
         self.round_to_steps = partial(round_to_steps, gpu)
         self.add_norm = partial(norms.add_norm, gpu)
+        self.argmax = partial(argmax, gpu)
         self.top_k = partial(top_k, gpu)
         self.uniforms = partial(sampling.uniforms, gpu)
         self.draw = partial(sampling.draw, gpu)

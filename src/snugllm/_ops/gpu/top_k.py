@@ -8,8 +8,10 @@ from torch import Tensor
 from snugllm._ops.gpu.info import GpuInfo, cdiv, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.interface import USUAL_TOP_K, TopK
+from snugllm._step import BAD_LOGITS
 
 _MAXIMA_PER_PROGRAM = 64
+_BAD_LOGITS = tl.constexpr(BAD_LOGITS)
 _LAST = tl.constexpr(-(2**31))  # a key below that of any logit
 
 
@@ -90,11 +92,32 @@ def _pick_top_k(
     _rank_best(logits, kept_blocks, kept_ids, values, ids, count, WIDTH, MOST, BITS)
 
 
+@triton.jit
+def _pick_best(logits, maxima, out, BLOCKS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr):
+    row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, padded(BLOCKS))
+    await_inputs(PDL)
+    tops = tl.load(maxima + row * BLOCKS + blocks, mask=blocks < BLOCKS, other=-float("inf")).to(tl.float32)
+    peak = tl.reduce(tops, 0, _larger)
+    ids = tl.min(tl.where(tops == peak, blocks, BLOCKS - 1)) * WIDTH + tl.arange(0, WIDTH)
+    best = tl.min(tl.where(tl.load(logits + row * (BLOCKS * WIDTH) + ids).to(tl.float32) == peak, ids, 2**30))
+    tl.store(out + row, tl.where(tl.abs(peak) < float("inf"), best, _BAD_LOGITS))
+
+
+def _maxima_of(gpu: GpuInfo, blocks: Tensor) -> Tensor:
+    maxima = blocks.new_empty(blocks.shape[:2])
+    grid = (cdiv(maxima.numel(), _MAXIMA_PER_PROGRAM),)
+    launch(gpu, _block_maxima, grid, blocks, maxima, maxima.numel(), blocks.shape[2], _MAXIMA_PER_PROGRAM)
+    return maxima
+
+
+def argmax(gpu: GpuInfo, blocks: Tensor) -> Tensor:
+    out = blocks.new_empty(len(blocks), dtype=torch.int32)
+    launch(gpu, _pick_best, (len(out),), blocks, _maxima_of(gpu, blocks), out, *blocks.shape[1:], num_warps=8)
+    return out
+
+
 def top_k(gpu: GpuInfo, blocks: Tensor, count: int) -> TopK:
-    rows, per_row, width = blocks.shape
-    maxima = blocks.new_empty((rows, per_row))
-    grid = (cdiv(rows * per_row, _MAXIMA_PER_PROGRAM),)
-    launch(gpu, _block_maxima, grid, blocks, maxima, rows * per_row, width, _MAXIMA_PER_PROGRAM)
+    (rows, per_row, width), maxima = blocks.shape, _maxima_of(gpu, blocks)
     scratch = blocks.new_empty((rows, 2, USUAL_TOP_K), dtype=torch.int32)
     shape = rows, count
     out = TopK(blocks.new_empty(shape), blocks.new_empty(shape, dtype=torch.int64), blocks.new_empty(rows))

@@ -18,7 +18,7 @@ from snugllm._ops.reference.nucleus import sample
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of, take_rows
 from snugllm._ops.reference.rope import Turn, rope_table
-from snugllm._ops.reference.sampling import draw, top_k, uniforms
+from snugllm._ops.reference.sampling import argmax, draw, top_k, uniforms
 
 
 class ReferenceOps:
@@ -89,6 +89,9 @@ class ReferenceOps:
 
     def end_pass(self) -> None:
         """Nothing runs beside the pass."""
+
+    def argmax(self, blocks: Tensor) -> Tensor:
+        return argmax(blocks)
 
     def top_k(self, blocks: Tensor, count: int) -> TopK:
         return top_k(blocks, count)

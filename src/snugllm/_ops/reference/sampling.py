@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.interface import SamplingTensors, TopK
+from snugllm._step import BAD_LOGITS
 
 # SplitMix64's constants, as int64: the stream's step, and the two multipliers that scramble a state.
 GAMMA, MIX_1, MIX_2 = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -23,6 +24,16 @@ def _scramble(x: Tensor) -> Tensor:
 def _shifted(x: Tensor, bits: int) -> Tensor:
     """Shifted right as if it had no sign."""
     return x >> bits & (1 << 64 - bits) - 1
+
+
+def argmax(blocks: Tensor) -> Tensor:
+    peaks, token_ids = blocks.flatten(1).max(-1)
+    return checked(token_ids, peaks)
+
+
+def checked(token_ids: Tensor, peaks: Tensor) -> Tensor:
+    """As int32, with BAD_LOGITS where a row's maximum is not finite."""
+    return token_ids.int().masked_fill_((peaks * 0).isnan(), BAD_LOGITS)  # fewer launches than isfinite
 
 
 def top_k(blocks: Tensor, count: int) -> TopK:

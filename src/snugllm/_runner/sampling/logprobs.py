@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.interface import USUAL_TOP_K, Ops
+from snugllm._ops.ranking import best
 from snugllm._ops.reference.adjust import capped
 from snugllm._ops.transfer import download
-from snugllm._runner.sampling.logits import best, row_slices
+from snugllm._runner.sampling.logits import row_slices
 from snugllm._step import Ints, Logprobs
 
 

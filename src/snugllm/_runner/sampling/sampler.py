@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.interface import USUAL_TOP_K, FullRows, Ops, SamplingTensors
+from snugllm._ops.ranking import argmax, best
 from snugllm._ops.reference.adjust import capped
+from snugllm._ops.reference.sampling import checked
 from snugllm._ops.transfer import upload, upload_into
 from snugllm._runner.sampling.adjustments import Adjustments
-from snugllm._runner.sampling.logits import best, row_slices
+from snugllm._runner.sampling.logits import row_slices
 from snugllm._runner.sampling.logprobs import LogprobsReport
 from snugllm._runner.sampling.rows import SampleRows
-from snugllm._step import BAD_LOGITS, Arrival, Ints, TokenMasks
+from snugllm._step import Arrival, Ints, TokenMasks
 
 _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-5, 1e6
 _AS_GREEDY = 1, 1, 1, 0  # a draw among the best one
@@ -92,11 +94,10 @@ class Sampler:
         uniforms = self._ops.uniforms(settings[4], positions)
         sampling = SamplingTensors._make((*settings[:4, :, None].view(torch.float64), uniforms[:, None]))
         values, ids, peaks = best(logits, USUAL_TOP_K, self._ops)
-        return _checked(self._ops.draw(capped(values, self._cap), ids, sampling), peaks)
+        return checked(self._ops.draw(capped(values, self._cap), ids, sampling), peaks)
 
     def sample_greedy(self, logits: Tensor) -> Tensor:
-        peaks, token_ids = logits.max(-1)
-        return _checked(token_ids, peaks)
+        return argmax(logits, self._ops)
 
     def _sample_fully(
         self,
@@ -130,7 +131,3 @@ class Sampler:
             at = slice(None) if part == slice(0, len(slots)) else upload(asking[part], self._device)
             report.add(asking[part], logits[at], token_ids[at].clamp(min=0))
         return report
-
-
-def _checked(token_ids: Tensor, peaks: Tensor) -> Tensor:
-    return token_ids.int().masked_fill_((peaks * 0).isnan(), BAD_LOGITS)  # fewer launches than isfinite
