@@ -84,10 +84,19 @@ class PromptScoring:
 
 
 @dataclass(frozen=True)
+class HostCopies:
+    """Copies between the pool and the host tier. They run in order, once all earlier steps have."""
+
+    rows: Ints  # of (source, target). The host's slabs are numbered from -1 down
+    # The step waits for all copies so far, earlier steps' included, except this many of the last.
+    unawaited: int
+
+
+@dataclass(frozen=True)
 class Step:
     """One forward pass. Chunk i runs positions [starts[i], starts[i] + counts[i]) of slots[i].
 
-    Chunks come in order of rising count. Arrivals, slab copies and table updates apply before the pass.
+    Chunks come in order of rising count. Arrivals, host copies, slab copies and table updates come first.
     """
 
     slots: Ints
@@ -99,6 +108,7 @@ class Step:
     table_updates: Ints = field(default_factory=lambda: np.zeros((0, 4), np.int32))
     # Rows of (source, target). All sources are read before any target is written.
     slab_copies: Ints = field(default_factory=lambda: np.zeros((0, 2), np.int32))
+    host_copies: HostCopies | None = None  # where there is a host tier
     drafts: int = 0  # how many the runner guesses and checks after each chunk. Then all are LAST_SAMPLED
     arrivals: tuple[Arrival, ...] = ()
     scorings: tuple[PromptScoring, ...] = ()
@@ -133,3 +143,4 @@ class StepResult:
     token_ids: Ints  # [chunks that sample, 1 + drafts]: a chunk's new tokens, then REJECTED or NO_DRAFT
     logprobs: Logprobs | None = None  # a row for each of those cells, as wide as the widest request asks
     scorings: tuple[Logprobs, ...] = ()  # one for each of the step's scorings
+    loading: bool = False  # slabs were still on their way from the host when the step ended

@@ -154,3 +154,16 @@ def test_images_and_audio_reach_every_rank(make_runner, tmp_path, monkeypatch):
     monkeypatch.setattr("snugllm._frontend.local_model.Engine", partial(Engine, make_runner=make_runner))
 
     assert logprob(tensor_parallel_size=2) == pytest.approx(expected, abs=TOLERANCES["auto"])
+
+
+def test_each_rank_keeps_its_share_of_the_host_tier(moe, split_engine):
+    sizes = {"max_model_len": 160, "kv_cache_memory_bytes": 2**17, "kv_offloading_size": 2**-8}
+    with split_engine(moe, 2, **sizes) as engine:
+        generate(engine, PROMPTS[:1], 1)
+        (resident,) = generate(engine, PROMPTS[:1], 4)
+        generate(engine, [random_tokens(150, seed) for seed in range(2, 10)], 1)
+        (restored,) = generate(engine, PROMPTS[:1], 4)
+        stats = engine.stats()
+    assert restored == resident
+    assert stats.host_hit_tokens == restored.cached_tokens == 128
+    assert stats.host_slabs_total == 2**22 // stats.slab_bytes

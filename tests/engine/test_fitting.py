@@ -196,3 +196,14 @@ def test_the_towers_size_is_that_of_their_modules(fit, model):
     with torch.device("meta"):
         tensors = build_modules(setup.media, setup.spec.hidden_size).state_dict().values()
     assert Accountant(setup).tower_bytes == pytest.approx(2 * sum(t.numel() for t in tensors), rel=0.002)
+
+
+def test_the_host_tier_shares_the_hosts_memory_with_offloaded_weights(fit, caplog):
+    setup = fit("26B-w4a16", 8, host_gib=32, kv_offloading_size=16)
+    assert setup.host_slabs == 16 * GIB // setup.layout.slab_bytes
+    with pytest.raises(ConfigError, match="lower kv_offloading_size"):
+        fit("26B-w4a16", 8, host_gib=32, kv_offloading_size=28)
+    with pytest.raises(ConfigError, match=r"is 40 GiB, and 31\.00 GiB of host memory can be spared"):
+        fit("E2B", 24, host_gib=32, kv_offloading_size=40)
+    assert fit("E2B", 64, unified=True, kv_offloading_size=16).host_slabs == 0
+    assert "kv_offloading_size has no effect" in caplog.text

@@ -1,6 +1,7 @@
 """Random traffic over random layouts. The fake runner checks every read, and the simulation every count."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given, settings
@@ -19,13 +20,13 @@ layouts = st.builds(
 )
 
 
-def random_request(rng, earlier):
+def random_request(rng, earlier, max_tokens):
     """Mostly a cut of an earlier conversation with a new ending, so that prefixes match at every length."""
     base = rng.choice(earlier)
     prompt = base[: rng.choice([len(base), rng.randint(0, len(base))])]
     prompt = [*prompt, *rng.choices(range(POISON), k=rng.choice([0, 1, 7, 30, 120]))][: MAX_LEN - 1] or [0]
     options = {
-        "max_tokens": rng.choice([1, 2, 20, 150, MAX_LEN]),
+        "max_tokens": rng.choice(max_tokens),
         "stop_token_ids": frozenset(rng.sample(range(POISON), rng.choice([0, 0, 0, 1, 10]))),
         "logprobs": rng.choice([None, 0, 2]),
         "prompt_logprobs": rng.choice([None, None, None, 1]),
@@ -82,9 +83,37 @@ def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, ca
         drafts=drafts,
         threshold=rng.choice([0, 0, 8]),
     )
+    run_traffic(sim, rng, 12)
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(
+    layout=layouts,
+    slab_bytes=st.sampled_from([1, 2**24, 2**27]),  # which decides the pace of saves, and what a long load is
+    spare_slabs=st.sampled_from([0, 0, 1, 3, 10]),
+    host_slabs=st.sampled_from([1, 4, 20, 60, 200, 200]),
+    tokens=st.sampled_from([16, 50, 400]),
+    overlap=st.sampled_from([True, True, False]),
+    drafts=st.sampled_from([(), (), (2, 4)]),
+    seed=st.integers(0, 2**32),
+)
+def test_no_slab_from_the_host_tier_is_stale_or_used_while_it_is_copied(
+    layout, slab_bytes, spare_slabs, host_slabs, tokens, overlap, drafts, seed
+):
+    rng = random.Random(seed)
+    slabs = layout.slabs_per_request(MAX_LEN) + 1 + spare_slabs
+    layout = replace(layout, slab_bytes=slab_bytes)
+    sim = Simulation(
+        layout, slabs, MAX_LEN, tokens=tokens, overlap=overlap, drafts=drafts, host_slabs=host_slabs
+    )
+    sim.runner.load_steps = rng.choice([0, 2, 30])
+    run_traffic(sim, rng, 24, max_tokens=[1, 2, 20, 20, 60])
+
+
+def run_traffic(sim, rng, count, max_tokens=(1, 2, 20, 150, MAX_LEN)):
     conversations, requests, aborted = [[]], {}, {}
-    for name in map(str, range(12)):
-        prompt, options, answer = requests[name] = random_request(rng, conversations)
+    for name in map(str, range(count)):
+        prompt, options, answer = requests[name] = random_request(rng, conversations, max_tokens)
         conversations.append(prompt + answer)
         sim.add(name, prompt, **options)
         for _ in range(rng.choice([0, 0, 1, 3, 40])):

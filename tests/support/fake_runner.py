@@ -70,13 +70,18 @@ def _logprobs(tokens, digests):
 class FakeRunner:
     """Applies table updates and copies as a real runner does, then checks every row that attention reads."""
 
-    def __init__(self, layout, num_slabs, max_model_len, poisonous=False):
+    def __init__(self, layout, num_slabs, max_model_len, poisonous=False, host_slabs=0):
         self.layout = layout
         self.num_slabs = num_slabs
         self.max_model_len = max_model_len
         self.poisonous = poisonous
-        self.pool = np.full((num_slabs, max(group.slab_tokens for group in layout.groups)), -1, np.int64)
-        self.writer_group = np.full(num_slabs, -1)
+        self.host_slabs = host_slabs  # the last rows, so that their negative numbers index them
+        rows = num_slabs + host_slabs
+        self.pool = np.full((rows, max(group.slab_tokens for group in layout.groups)), -1, np.int64)
+        self.writer_group = np.full(rows, -1)
+        self.copying = []  # the host copies that no step has waited for, which may run at any moment
+        self.load_steps = 0  # for how many steps a load is said to be under way
+        self._loading = 0
         self.tables = {}
         self.tokens = {}
         self.digests = {}
@@ -88,7 +93,8 @@ class FakeRunner:
 
     @classmethod
     def from_setup(cls, setup):
-        return cls(setup.layout, setup.layout.slabs_in(setup.kv_cache_memory_bytes), setup.max_model_len)
+        slabs = setup.layout.slabs_in(setup.kv_cache_memory_bytes)
+        return cls(setup.layout, slabs, setup.max_model_len, host_slabs=setup.host_slabs)
 
     def close(self):
         self.closed = True
@@ -97,7 +103,8 @@ class FakeRunner:
         self.steps.append(step)
         self.outstanding += 1
         assert self.outstanding <= 2
-        result = self._run(step)
+        result = replace(self._run(step), loading=self._loading > 0)
+        self._loading -= 1
 
         def wait():
             self.outstanding -= 1
@@ -174,7 +181,10 @@ class FakeRunner:
             self.tokens[arrival.slot] = arrival.token_ids.tolist()
             self.digests[arrival.slot] = prefix_digests(self.tokens[arrival.slot])
             self.last_sampled[arrival.slot] = None
+        if step.host_copies:
+            self._start_host_copies(step.host_copies)
         sources, targets = step.slab_copies.T
+        self._check_races(read=sources, written=targets)
         assert len(set(targets.tolist())) == len(targets)
         self.pool[targets] = self.pool[sources]
         self.writer_group[targets] = self.writer_group[sources]
@@ -182,6 +192,22 @@ class FakeRunner:
         for group, slot, column, slab in step.table_updates.tolist():
             assert NULL_SLAB < slab < self.num_slabs
             self._table(group, slot)[column] = slab
+
+    def _start_host_copies(self, copies):
+        for source, target in copies.rows.tolist():
+            assert -self.host_slabs <= min(source, target) < NULL_SLAB < max(source, target) < self.num_slabs
+            self.pool[target], self.writer_group[target] = self.pool[source], self.writer_group[source]
+            self.copying.append((source, target))
+            if source < 0:
+                self._loading = self.load_steps
+        assert 0 <= copies.unawaited <= len(self.copying)
+        del self.copying[: len(self.copying) - copies.unawaited]
+
+    def _check_races(self, read=(), written=()):
+        if self.copying:
+            sources, targets = map(set, zip(*self.copying, strict=True))
+            assert targets.isdisjoint(read), "read a slab that is still being loaded"
+            assert (sources | targets).isdisjoint(written), "wrote a slab that is still being copied"
 
     def _feed(self, slot, start, ids):
         tokens, digests = self.tokens[slot], self.digests[slot]
@@ -220,6 +246,7 @@ class FakeRunner:
             positions = self._held(group, start, end)
             cells = self._cells(group, slot, positions)
             assert NULL_SLAB not in cells[0]
+            self._check_races(written=cells[0].tolist())
             self.pool[cells] = rows[positions - start]
             self.writer_group[cells[0]] = group
             written += set(cells[0].tolist())
@@ -233,6 +260,7 @@ class FakeRunner:
             positions = self._held(index, first, end)
             cells = self._cells(index, slot, positions)
             expected = self.digests[slot][positions[0] : positions[-1] + 1] if len(positions) else []
+            self._check_races(read=cells[0].tolist())
             rows = self.pool[cells]
             assert (self.writer_group[cells[0]] == index).all(), "read another group's slab"
             assert ((rows == expected) | (rows == _NAN)).all(), "read a wrong row"

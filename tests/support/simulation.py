@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 
 from snugllm._engine.messages import EngineRequest
 from snugllm._engine.scheduler.scheduler import Limits, Scheduler
+from snugllm._kv_cache.host_tier import HostTier
 from snugllm._kv_cache.layout import NULL_SLAB
 from snugllm._kv_cache.tables import SlabTables
 from snugllm._step import Sampling
@@ -25,15 +26,16 @@ class Simulation:
         whole=(),
         drafts=(),
         threshold=0,
+        host_slabs=0,
     ):
         self.layout = layout
         self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole), threshold)
-        self.tables = SlabTables(layout, slabs, caching)
+        self.tables = SlabTables(layout, slabs, caching, HostTier(layout, host_slabs, tokens))
         self.scheduler = Scheduler(
             self.tables, self.limits, drafts=RandomDraftCounts(drafts) if drafts else None
         )
         self._slack = 2 * max(drafts) + 1 + self.tables.index.block_size if drafts else 0
-        self.runner = runner or FakeRunner(layout, slabs, max_model_len)
+        self.runner = runner or FakeRunner(layout, slabs, max_model_len, host_slabs=host_slabs)
         self.audited = isinstance(self.runner, FakeRunner)
         self.outputs = defaultdict(list)
         self._depth = 2 if overlap else 1
@@ -85,8 +87,11 @@ class Simulation:
                 assert len(columns) - first <= most, "a slab was not shed"
                 for slab in columns[max(request.computed // group.slab_tokens, first) :]:
                     assert pool.holders[slab] == 1, "a slab is shared before it is full"
-        states = [*references, *pool.blank, *pool.eviction.shed, *pool.eviction.kept]
-        assert sorted(states) == list(range(NULL_SLAB + 1, pool.size + 1)), (
-            "a slab is not in exactly one state"
-        )
-        assert pool.holders == [references[slab] for slab in range(pool.size + 1)]
+        _audit_pool(pool, references)
+        _audit_pool(self.tables.host.pool, Counter())
+
+
+def _audit_pool(pool, references):
+    states = [*references, *pool.blank, *pool.eviction.shed, *pool.eviction.saved, *pool.eviction.kept]
+    assert sorted(states) == list(range(NULL_SLAB + 1, pool.size + 1)), "a slab is not in exactly one state"
+    assert pool.holders == [references.get(slab, 0) for slab in range(pool.size + 1)]

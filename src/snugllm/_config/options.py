@@ -66,6 +66,9 @@ class EngineOptions(Options):
         0.92, "the share of the GPU to use; the cache gets what the model leaves of it", least=1e-6, most=1
     )
     enable_prefix_caching: bool = option(True, "reuse the cache of prompts that begin alike")
+    kv_offloading_size: float | None = option(
+        None, "the GiB of host memory, over all ranks, that keep evicted prefixes until they are hit", least=0
+    )
     compact_kv_rows: bool = option(True, "where keys and values share a projection, store only what differs")
 
     # Scheduling
@@ -206,6 +209,10 @@ class EngineOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_hosts()
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ConfigError(
+                "kv_offloading_size needs enable_prefix_caching. Turn that on, or leave the size out."
+            )
         backends = {self.attention_backend, self.attention_config.backend} - {None}
         if len(backends) > 1:
             raise ConfigError(

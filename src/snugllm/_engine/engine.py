@@ -20,7 +20,8 @@ from snugllm._engine.startup import fit_length, plan_setup
 from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import ConfigError
-from snugllm._kv_cache.capacity import capacity
+from snugllm._kv_cache.capacity import capacity, describe_host_tier
+from snugllm._kv_cache.host_tier import HostTier
 from snugllm._kv_cache.tables import SlabTables
 from snugllm._runner.protocol import Runner, RunnerSetup
 from snugllm._step import Sampling, StepResult
@@ -75,6 +76,8 @@ class Engine:
         self._closed = False
         self._scheduler: Scheduler
         self._prefix_caching = options.enable_prefix_caching
+        self._host_slabs = setup.host_slabs
+        self._slab_bytes = setup.layout.slab_bytes * setup.placement.ranks
         self._depth = 2 if (setup.device != "cpu" if overlap is None else overlap) else 1
         self._in_flight: deque[tuple[Plan, Callable[[], StepResult], float]] = deque()  # and when it began
         self._stats_log: StatsLog | None = None
@@ -92,6 +95,8 @@ class Engine:
             )
             for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
                 logger.info("%s", line)
+            if setup.host_slabs:
+                logger.info("%s", describe_host_tier(self.layout, setup.host_slabs, self.max_model_len))
             self._start_afresh(options, setup)
             self._run_trial()
             self._start_afresh(options, setup)
@@ -133,11 +138,11 @@ class Engine:
         return outputs
 
     def stats(self) -> EngineStats:
-        stats = self._scheduler.stats()
+        stats = replace(self._scheduler.stats(), slab_bytes=self._slab_bytes)
         return replace(stats, speculation=self._speculator.stats()) if self._speculator else stats
 
     def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix. Running requests carry on."""
+        """Forget every cached prefix, the host tier's too. Running requests carry on."""
         self._scheduler.tables.index.clear()
 
     def close(self) -> None:
@@ -186,7 +191,8 @@ class Engine:
         self._scheduler = self._empty_scheduler(Totals())
 
     def _empty_scheduler(self, totals: Totals) -> Scheduler:
-        tables = SlabTables(self.layout, self.runner.num_slabs, self._prefix_caching)
+        host = HostTier(self.layout, self._host_slabs, self._batch_limits.max_num_batched_tokens)
+        tables = SlabTables(self.layout, self.runner.num_slabs, self._prefix_caching, host)
         return Scheduler(
             tables, self._batch_limits, totals, self._speculator.policy if self._speculator else None
         )

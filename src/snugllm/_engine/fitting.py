@@ -54,8 +54,9 @@ class Fitter:
         if not self._host_holds(setup.offload):
             raise ConfigError(
                 f"This model needs {format_bytes(budget.in_host)} of host memory for what is not on the GPU, "
-                f"and {format_bytes(self._gpu.host_available)} can be spared. Close other programs, or use "
-                "a smaller or more quantized model."
+                f"and {format_bytes(self._gpu.host_available)} can be spared. Close other programs, "
+                f"{'lower kv_offloading_size, ' if setup.host_slabs else ''}"
+                "or use a smaller or more quantized model."
             )
         if setup.kv_cache_memory_bytes is None:
             setup = replace(setup, max_model_len=self._longest(setup))

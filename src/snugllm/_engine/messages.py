@@ -77,4 +77,10 @@ class EngineStats:
     preemptions: int
     prefix_queried_tokens: int
     prefix_hit_tokens: int
+    host_hit_tokens: int = 0  # those of the hits that the device alone would have missed
+    saved_slabs: int = 0  # copied to the host tier
+    loaded_slabs: int = 0  # and back
+    host_slabs_used: int = 0
+    host_slabs_total: int = 0
+    slab_bytes: int = 0  # over all ranks
     speculation: DraftStats | None = None

@@ -16,10 +16,12 @@ from snugllm._config.model.split import split_model
 from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._config.speculation import Speculation, fetch_drafter, plan_speculation
 from snugllm._engine.fitting import LARGEST_STEP, Fitter, describe_offload, step_limits
+from snugllm._engine.host_tier_size import fit_host_tier
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import budget_for, format_bytes, longest_request
 from snugllm._kv_cache.layout import CacheLayout, plan_layout
 from snugllm._runner.budget import GpuMemory
+from snugllm._runner.host import total_host_bytes
 from snugllm._runner.protocol import Backend, Placement, RunnerSetup
 
 logger = logging.getLogger(__name__)
@@ -46,6 +48,8 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     length = resolve_max_model_len(options, spec)
     media = read_media_spec(folder, options)
     on_jax = uses_jax(options)
+    if on_jax and options.kv_offloading_size:
+        raise ConfigError("The jax runtime has no kv_offloading_size. Leave it out, or set runtime to torch.")
     if on_jax:
         for kind in (*media.modalities, *media.refusals):
             media = media.without(kind, "The jax runtime serves text only. Set runtime to torch.")
@@ -113,6 +117,10 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         raise ConfigError(
             "The jax runtime offloads no weights. Leave out cpu_offload_gb, or set runtime to torch."
         )
+    if device == "cpu" and options.kv_offloading_size:
+        available = max(total_host_bytes() // placement.local_ranks - (budget or 0), 0)
+        setup = replace(setup, host_slabs=fit_host_tier(options, setup, available))
+        logger.info("On a CPU, kv_offloading_size gains no more than a larger kv_cache_memory_bytes would.")
     if options.load_format == "dummy":
         return setup
     weights = hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
@@ -208,6 +216,13 @@ def _placement(options: EngineOptions, device: str) -> Placement:
 
 
 def _fit_to_gpu(options: EngineOptions, wanted: RunnerSetup, gpu: GpuMemory) -> RunnerSetup:
+    if not gpu.unified:
+        wanted = replace(wanted, host_slabs=fit_host_tier(options, wanted, gpu.host_available))
+    elif options.kv_offloading_size:
+        logger.info(
+            "kv_offloading_size has no effect, since this GPU's cache is in the host's memory already."
+        )
+    gpu = replace(gpu, host_available=gpu.host_available - wanted.host_slabs * wanted.layout.slab_bytes)
     if (wanted.kv_cache_memory_bytes or 0) > gpu.total:  # the pool refuses that, but `check` sizes its own
         fitted = Fitter(replace(wanted, kv_cache_memory_bytes=None), options, gpu).fit()
         return replace(wanted, offload=fitted.offload, scratch_bytes=fitted.scratch_bytes)

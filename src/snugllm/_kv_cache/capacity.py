@@ -92,6 +92,13 @@ def capacity(layout: CacheLayout, slabs: int, length: int) -> Capacity:
     )
 
 
+def describe_host_tier(layout: CacheLayout, slabs: int, length: int) -> str:
+    return (
+        f"Host tier: {format_bytes(slabs * layout.slab_bytes)} in {slabs:,} slabs, which keep "
+        f"{slabs / layout.slabs_per_request(length):,.1f} evicted requests of {length:,} tokens"
+    )
+
+
 def budget_for(layout: CacheLayout, length: int, requests: int = 1) -> int:
     """The fewest bytes that hold this many requests of `length` tokens, and the null slab."""
     return (requests * layout.slabs_per_request(length) + 1) * layout.slab_bytes

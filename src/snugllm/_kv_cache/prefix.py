@@ -6,6 +6,7 @@ that ends with it. A block divides every group's slab, and a slab is listed unde
 
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from hashlib import sha256
 from math import gcd
@@ -50,23 +51,48 @@ class Hit:
     slabs: Sequence[Sequence[int]] = ()  # by group, from its window's first column; the last may be part full
     global_length: int = 0  # how far the global groups matched, which may be further
 
+    @property
+    def in_host(self) -> bool:
+        """Whether some of its slabs are the host tier's, which are negative."""
+        return any(slab < 0 for slabs in self.slabs for slab in slabs)
+
 
 @dataclass(slots=True)
-class _Listing:
+class Listing:
+    """The blocks under which a slab is found."""
+
     group: int
     hashes: set[bytes] = field(default_factory=set)
     kept: bool = False
 
 
 class PrefixIndex:
-    """Maps a group and a block's hash to the slab that most recently got those rows."""
+    """Maps a group and a block's hash to the slab that most recently got those rows.
 
-    def __init__(self, layout: CacheLayout, pool: SlabPool) -> None:
+    What it lacks is looked up in the `host` tier's index, and what it forgets is forgotten there too.
+    """
+
+    def __init__(self, layout: CacheLayout, pool: SlabPool, host: "PrefixIndex | None" = None) -> None:
         self.block_size = gcd(*(group.slab_tokens for group in layout.groups))
         self._groups = layout.groups
         self._pool = pool
         self._slabs: list[dict[bytes, int]] = [{} for _ in layout.groups]
-        self._listings: dict[int, _Listing] = {}
+        self._listings: dict[int, Listing] = {}
+        self._host = host
+
+    def slab_of(self, group: int, block_hash: bytes) -> int:
+        """The null slab where there is none."""
+        slab = self._slabs[group].get(block_hash, NULL_SLAB)
+        return -self._host.slab_of(group, block_hash) if self._host and slab == NULL_SLAB else slab
+
+    def listing(self, slab: int) -> Listing | None:
+        return self._listings.get(slab)
+
+    def without_host(self) -> "PrefixIndex":
+        """A view that finds only this pool's slabs."""
+        view = copy(self)
+        view._host = None
+        return view
 
     def find(self, chain: HashChain, limit: int) -> Hit:
         """The longest prefix, up to `limit`, for which every group has the rows that the next token reads."""
@@ -90,7 +116,7 @@ class PrefixIndex:
 
     def publish(self, group: int, block_hash: bytes, slab: int) -> None:
         """List a slab under a hash. It replaces any older slab there, which is usually nearer to reuse."""
-        listing = self._listings.get(slab) or self._listings.setdefault(slab, _Listing(group))
+        listing = self._listings.get(slab) or self._listings.setdefault(slab, Listing(group))
         older = self._slabs[group].get(block_hash)
         if older is not None:
             listing.kept |= self._listings[older].kept
@@ -107,10 +133,10 @@ class PrefixIndex:
             listing.kept |= keep
             self._pool.release(slab, cached=True, kept=listing.kept)
 
-    def take(self) -> int:
-        """Hold a slab to overwrite. This is the one place where cached rows are evicted."""
-        self._forget_slab(slab := self._pool.take())
-        return slab
+    def take(self) -> tuple[int, Listing | None]:
+        """Hold a slab to overwrite, and say what it had. This is the one place where rows are evicted."""
+        slab = self._pool.take()
+        return slab, self._forget_slab(slab)
 
     def forget_chain(self, chain: HashChain) -> None:
         """Drop every prefix of these tokens, whichever request wrote its rows."""
@@ -118,16 +144,21 @@ class PrefixIndex:
             for slabs in self._slabs:
                 if (slab := slabs.get(chain[index])) is not None:
                     self._unlist(slab, chain[index])
+        if self._host:
+            self._host.forget_chain(chain)
 
     def clear(self) -> None:
         for slab in list(self._listings):
             self._forget_slab(slab)
             self._pool.write_off(slab)
+        if self._host:
+            self._host.clear()
 
-    def _forget_slab(self, slab: int) -> None:
+    def _forget_slab(self, slab: int) -> Listing | None:
         if listing := self._listings.pop(slab, None):
             for block_hash in listing.hashes:
                 del self._slabs[listing.group][block_hash]
+        return listing
 
     def _unlist(self, slab: int, block_hash: bytes) -> None:
         listing = self._listings[slab]
@@ -153,6 +184,6 @@ class PrefixIndex:
         start = column * self._groups[g].slab_tokens
         end = min(start + self._groups[g].slab_tokens, len(chain.tokens))
         for index in reversed(range(start // self.block_size, end // self.block_size)):
-            if (slab := self._slabs[g].get(chain[index])) is not None:
+            if (slab := self.slab_of(g, chain[index])) != NULL_SLAB:
                 return slab, (index + 1) * self.block_size
         return NULL_SLAB, start

@@ -1,15 +1,16 @@
 """Which slabs each running request holds, as it starts from a hit, grows, slides its windows and leaves."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from snugllm._kv_cache.eviction import LruEviction
+from snugllm._kv_cache.host_tier import HostTier
 from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
 from snugllm._kv_cache.prefix import HashChain, Hit, PrefixIndex
 from snugllm._kv_cache.slabs import SlabPool
-from snugllm._step import Ints
+from snugllm._step import HostCopies, Ints
 
 # A chat template rewrites the last few tokens of a prompt when it appends the next turn.
 RESUME_SLACK = 32
@@ -28,6 +29,7 @@ class SlabTable:
     resume_ranges: list[tuple[int, int]]  # lengths, least and most, at which a later prompt may pick up
     published: list[int]  # by group, the hash blocks that are in the prefix index
     ready: int = 0  # positions below this can be decoded with no bookkeeping
+    loading: list[int] = field(default_factory=list)  # slabs from the host that no step has waited for yet
 
 
 class SlabTables:
@@ -36,9 +38,12 @@ class SlabTables:
     Steps run in order, so a slab released before one step is planned may be overwritten by that step.
     """
 
-    def __init__(self, layout: CacheLayout, slabs: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, layout: CacheLayout, slabs: int, prefix_caching: bool, host: HostTier | None = None
+    ) -> None:
         self.pool = SlabPool(slabs, LruEviction())
-        self.index = PrefixIndex(layout, self.pool)
+        self.host = host or HostTier(layout)
+        self.index = PrefixIndex(layout, self.pool, self.host.index if self.host.pool.size else None)
         self.prefix_caching = prefix_caching
         self.layout = layout
         self._groups = layout.groups
@@ -46,6 +51,7 @@ class SlabTables:
         self._slabs_per_token = sum(1 / group.slab_tokens for group in layout.groups)
         self._updates: list[int] = []
         self._copies: list[int] = []
+        self._taken = 0  # in the step being planned
 
     def slabs_to_start(self, hit: Hit, length: int) -> int:
         """Free slabs that a new request uses on its way to `length`: its global slabs and its windows."""
@@ -57,7 +63,7 @@ class SlabTables:
                 first = group.first_column(hit.length)
                 lasting = max(group.first_column(length - 1) - first, 0)
                 shared = hit.slabs[g][lasting : hit.length // group.slab_tokens - first]
-                needed -= sum(self.pool.holders[slab] > 0 for slab in shared)
+                needed -= sum(slab > 0 and self.pool.holders[slab] > 0 for slab in shared)
         return needed
 
     def slabs_to_reach(self, table: SlabTable, length: int) -> int:
@@ -75,8 +81,12 @@ class SlabTables:
         slabs = max(self.pool.spare - 2 * len(self._groups), self.pool.size * _CHUNK_SHARE, 1)
         return min(limit, int(slabs / self._slabs_per_token))
 
+    def can_open(self, hit: Hit) -> bool:
+        """Loads run before a step's slab copies, so they could overwrite the source of an earlier one."""
+        return not (self._copies and hit.in_host)
+
     def open(self, slot: int, chain: HashChain, hit: Hit, prompt_length: int) -> SlabTable:
-        """Start a table from a hit: share its full slabs, and copy any that it only partly matches."""
+        """Start a table from a hit: share its full slabs, load the host's, and copy any that partly match."""
         ranges = [(prompt_length - RESUME_SLACK, prompt_length)]
         ranges += [(length, length) for length in (hit.length, hit.global_length) if length]
         first = [group.first_column(hit.length) for group in self._groups]
@@ -85,15 +95,21 @@ class SlabTables:
             n * g.slab_tokens // self.index.block_size for n, g in zip(whole, self._groups, strict=True)
         ]
         table = SlabTable(slot, chain, [[NULL_SLAB] * n for n in first], first, ranges, published)
+        self._hold(hit)
+        sources = []
         for g, slabs in enumerate(hit.slabs):
-            for slab in slabs[: whole[g] - first[g]]:
-                self.pool.share(slab)
-                self._append(table, g, slab)
-        # Copies come last, so that no slab of the hit is taken as a target. Sources need no holding,
-        # since the runner reads them before it writes anything.
-        for g, slabs in enumerate(hit.slabs):
-            for source in slabs[whole[g] - first[g] :]:
-                self._copies += source, self._append(table, g, self.index.take())
+            for column, slab in enumerate(slabs, first[g]):
+                if slab < 0:
+                    self._load(table, g, slab, whole=column < whole[g])
+                elif column < whole[g]:
+                    self._append(table, g, slab)
+                else:
+                    sources.append((g, slab))
+        # A source may become a target, since the runner reads all sources before it writes any.
+        for _, source in sources:
+            self.index.release(source, keep=False)
+        for g, source in sources:
+            self._copies += source, self._append(table, g, self._take_to_write())
         return table
 
     def furthest_end(self, table: SlabTable, start: int, end: int) -> int:
@@ -102,12 +118,14 @@ class SlabTables:
         return start + bisect_right(ends, self.pool.free, key=lambda end: self._missing(table, end))
 
     def grow(self, table: SlabTable, end: int) -> bool:
-        """Give every group slabs for the positions below `end`, or else change nothing."""
+        """Give every group slabs for the positions below `end`, or else change nothing. A chunk follows."""
         if self._missing(table, end) > self.pool.free:
             return False
         for g, group in enumerate(self._groups):
             for _ in range(group.slabs_for(end) - len(table.columns[g])):
-                self._append(table, g, self.index.take())
+                self._append(table, g, self._take_to_write())
+        while table.loading:
+            self.host.queue.wait_for(table.loading.pop())
         table.ready = end + -end % self.index.block_size
         return True
 
@@ -136,6 +154,43 @@ class SlabTables:
         updates, copies = self._updates, self._copies
         self._updates, self._copies = [], []
         return np.array(updates, np.int32).reshape(-1, 4), np.array(copies, np.int32).reshape(-1, 2)
+
+    def take_host_copies(self) -> HostCopies | None:
+        """Call this before the step's own slabs are released, since it has yet to write them."""
+        taken, self._taken = self._taken, 0
+        if not self.host.pool.size:
+            return None
+        self.host.save_ahead(self.pool, self.index, taken)
+        return self.host.queue.take()
+
+    def _hold(self, hit: Hit) -> None:
+        for slabs in hit.slabs:
+            for slab in slabs:
+                if slab < 0:
+                    self.host.hold(slab)
+                else:
+                    self.pool.share(slab)
+                    self.host.queue.wait_for(slab)
+
+    def _load(self, table: SlabTable, g: int, host_slab: int, whole: bool) -> None:
+        """Bring back a table's next column. Other requests can share a `whole` one at once."""
+        column, slab = len(table.columns[g]), self._take()
+        self.host.load(host_slab, slab, whole)
+        table.loading.append(self._append(table, g, slab))
+        if whole:
+            blocks = self._groups[g].slab_tokens // self.index.block_size
+            for index in range(column * blocks, (column + 1) * blocks):
+                self.index.publish(g, table.chain[index], slab)
+
+    def _take(self) -> int:
+        slab, evicted = self.index.take()
+        self.host.save(slab, evicted)
+        self._taken += 1
+        return slab
+
+    def _take_to_write(self) -> int:
+        self.host.queue.wait_for(slab := self._take())
+        return slab
 
     def _missing(self, table: SlabTable, end: int) -> int:
         groups = zip(self._groups, table.columns, strict=True)

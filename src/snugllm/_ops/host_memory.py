@@ -27,8 +27,8 @@ class _Pinned:
         status, address = driver.cuMemHostAlloc(size, driver.CU_MEMHOSTALLOC_DEVICEMAP)
         if status.value:
             raise ConfigError(
-                f"The driver cannot pin {size / 2**20:,.0f} MiB more of host memory for offloaded weights "
-                f"({status.name}). Free some, or use a smaller model. Under WSL, raise its memory limit."
+                f"The driver cannot pin {size / 2**20:,.0f} MiB more of host memory ({status.name}). Free "
+                "some, lower kv_offloading_size or use a smaller model. Under WSL, raise its memory limit."
             )
         weakref.finalize(self, driver.cuMemFreeHost, address).atexit = False
         data = int(address), False  # with unified addressing, the GPU's address is the host's

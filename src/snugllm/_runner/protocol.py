@@ -57,6 +57,7 @@ class RunnerSetup:
     speculation: Speculation | None = None
     drafter_weights: Path | None = None
     offload: Offload = NO_OFFLOAD
+    host_slabs: int = 0  # in each rank's host tier
     scratch_bytes: int = 2**28  # the most that a kernel unpacks into 16 bits at once
     budget: Budget | None = None  # on a GPU
 

@@ -23,6 +23,7 @@ from snugllm._runner.device import spare_host_bytes
 from snugllm._runner.drafters.load import load_drafter
 from snugllm._runner.forward import Forward, short_chunks, split_for_kv_sharing
 from snugllm._runner.graphs import Graphs
+from snugllm._runner.host_slabs import open_host_slabs
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.media import MediaRows
 from snugllm._runner.memory import measure_cache_bytes, reserve_activations, reserved_bytes, trim_stacks
@@ -68,6 +69,7 @@ class TorchRunner:
             trim_stacks()
         start = reserved_bytes() if budget is None else 0
         self._ops = self._choose_ops()
+        self._host_slabs = open_host_slabs(setup)
         whole_spec = setup.whole_spec or setup.spec
         self._cache_scales = self._read_cache_scales()
         self.media = MediaRows(setup, self._device, dtype) if setup.media.modalities else None
@@ -116,6 +118,8 @@ class TorchRunner:
     def submit(self, step: Step) -> Callable[[], StepResult]:
         if step.arrivals:
             self._admit(step.arrivals)
+        host, copies = self._host_slabs, step.host_copies
+        is_loading = host.start(copies, self.pool.slabs) if host and copies else None
         self.pool.prepare(step)
 
         ends = step.counts.cumsum(dtype=np.int32)
@@ -139,6 +143,7 @@ class TorchRunner:
                 token_ids.numpy().copy(),
                 None if logprobs is None else logprobs.collect(),
                 tuple(scoring.collect() for scoring in scorings),
+                loading=is_loading is not None and is_loading(),
             )
 
         if step.awaits_masks:
@@ -161,6 +166,8 @@ class TorchRunner:
 
     def close(self) -> None:
         if hasattr(self, "pool"):
+            if self._host_slabs:
+                self._host_slabs.close()
             self.graphs = self.media = self.drafter = self._unsampled = None
             del self._ops, self.model, self.forward, self.sampler, self.picker, self.pool
             if self._device.type == "cuda":

@@ -66,6 +66,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        device_hits = stats.prefix_hit_tokens - stats.host_hit_tokens
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Requests in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
@@ -80,7 +81,8 @@ class Metrics:
             (counter, "generation_tokens", "Generated tokens.", stats.generated_tokens),
             (counter, "num_preemptions", "Requests sent back to the queue.", stats.preemptions),
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queried_tokens),
-            (counter, "prefix_cache_hits", "Prompt tokens found.", stats.prefix_hit_tokens),
+            (counter, "prefix_cache_hits", "Prompt tokens found on the device.", device_hits),
+            *(_host_tier_counters(stats, device_hits) if stats.host_slabs_total else ()),
         ):
             family = kind(f"vllm:{name}", meaning, labels=_LABELS)
             family.add_metric(self._labels, value)
@@ -92,6 +94,11 @@ class Metrics:
         for reason, count in self.finished.items():
             finished.add_metric((*self._labels, reason), count)
         yield finished
+
+        if stats.host_slabs_total:
+            used = gauge("snugllm:host_tier_usage_perc", "The share that has cached rows.", labels=_LABELS)
+            used.add_metric(self._labels, stats.host_slabs_used / stats.host_slabs_total)
+            yield used
 
         if drafts := stats.speculation:
             for name, meaning, value in (
@@ -116,6 +123,22 @@ class Metrics:
         yield from (
             value.family(self._labels) for value in vars(self).values() if isinstance(value, Histogram)
         )
+
+
+def _host_tier_counters(
+    stats: EngineStats, device_hits: int
+) -> Iterator[tuple[type[CounterMetricFamily], str, str, int]]:
+    for name, meaning, value in (
+        (
+            "external_prefix_cache_queries",
+            "Prompt tokens that the device lacked.",
+            stats.prefix_queried_tokens - device_hits,
+        ),
+        ("external_prefix_cache_hits", "Those that the host tier supplied.", stats.host_hit_tokens),
+        ("kv_offload_store_bytes", "Copied to the host tier.", stats.saved_slabs * stats.slab_bytes),
+        ("kv_offload_load_bytes", "Copied back to the device.", stats.loaded_slabs * stats.slab_bytes),
+    ):
+        yield CounterMetricFamily, name, meaning, value
 
 
 class _AllEngines(Collector):

@@ -37,6 +37,7 @@ class Request:
         self.unverified = 0  # drafts in the steps that have not come back
         self.awaited = 0  # steps that sample for it, and have not come back
         self.decoding = False  # whether it has sampled since it took its slot
+        self.restoring = False  # whether a long load from the host tier is under way
         self.slabs_wanted = 0  # what admission last found it to need
         self.cached_tokens = 0
         self.started = False  # stays true through preemption

@@ -27,6 +27,7 @@ HEADROOM_TOKENS = 64
 _STREAM_CHUNKS = 8
 _LEAST_CHUNK = 128
 _LOOK_AHEAD = 8  # long prompts in the queue that a short one may pass
+_LONG_LOAD_BYTES = 2**26  # decodes go on beside a load from the host that is longer: a few milliseconds
 
 _NOT_FINITE = (
     "The logits were NaN or infinite. Check that logit_bias and min_tokens leave some token, check the "
@@ -50,6 +51,9 @@ class Totals:
     preemptions: int = 0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    saved_slabs: int = 0
+    loaded_slabs: int = 0
 
 
 class Scheduler:
@@ -94,9 +98,13 @@ class Scheduler:
             self._read_prompts(builder, prefilling)
         if not builder.decoding and not builder.prefills:
             return None
-        if self._drafts and not builder.prefills and not builder.short_of_slabs:
+        if self._drafts and not (builder.prefills or builder.arrivals or builder.short_of_slabs):
             self._add_drafts(builder, self._drafts)
-        plan = builder.finish(*self.tables.take_changes())
+        plan = builder.finish(*self.tables.take_changes(), self.tables.take_host_copies())
+        if copies := plan.step.host_copies:
+            loads = int((copies.rows[:, 0] < 0).sum())
+            self.totals.loaded_slabs += loads
+            self.totals.saved_slabs += len(copies.rows) - loads
         # The step is complete, so what it writes can be shared by later ones, and what it frees reused.
         for chunk in builder.prefills:
             lookback = self._lookback * chunk.request.decoding
@@ -110,6 +118,8 @@ class Scheduler:
         """Take in a step's result. Results must come in the order of their steps."""
         for (request, start), scores in zip(plan.scored, result.scorings, strict=True):
             request.add_scores(start, scores)
+        if plan.restoring and not result.loading:
+            plan.restoring.restoring = False
         outputs = []
         generated, drafts = 0, plan.step.drafts
         for row, (request, tokens) in enumerate(zip(plan.sampled, result.token_ids.tolist(), strict=True)):
@@ -130,12 +140,14 @@ class Scheduler:
         return outputs
 
     def stats(self) -> EngineStats:
-        pool = self.tables.pool
+        pool, host = self.tables.pool, self.tables.host.pool
         return EngineStats(
             running=len(self.requests) - len(self._waiting),
             waiting=len(self._waiting),
             slabs_held=pool.size - pool.free,
             slabs_total=pool.size,
+            host_slabs_used=len(host.eviction),
+            host_slabs_total=host.size,
             **vars(self.totals),
         )
 
@@ -228,6 +240,10 @@ class Scheduler:
 
     def _prefill(self, builder: StepBuilder, request: Request, budget: int) -> bool:
         """Run as much of a request as the budget and the free slabs allow. Returns whether that is all."""
+        if request.restoring and builder.decoding:
+            builder.restoring = request
+            return False
+        request.restoring = False
         table, start, length = self.running[request], request.computed, len(request.tokens)
         end = self.tables.furthest_end(table, start, min(start + budget, length))
         for item in self._whole_media(request, start):
@@ -274,6 +290,8 @@ class Scheduler:
             if hit is None:
                 self._stalled = True
                 break
+            if not self.tables.can_open(hit):
+                break
             self._waiting.remove(request)
             block = self._next_block(request, hit.length)
             # In one step, a follower can share these rows instead of repeating them.
@@ -283,6 +301,8 @@ class Scheduler:
                 continue
             underway.add(block)
             table = self._give_slot(builder, request, hit)
+            loading = len(table.loading) * self.tables.layout.slab_bytes
+            request.restoring = loading > _LONG_LOAD_BYTES and not whole_only
             if not self._prefill(builder, request, budget):
                 break
             budget -= len(request.tokens) - hit.length
@@ -309,19 +329,25 @@ class Scheduler:
         return hit if request.slabs_wanted <= room else None
 
     def _give_slot(self, builder: StepBuilder, request: Request, hit: Hit) -> SlabTable:
+        if not request.started:
+            self._count_start(request, hit)
         table = self.tables.open(self._slots.pop(), request.chain, hit, request.prompt_length)
         self.running[request] = table
         self._waiting.started(request)
         request.computed, request.slabs_wanted, request.decoding = hit.length, 0, False
         tokens = np.array(request.tokens, np.int32)
         builder.arrivals.append(Arrival(table.slot, request.sampling, tokens, request.prompt_length))
-        if not request.started:
-            request.start(hit.length)
-            self.totals.prompt_tokens += request.prompt_length
-            if self._reads_cache(request):
-                self.totals.prefix_queried_tokens += request.prompt_length
-                self.totals.prefix_hit_tokens += hit.length
         return table
+
+    def _count_start(self, request: Request, hit: Hit) -> None:
+        request.start(hit.length)
+        self.totals.prompt_tokens += request.prompt_length
+        if self._reads_cache(request):
+            self.totals.prefix_queried_tokens += request.prompt_length
+            self.totals.prefix_hit_tokens += hit.length
+        if hit.in_host:
+            on_device = self.tables.index.without_host().find(request.chain, hit.length)
+            self.totals.host_hit_tokens += hit.length - on_device.length
 
     def _reads_cache(self, request: Request) -> bool:
         return self.tables.prefix_caching and request.sampling.prompt_logprobs is None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugllm._engine.scheduler.request import Request
-from snugllm._step import LAST_SAMPLED, Arrival, Ints, Media, PromptScoring, Step
+from snugllm._step import LAST_SAMPLED, Arrival, HostCopies, Ints, Media, PromptScoring, Step
 
 _MATCHER = attrgetter("matcher")
 
@@ -21,6 +21,7 @@ class Plan:
     sampled: list[Request]
     scored: list[tuple[Request, int]]  # with the chunk's first position
     decodes_only: bool
+    restoring: Request | None  # sits this step out, while its slabs come back from the host
 
 
 class Prefill(NamedTuple):
@@ -43,6 +44,7 @@ class StepBuilder:
         self.prefills: list[Prefill] = []
         self.arrivals: list[Arrival] = []
         self.leaving: list[Request] = []  # this step samples their last token
+        self.restoring: Request | None = None
         self.drafts = 0
         self.short_of_slabs = False
 
@@ -50,7 +52,7 @@ class StepBuilder:
     def prefill_tokens(self) -> int:
         return sum(chunk.end - chunk.start for chunk in self.prefills)
 
-    def finish(self, table_updates: Ints, slab_copies: Ints) -> Plan:
+    def finish(self, table_updates: Ints, slab_copies: Ints, host_copies: HostCopies | None) -> Plan:
         sampled = self.decoding
         counts, samples = [1] * len(sampled), [True] * len(sampled)
         scorings, scored = [], []
@@ -76,10 +78,11 @@ class StepBuilder:
             token_ids=np.array([LAST_SAMPLED] * len(counts) if self.drafts else self.token_ids, np.int32),
             table_updates=table_updates,
             slab_copies=slab_copies,
+            host_copies=host_copies,
             drafts=self.drafts,
             arrivals=tuple(self.arrivals),
             scorings=tuple(scorings),
             media=tuple(media),
             awaits_masks=any(map(_MATCHER, sampled)),
         )
-        return Plan(step, sampled, scored, decodes_only=not self.prefills)
+        return Plan(step, sampled, scored, decodes_only=not self.prefills, restoring=self.restoring)

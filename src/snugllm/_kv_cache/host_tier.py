@@ -1,0 +1,63 @@
+"""A second pool, in the host's memory, for the kept slabs that the device evicts.
+
+It has a prefix index of its own under the same hashes, so whatever keeps prompts apart there does so here.
+Outside this file, its slabs are numbered from -1 down.
+"""
+
+from snugllm._kv_cache.copy_queue import CopyQueue
+from snugllm._kv_cache.eviction import LruEviction
+from snugllm._kv_cache.layout import CacheLayout
+from snugllm._kv_cache.prefix import Listing, PrefixIndex
+from snugllm._kv_cache.slabs import SlabPool
+
+# Slabs that are saved ahead of their eviction lie in both pools, so they get only this share of the tier.
+_AHEAD_SHARE = 1 / 4
+_CATCH_UP_BYTES = 2**24  # crosses a slow link within the shortest step
+
+
+class HostTier:
+    """Decides what is copied. With no slabs, it copies nothing.
+
+    A step that overwrites an unsaved slab must wait for its copy. So a step's worth is saved ahead of time.
+    """
+
+    def __init__(self, layout: CacheLayout, slabs: int = 0, step_tokens: int = 0) -> None:
+        self.pool = SlabPool(slabs + 1, LruEviction())
+        self.index = PrefixIndex(layout, self.pool)
+        self.queue = CopyQueue()
+        self._ahead = min(layout.slabs_for_chunk(0, step_tokens), int(slabs * _AHEAD_SHARE))
+        self._catch_up = max(_CATCH_UP_BYTES // layout.slab_bytes, 1)
+
+    def save(self, slab: int, listing: Listing | None) -> bool:
+        """Have the host keep a device slab's rows, if they are worth it. Returns whether it takes a copy."""
+        if listing is None or not listing.kept or not self.pool.free:
+            return False
+        copies = [self.index.slab_of(listing.group, block_hash) for block_hash in listing.hashes]
+        if all(copies):
+            for copy in sorted(set(copies)):
+                self.pool.share(copy)
+                self.index.release(copy, keep=True)
+            return False
+        copy, _ = self.index.take()
+        for block_hash in listing.hashes:
+            self.index.publish(listing.group, block_hash, copy)
+        self.index.release(copy, keep=True)
+        self.queue.add(slab, -copy)
+        return True
+
+    def save_ahead(self, pool: SlabPool, index: PrefixIndex, taken: int) -> None:
+        """Save the device's next victims. The copies keep pace with the slabs that this step has `taken`."""
+        copies = 2 * taken + self._catch_up
+        while copies and pool.eviction.unsaved and pool.free - pool.eviction.unsaved < self._ahead:
+            slab = pool.eviction.save_next()
+            copies -= self.save(slab, index.listing(slab))
+
+    def hold(self, host_slab: int) -> None:
+        """Protect a hit's slab from the saves that make room for it, until it is loaded."""
+        self.pool.share(-host_slab)
+
+    def load(self, host_slab: int, slab: int, whole: bool) -> None:
+        """Where the device now caches the `whole` of it, the host's copy is the first to be reused."""
+        self.queue.add(host_slab, slab)
+        cached = self.index.listing(-host_slab) is not None
+        self.pool.release(-host_slab, cached, kept=not whole)

@@ -1,0 +1,92 @@
+"""The host tier's memory, and the copies to and from it. On a GPU they have a stream of their own.
+
+compute   | step 1      | step 2         | step 3 |
+copies                  | save save load | save   |
+                        ^ waits for      ^ step 3 waits for the load, and not for the save after it
+                          step 1
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm._ops.host_memory import empty_in_host
+from snugllm._runner.protocol import RunnerSetup
+from snugllm._step import HostCopies, Ints
+
+
+class HostSlabs:
+    """Row -1 is host slab -1. On a CPU, a copy is over as soon as it is started."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        shape = setup.host_slabs, setup.layout.slab_bytes
+        self.slabs = empty_in_host(shape, torch.uint8, torch.device(setup.device))
+
+    def start(self, copies: HostCopies, pool: Tensor) -> Callable[[], bool]:
+        """Call this before a step's own work is queued. Returns a check for a load that is under way."""
+        for source, target in copies.rows.tolist():
+            if source < 0:
+                pool[target] = self.slabs[source]
+            else:
+                self.slabs[target] = pool[source]
+        return lambda: False
+
+    def close(self) -> None:
+        del self.slabs
+
+
+class PinnedSlabs(HostSlabs):
+    """The GPU's copy engines move these, so they take nothing from the kernels that run meanwhile."""
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        super().__init__(setup)
+        self._stream = torch.cuda.Stream()
+        self._started = 0
+        self._awaited = 0
+        self._marks: deque[tuple[int, torch.cuda.Event]] = deque()  # each follows that many copies
+        self._loaded = torch.cuda.Event()
+
+    def start(self, copies: HostCopies, pool: Tensor) -> Callable[[], bool]:
+        rows, compute = copies.rows, torch.cuda.current_stream()
+        if len(rows):
+            self._stream.wait_stream(compute)
+            loads_end = int(np.flatnonzero(rows[:, 0] < 0).max(initial=-1)) + 1
+            start = 0
+            for end in sorted({max(len(rows) - copies.unawaited, 0), loads_end, len(rows)} - {0}):
+                self._queue(rows[start:end], pool)
+                start = end
+                if end == loads_end:
+                    _, self._loaded = self._marks[-1]
+        while self._awaited < self._started - copies.unawaited:
+            self._awaited, mark = self._marks.popleft()
+            compute.wait_event(mark)
+        loaded = self._loaded
+        return lambda: not loaded.query()
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        super().close()
+
+    def _queue(self, rows: Ints, pool: Tensor) -> None:
+        """Slabs can be small and many, and a call of the driver costs a fraction of one of torch."""
+        from cuda.bindings import driver
+
+        size, stream = pool.shape[1], driver.CUstream(self._stream.cuda_stream)
+        origins = np.where(rows < 0, self.slabs.data_ptr() + self.slabs.nbytes, pool.data_ptr())
+        try:
+            for source, target in (origins + rows.astype(np.int64) * size).tolist():
+                (status,) = driver.cuMemcpyAsync(target, source, size, stream)
+                if status.value:
+                    raise RuntimeError(f"A copy of the host tier failed with {status.name}.")
+        finally:  # an interrupted engine starts afresh, and its first step must wait for these too
+            self._started += len(rows)
+            self._marks.append((self._started, self._stream.record_event()))
+
+
+def open_host_slabs(setup: RunnerSetup) -> HostSlabs | None:
+    if not setup.host_slabs:
+        return None
+    return PinnedSlabs(setup) if setup.device == "cuda" else HostSlabs(setup)
