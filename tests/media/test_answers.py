@@ -191,3 +191,14 @@ def test_the_measured_cache_leaves_room_for_the_largest_inputs(models, shape):
 def test_two_ranks_each_encode_the_media(models):
     llm = open_llm(models("e2b"), "cpu", max_num_batched_tokens=80, tensor_parallel_size=2)
     answer_and_check(llm, models("e2b"), "cpu", mixed_batch("e2b")[-1:])
+
+
+def test_only_the_same_image_comes_back_from_the_host_tier(models, device):
+    sizes = {"max_model_len": 160, "kv_cache_memory_bytes": 2**21, "kv_offloading_size": 0.05}
+    llm = open_llm(models("12b"), device, **sizes)
+    prompts = [prompt("<|image|> What is it, then? Say it in a word.", [picture(seed)]) for seed in range(8)]
+    first, again = ([llm.generate(given, SamplingParams(max_tokens=1))[0] for given in prompts] for _ in "ab")
+    assert not any(output.num_cached_tokens for output in first)
+    assert all(output.num_cached_tokens > output.prompt_token_ids.count(IMAGE) for output in again)
+    answer_and_check(llm, models("12b"), device, prompts[:1])
+    assert llm._engine.stats().host_hit_tokens

@@ -16,13 +16,13 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def test_the_dashboard_names_only_our_metrics_and_labels():
-    stats = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0, DraftStats(0, 0, ()))
+    stats = EngineStats(0, 0, 0, 1, 0, 0, 0, 0, 0, host_slabs_total=1, speculation=DraftStats(0, 0, ()))
     text = render([Metrics("model", {}, stats, engine) for engine in range(2)]).decode()
     labels = {s.name: {*s.labels} for family in text_string_to_metric_families(text) for s in family.samples}
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
 
     for target in (target for panel in panels for target in panel["targets"]):
-        names = re.findall(r"vllm:\w+", target["expr"])
+        names = re.findall(r"(?:vllm|snugllm):\w+", target["expr"])
         used = {*re.findall(r"by \((\w+)\)", target["expr"]), *re.findall(r"{(\w+)=", target["expr"])}
         assert names and all(used <= labels[name] for name in names)
 

@@ -82,7 +82,6 @@ class Metrics:
             (counter, "num_preemptions", "Requests sent back to the queue.", stats.preemptions),
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queried_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found on the device.", device_hits),
-            *(_host_tier_counters(stats, device_hits) if stats.host_slabs_total else ()),
         ):
             family = kind(f"vllm:{name}", meaning, labels=_LABELS)
             family.add_metric(self._labels, value)
@@ -96,9 +95,7 @@ class Metrics:
         yield finished
 
         if stats.host_slabs_total:
-            used = gauge("snugllm:host_tier_usage_perc", "The share that has cached rows.", labels=_LABELS)
-            used.add_metric(self._labels, stats.host_slabs_used / stats.host_slabs_total)
-            yield used
+            yield from self._host_tier(stats, stats.prefix_queried_tokens - device_hits)
 
         if drafts := stats.speculation:
             for name, meaning, value in (
@@ -124,21 +121,19 @@ class Metrics:
             value.family(self._labels) for value in vars(self).values() if isinstance(value, Histogram)
         )
 
-
-def _host_tier_counters(
-    stats: EngineStats, device_hits: int
-) -> Iterator[tuple[type[CounterMetricFamily], str, str, int]]:
-    for name, meaning, value in (
-        (
-            "external_prefix_cache_queries",
-            "Prompt tokens that the device lacked.",
-            stats.prefix_queried_tokens - device_hits,
-        ),
-        ("external_prefix_cache_hits", "Those that the host tier supplied.", stats.host_hit_tokens),
-        ("kv_offload_store_bytes", "Copied to the host tier.", stats.saved_slabs * stats.slab_bytes),
-        ("kv_offload_load_bytes", "Copied back to the device.", stats.loaded_slabs * stats.slab_bytes),
-    ):
-        yield CounterMetricFamily, name, meaning, value
+    def _host_tier(self, stats: EngineStats, queries: int) -> Iterator[Metric]:
+        for name, meaning, value in (
+            ("external_prefix_cache_queries", "Prompt tokens that the device lacked.", queries),
+            ("external_prefix_cache_hits", "Those that the host tier supplied.", stats.host_hit_tokens),
+            ("kv_offload_store_bytes", "Copied to the host tier.", stats.saved_slabs * stats.slab_bytes),
+            ("kv_offload_load_bytes", "Copied back to the device.", stats.loaded_slabs * stats.slab_bytes),
+        ):
+            family = CounterMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+        used = GaugeMetricFamily("snugllm:host_tier_usage_perc", "The share filled, 0 to 1.", labels=_LABELS)
+        used.add_metric(self._labels, stats.host_slabs_used / stats.host_slabs_total)
+        yield used
 
 
 class _AllEngines(Collector):
