@@ -109,3 +109,11 @@ def test_flags_that_change_nothing_get_a_notice(plan, config_only, caplog):
         plan(config_only, "--kv-cache-memory-bytes 1GiB --gpu-memory-utilization 0.5 --revision main")
     assert "gpu_memory_utilization does not size the cache" in caplog.text
     assert "revision has no effect" in caplog.text
+
+
+def test_a_host_tier_is_shared_among_the_ranks(plan, config_only):
+    flags = "--kv-cache-memory-bytes 1G --kv-offloading-size 2 --tensor-parallel-size 2 --kv-cache-dtype fp8"
+    report = plan(config_only, f"{flags} --json")
+    assert report["host_tier"]["slabs"] == report["slabs"]
+    assert report["host_tier"]["requests"] == report["resident_requests"]
+    assert f"in {report['slabs']:,} slabs, which keep" in plan(config_only, flags)

@@ -193,3 +193,14 @@ def test_a_request_can_be_aborted_while_its_slabs_load():
     sim.scheduler.abort("again")
     assert sim.run("once more", text(641), 3) == 640
     assert sim.generated("once more") == expected_output(text(641), 3)
+
+
+def test_a_load_does_not_overwrite_a_slab_that_the_same_step_copies():
+    sim = Simulation(fake_layout((None, 32), (None, 48)), 20, 320, host_slabs=400)
+    for seed in 1, 2, 0:
+        sim.run(str(seed), text(319, seed))
+    sim.add("copies two slabs", text(17))
+    sim.add("loads into all that are free", text(305, 1))
+    sim.drain()
+    assert sim.outputs["copies two slabs"][0].cached_tokens == 16
+    assert sim.outputs["loads into all that are free"][0].cached_tokens == 304

@@ -20,14 +20,16 @@ from snugllm._config.model.split import split_model
 from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._config.speculation import plan_speculation
 from snugllm._engine.fitting import LARGEST_STEP, Fitter, describe_offload, step_limits
+from snugllm._engine.host_tier_size import host_slabs
 from snugllm._errors import ConfigError
-from snugllm._kv_cache.capacity import Capacity, capacity, format_bytes, longest_request
+from snugllm._kv_cache.capacity import Capacity, capacity, describe_host_tier, format_bytes, longest_request
 from snugllm._kv_cache.layout import CacheLayout, plan_layout
 from snugllm._runner.budget import GpuMemory
 from snugllm._runner.protocol import Placement, RunnerSetup
 
 _ENGINE_FLAGS = (
     "kv_cache_memory_bytes",
+    "kv_offloading_size",
     "gpu_memory_utilization",
     "max_model_len",
     "max_num_seqs",
@@ -161,6 +163,9 @@ def _report(options: EngineOptions, plan: Plan, gpu_memory: int | None) -> dict[
         "kv_cache_memory_bytes": plan.cache_bytes,
         "tensor_parallel_size": options.tensor_parallel_size,
     }
+    if slabs := host_slabs(options, setup.layout):
+        requests = slabs // setup.layout.slabs_per_request(plan.capacity.max_model_len)
+        report["host_tier"] = {"bytes": slabs * setup.layout.slab_bytes, "slabs": slabs, "requests": requests}
     if budget := setup.budget:
         report |= {
             "gpu_memory_bytes": gpu_memory,
@@ -193,6 +198,8 @@ def _summary(options: EngineOptions, plan: Plan) -> list[str]:
         lines.append(
             f"A step has up to {setup.max_num_batched_tokens:,} tokens of {setup.max_num_seqs} requests."
         )
+    if slabs := host_slabs(options, setup.layout):
+        lines.append(f"{describe_host_tier(setup.layout, slabs, length)}.")
     return [
         *lines,
         f"The longest context is {plan.longest_context:,} tokens in {plan.capacity.kv_cache_dtype}.",
