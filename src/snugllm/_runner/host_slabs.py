@@ -43,11 +43,11 @@ class PinnedSlabs(HostSlabs):
 
     def __init__(self, setup: RunnerSetup) -> None:
         super().__init__(setup)
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._started = 0
         self._awaited = 0
         self._marks: deque[tuple[int, torch.cuda.Event]] = deque()  # each follows that many copies
-        self._loaded = torch.cuda.Event()
+        self._loaded = torch.cuda.Event()  # type: ignore[no-untyped-call]
 
     def start(self, copies: HostCopies, pool: Tensor) -> Callable[[], bool]:
         rows, compute = copies.rows, torch.cuda.current_stream()
@@ -64,7 +64,7 @@ class PinnedSlabs(HostSlabs):
             self._awaited, mark = self._marks.popleft()
             compute.wait_event(mark)
         loaded = self._loaded
-        return lambda: not loaded.query()
+        return lambda: not loaded.query()  # type: ignore[no-untyped-call]
 
     def close(self) -> None:
         self._stream.synchronize()
