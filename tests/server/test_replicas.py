@@ -67,6 +67,14 @@ def test_each_replica_gets_gpus_of_its_own(monkeypatch):
         engine_process.replica_environments(options, 3)
 
 
+def test_the_host_must_hold_every_replicas_tier(monkeypatch):
+    monkeypatch.setattr("snugllm._engine.host_tier_size.available_host_bytes", lambda: 20 * 2**30)
+    options = EngineOptions("model", device="cpu", kv_offloading_size=8)
+    assert len(engine_process.replica_environments(options, 2)) == 2
+    with pytest.raises(ConfigError, match="Each of 3 replicas takes a kv_offloading_size of 8 GiB"):
+        engine_process.replica_environments(options, 3)
+
+
 def test_only_a_server_takes_several_replicas():
     assert read_options({"model": "m", "data_parallel_size": 1}, EngineOptions) == [{"model": "m"}]
     with pytest.raises(ConfigError, match="Only `snugllm serve` runs replicas"):

@@ -4,6 +4,7 @@ from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import format_bytes
 from snugllm._kv_cache.layout import CacheLayout
+from snugllm._runner.host import available_host_bytes
 from snugllm._runner.protocol import RunnerSetup
 
 _MOST_GIB = 2**16
@@ -33,3 +34,14 @@ def fit_host_tier(options: EngineOptions, setup: RunnerSetup, available: int) ->
             "Lower it, or close other programs."
         )
     return slabs
+
+
+def check_replicas(options: EngineOptions, replicas: int) -> None:
+    """They start together, so each alone would find the memory free."""
+    if (size := options.kv_offloading_size) and size * replicas * 2**30 > (
+        available := available_host_bytes()
+    ):
+        raise ConfigError(
+            f"Each of {replicas} replicas takes a kv_offloading_size of {size:g} GiB, and "
+            f"{format_bytes(available)} of host memory can be spared. Lower it, or close other programs."
+        )
