@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 from snugllm._wire import Channel, Wire
@@ -14,14 +14,7 @@ from snugllm._wire import Channel, Wire
 class ChildProcess(Channel):
     """Runs a module, which ends by itself as soon as this side of the socket closes."""
 
-    def __init__(
-        self,
-        module: str,
-        wire: Wire,
-        name: str,
-        env: Mapping[str, str] | None = None,
-        fds: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, module: str, wire: Wire, name: str, env: Mapping[str, str] | None = None) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours, wire, name)
         with theirs:
@@ -30,7 +23,7 @@ class ChildProcess(Channel):
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 env=env,
-                pass_fds=[theirs.fileno(), *fds],
+                pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent to act on
             )
 

@@ -21,13 +21,15 @@ pytestmark = pytest.mark.gpu
 ON_KERNELS = {"device": "cuda", "attention_backend": "TRITON_ATTN"}
 LIMITS = {"max_model_len": MAX_MODEL_LEN, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 CAPTURE = """
-import os, socket, torch
+import os, torch
 from snugllm._ops.ranks import DistributedRanks
-from snugllm._distributed.rank_main import join_ranks
+from snugllm._distributed.board import Board
 from snugllm._distributed.rank_messages import Place
+from snugllm._distributed.rendezvous import BoardStore, join_ranks
 
-store = socket.create_server(("127.0.0.1", 0))
-join_ranks(Place(0, 1, 0, "nccl", *store.getsockname(), store.detach(), 0))
+board = Board(lambda entry: board.take(entry))
+store = BoardStore(board)
+join_ranks(Place(0, 1, 0, "nccl", 0), store)
 ranks, x, graph = DistributedRanks(), torch.zeros(2, 8, device="cuda"), torch.cuda.CUDAGraph()
 ranks.join(ranks.sum(x + 1), 8, 8)
 with torch.cuda.graph(graph, capture_error_mode="thread_local"):

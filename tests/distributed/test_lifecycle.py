@@ -58,8 +58,9 @@ def listening_addresses(pid):
     for table in Path(f"/proc/{pid}/net").glob("tcp*"):
         for row in map(str.split, table.read_text().splitlines()[1:]):
             if row[3] == LISTENING and f"socket:[{row[9]}]" in own:
-                words = re.findall(".{8}", row[1].partition(":")[0])
-                yield ipaddress.ip_address(b"".join(int(w, 16).to_bytes(4, sys.byteorder) for w in words))
+                address, _, port = row[1].partition(":")
+                packed = (int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", address))
+                yield ipaddress.ip_address(b"".join(packed)), int(port, 16)
 
 
 def test_llm_outlasts_an_interruption_and_stops_when_a_rank_is_killed(toy_model, monkeypatch):
@@ -67,7 +68,7 @@ def test_llm_outlasts_an_interruption_and_stops_when_a_rank_is_killed(toy_model,
     runner = llm._engine.runner
     processes = [rank.process for rank in runner.group.ranks]
     addresses = [address for process in processes for address in listening_addresses(process.pid)]
-    assert addresses and all(address.is_loopback for address in addresses)
+    assert addresses and all(address.is_loopback for address, _ in addresses)
 
     def interrupt(masks):
         raise KeyboardInterrupt
@@ -105,8 +106,7 @@ def test_fault_that_a_rank_finds_at_load_is_the_callers_error(tmp_path):
 def test_ranks_end_by_themselves_when_the_engine_vanishes(toy_model, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, Path("not a str")])
     setup = plan_setup(engine_options(toy_model, "cpu", tensor_parallel_size=2))
-    with socket.create_server(("127.0.0.1", 0)) as store:
-        ranks = start_ranks(setup, "127.0.0.1", store.getsockname(), store.fileno())
+    ranks = start_ranks(setup, "127.0.0.1")
 
     for rank in ranks:
         rank.connection.close()
@@ -129,10 +129,17 @@ def test_two_hosts_serve_and_both_stop_when_a_rank_is_killed(toy_model, tmp_path
             serving(tmp_path / "first", toy_model, *flags.split(), headers={"x-api-key": "secret"})
         )
 
+        (rank_0,), (rank_1,) = children(first.engine_pid()), children(second.pid)
+        ports = [list(listening_addresses(pid)) for pid in (first.engine_pid(), second.pid, rank_0, rank_1)]
+        assert list(map(len, ports)) == [0, 0, 1, 1]  # gloo's, where a late caller gets nothing
+        for address, number in ports[2] + ports[3]:
+            for greeting in b"", bytes(8), b"GET / HTTP/1.1\r\n\r\n":
+                with socket.create_connection((str(address), number)) as caller:
+                    caller.sendall(greeting)
+
         reply = first.post(COMPLETIONS, prompt="x", max_tokens=5, logit_bias=only("y"))
         assert reply["choices"][0]["text"] == "yyyyy"
 
-        (rank_0,), (rank_1,) = children(first.engine_pid()), children(second.pid)
         os.kill(rank_1, signal.SIGKILL)  # while no request is open
 
         assert (first.process.wait(SOON_S), second.wait(SOON_S)) == (1, 1)
@@ -150,7 +157,7 @@ def test_wrong_callers_are_turned_away_while_host_0_waits(toy_model, port, tmp_p
     first, second = (plan_setup(engine_options(toy_model, "cpu", node_rank=n, **hosts)) for n in (0, 1))
 
     with ThreadPoolExecutor() as pool:
-        gathering = pool.submit(gather_followers, first, 1234, ["old", "key"])
+        gathering = pool.submit(gather_followers, first, ["old", "key"])
         try:
             for keys in [], ["wrong"]:
                 with pytest.raises(ConfigError, match="same API key"):
@@ -162,10 +169,10 @@ def test_wrong_callers_are_turned_away_while_host_0_waits(toy_model, port, tmp_p
             with socket.create_connection(("127.0.0.1", port)) as browser:
                 browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
         finally:
-            leader, welcome = join_leader(replace(second, weights=elsewhere), ["key"])
+            leader = join_leader(replace(second, weights=elsewhere), ["key"])
         (follower,) = gathering.result(SOON_S)
 
-    assert (follower.name, welcome.store_port) == ("Host 1", 1234)
+    assert follower.name == "Host 1"
     leader.close()
     follower.close()
 
@@ -179,11 +186,25 @@ def test_a_host_follows_no_leader_that_lacks_the_key(toy_model, port):
         with closing(Channel(listener.accept()[0], WIRE)) as follower:
             follower.send(Challenge(b"nonce"))
             hello = follower.receive()
-            follower.send(Welcome(1234, hello.proof))
+            follower.send(Welcome(hello.proof))
 
     assert b"the secret" not in WIRE.pack(hello)
     with pytest.raises(ConfigError, match="same API key"):
         joining.result()
+
+
+def test_an_llm_that_leads_hosts_reads_the_key_variable_as_a_server_does(toy_model, port, monkeypatch):
+    hosts = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
+    first, second = (plan_setup(engine_options(toy_model, "cpu", node_rank=n, **hosts)) for n in (0, 1))
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(ConfigError, match="VLLM_API_KEY is blank"):
+        gather_followers(first)
+
+    monkeypatch.setenv("VLLM_API_KEY", "key\n")
+    with ThreadPoolExecutor() as pool:
+        gathering = pool.submit(gather_followers, first)
+        with closing(join_leader(second, ["key"])), closing(gathering.result(SOON_S)[0]) as follower:
+            assert follower.name == "Host 1"
 
 
 def test_a_follower_outlives_sigterm_while_steps_come():
@@ -202,11 +223,11 @@ def test_host_that_restarts_while_host_0_waits_joins_again(toy_model, port):
     first, *others = (plan_setup(engine_options(toy_model, "cpu", node_rank=n, **hosts)) for n in range(4))
 
     with ThreadPoolExecutor() as pool:
-        gathering = pool.submit(gather_followers, first, 1234)
+        gathering = pool.submit(gather_followers, first)
         early = Channel(_connect("127.0.0.1", port), WIRE)
         early.send(Hello(1, _settings(others[0]), _proof("", b"hello", early.receive().nonce), b""))
         early.close()
-        leaders = [leader for leader, _ in pool.map(join_leader, others)]
+        leaders = list(pool.map(join_leader, others))
         followers = gathering.result(SOON_S)
 
     assert sorted(link.name for link in followers) == ["Host 1", "Host 2", "Host 3"]

@@ -1,12 +1,12 @@
 """Serve a model through the OpenAI API."""
 
 import argparse
-import os
 from typing import Any
 
 from snugllm._cli.config_file import read_config
 from snugllm._cli.flags import add_engine_flags, add_option_flags, add_vllm_flags, with_model
 from snugllm._cli.parsing import flag
+from snugllm._config.api_key import key_from_environment
 from snugllm._config.declaration import declared
 from snugllm._config.options import EngineOptions
 from snugllm._config.vllm_options import read_options
@@ -53,11 +53,11 @@ def _with_config_files(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(faults: list[str], flags: dict[str, Any]) -> tuple[EngineOptions, ServerOptions]:
-    if "api_key" not in flags and (key := os.environ.get("VLLM_API_KEY")) is not None:
-        if key.strip():
+    try:
+        if "api_key" not in flags and (key := key_from_environment()):
             flags["api_key"] = [key]
-        else:
-            faults.append("VLLM_API_KEY is blank. Give it a key, or unset it to serve without one.")
+    except ConfigError as error:
+        faults.append(str(error))
     if flags.get("seed") is None:
         flags["seed"] = -1  # or restarts and replicas would repeat each other's samples
     try:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from snugllm._config.api_key import key_from_environment
 from snugllm._distributed.fingerprint import fingerprint
 from snugllm._distributed.rank_messages import WIRE, Challenge, Hello, Welcome
 from snugllm._errors import ConfigError
@@ -43,7 +44,7 @@ class _Follower(NamedTuple):
     proof: bytes  # host 0's own, for its Welcome
 
 
-def listen(address: str, port: int) -> socket.socket:
+def _listen(address: str, port: int) -> socket.socket:
     try:
         family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((address, port), family=family)
@@ -54,15 +55,16 @@ def listen(address: str, port: int) -> socket.socket:
         ) from None
 
 
-def gather_followers(setup: RunnerSetup, store_port: int, keys: Sequence[str] = ()) -> list[Channel]:
+def gather_followers(setup: RunnerSetup, keys: Sequence[str] = ()) -> list[Channel]:
     """Wait for all other hosts. The port is closed once they have joined."""
     placement = setup.placement
     if placement.hosts == 1:
         return []
+    keys = keys or [key_from_environment() or ""]  # which is how an LLM gets one
     joined: dict[int, _Follower] = {}
     settings = _settings(setup)
     deadline = time.monotonic() + _JOIN_PATIENCE_S
-    with listen(placement.address, placement.port) as listener:
+    with _listen(placement.address, placement.port) as listener:
         logger.info(
             "Waiting for the other hosts on port %d of %s.", placement.port, listener.getsockname()[0]
         )
@@ -80,11 +82,11 @@ def gather_followers(setup: RunnerSetup, store_port: int, keys: Sequence[str] = 
             if admitted := _admit(channel, settings, keys, _missing(placement.hosts, joined)):
                 joined[admitted.node_rank] = admitted
     for follower in joined.values():
-        follower.channel.send(Welcome(store_port, follower.proof))
+        follower.channel.send(Welcome(follower.proof))
     return [follower.channel for follower in joined.values()]
 
 
-def join_leader(setup: RunnerSetup, keys: Sequence[str] = ()) -> tuple[Channel, Welcome]:
+def join_leader(setup: RunnerSetup, keys: Sequence[str] = ()) -> Channel:
     placement, settings = setup.placement, _settings(setup)
     key, nonce = keys[0] if keys else "", secrets.token_bytes()
     logger.info("Joining host 0 on port %d of %s.", placement.port, placement.address)
@@ -97,7 +99,7 @@ def join_leader(setup: RunnerSetup, keys: Sequence[str] = ()) -> tuple[Channel, 
     except (EOFError, OSError, ValueError):
         reply = Failed("Host 0 hung up before all hosts had joined. See its log, and check master_port.")
     if isinstance(reply, Welcome) and hmac.compare_digest(reply.proof, _proof(key, b"welcome", nonce)):
-        return channel, reply
+        return channel
     channel.close()
     raise ConfigError(reply.cause if isinstance(reply, Failed) else _OTHER_KEY)
 

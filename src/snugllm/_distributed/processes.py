@@ -17,9 +17,7 @@ _MAIN = "snugllm._distributed.rank_main"
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
-def start_ranks(
-    setup: RunnerSetup, own_address: str, store: tuple[str, int], store_socket: int | None = None
-) -> list[ChildProcess]:
+def start_ranks(setup: RunnerSetup, own_address: str) -> list[ChildProcess]:
     """`own_address` is where other ranks reach this host."""
     placement, local_ranks = setup.placement, setup.placement.local_ranks
     environment = _environment(own_address, local_ranks)
@@ -33,13 +31,9 @@ def start_ranks(
             placement.ranks,
             gpu=(0 if placement.share_gpu else local_rank) if on_gpus else None,
             backend="nccl" if on_gpus and not placement.share_gpu else "gloo",
-            store_host=store[0],
-            store_port=store[1],
-            store_socket=None if rank else store_socket,
             log_level=max(level, logging.WARNING) if local_rank else level,
         )
-        fds = [] if place.store_socket is None else [place.store_socket]
-        processes.append(ChildProcess(_MAIN, WIRE, f"Rank {rank}", environment, fds))
+        processes.append(ChildProcess(_MAIN, WIRE, f"Rank {rank}", environment))
         processes[-1].send(place)
     return processes
 

@@ -5,21 +5,20 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from queue import SimpleQueue
 from typing import NoReturn
 
-from snugllm._distributed.rank_messages import WIRE, Answer, Collect, Load, Message, Place, Submit
+from snugllm._distributed.board import Board
+from snugllm._distributed.rank_messages import WIRE, Answer, Collect, Load, Message, Place, Published, Submit
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._process import parent_channel
-from snugllm._runner.protocol import Runner, RunnerSetup
+from snugllm._runner.protocol import Runner
 from snugllm._step import StepResult, TokenMasks
 from snugllm._wire import Channel, Failed
 
 logger = logging.getLogger("snugllm._distributed.rank_main")  # __name__ is "__main__" here
 
-_PATIENCE = timedelta(minutes=30)  # for a rank that is alive but late, as one with a slow disk is at load
 _BLAME_DELAY_S = 2.0
 
 
@@ -29,9 +28,10 @@ def main(channel: Channel) -> None:
     set_up_logging()
     logging.getLogger("snugllm").setLevel(place.log_level)
     commands: SimpleQueue[Message] = SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, commands), daemon=True).start()
+    board = Board(channel.send)
+    threading.Thread(target=_listen, args=(channel, commands, board), daemon=True).start()
     try:
-        _obey(commands, channel if place.rank == 0 else None, join_ranks(place))
+        _run(place, board, commands, channel if place.rank == 0 else None)
     except ConfigError as error:
         failed = Failed(str(error), is_config_error=True)
     except Exception as error:
@@ -43,39 +43,13 @@ def main(channel: Channel) -> None:
     threading.Event().wait()  # leaving now would make the others fail too, and hide the cause
 
 
-def join_ranks(place: Place) -> Callable[[RunnerSetup], Runner]:
-    """Meet the others. Returns what makes this rank's runner."""
-    import torch
-    from torch import distributed
-
-    from snugllm._ops.ranks import DistributedRanks
-    from snugllm._runner.torch_runner import TorchRunner
-
-    if place.gpu is not None:
-        torch.cuda.set_device(place.gpu)
-    store = distributed.TCPStore(  # type: ignore[attr-defined]
-        place.store_host,
-        place.store_port,
-        place.ranks,
-        is_master=place.rank == 0,
-        timeout=_PATIENCE,
-        master_listen_fd=place.store_socket,
-    )
-    distributed.init_process_group(
-        place.backend,
-        store=store,
-        rank=place.rank,
-        world_size=place.ranks,
-        timeout=_PATIENCE,
-        device_id=torch.device(f"cuda:{place.gpu}") if place.backend == "nccl" else None,
-    )
-    return lambda setup: TorchRunner(setup.of_rank(place.rank), DistributedRanks())
-
-
-def _listen(channel: Channel, commands: SimpleQueue[Message]) -> None:
+def _listen(channel: Channel, commands: SimpleQueue[Message], board: Board) -> None:
     try:
         while True:
-            commands.put(channel.receive())
+            if isinstance(message := channel.receive(), Published):
+                board.take(message)
+            else:
+                commands.put(message)
     except (EOFError, OSError):
         os._exit(0)  # however the engine ended, follow it at once, even from the middle of a collective
     except BaseException:
@@ -83,9 +57,14 @@ def _listen(channel: Channel, commands: SimpleQueue[Message]) -> None:
         os._exit(1)
 
 
-def _obey(
-    commands: SimpleQueue[Message], answers: Channel | None, make_runner: Callable[[RunnerSetup], Runner]
-) -> NoReturn:
+def _run(place: Place, board: Board, commands: SimpleQueue[Message], answers: Channel | None) -> NoReturn:
+    # Only now that a thread watches the engine, since importing torch takes seconds.
+    from snugllm._distributed.rendezvous import BoardStore, join_ranks
+    from snugllm._ops.ranks import DistributedRanks
+    from snugllm._runner.torch_runner import TorchRunner
+
+    store = BoardStore(board)  # torch does not keep it alive
+    join_ranks(place, store)
     runner: Runner | None = None
     waits: dict[int, Callable[[], StepResult]] = {}
 
@@ -96,7 +75,7 @@ def _obey(
     while True:
         match commands.get():
             case Load(number, setup):
-                runner = make_runner(setup)
+                runner = TorchRunner(setup.of_rank(place.rank), DistributedRanks())
                 answer(number, runner.num_slabs)
             case Submit(number, step) if runner:
                 waits[number] = runner.submit(step)

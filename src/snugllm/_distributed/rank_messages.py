@@ -1,6 +1,7 @@
 """What the engine, its ranks and the other hosts tell each other. Tensors go through torch.distributed.
 
 To a rank:        Place once. Then Load, and any number of Submit, TokenMasks and Collect.
+From any rank:    Publish while they meet, which the engine sends to all as Published.
 From rank 0:      an Answer to each Load and Collect.
 Between hosts:    Challenge, Hello and Welcome, and then all that the ranks are told after Load.
 Failed may come from any side, at any time.
@@ -15,16 +16,29 @@ from snugllm._wire import Failed, Wire
 
 @dataclass(frozen=True)
 class Place:
-    """Who a rank is, and where it meets the others."""
+    """Who a rank is."""
 
     rank: int
     ranks: int
     gpu: int | None
     backend: str  # "nccl" or "gloo"
-    store_host: str
-    store_port: int
-    store_socket: int | None  # rank 0 serves the store, on this inherited socket
     log_level: int
+
+
+@dataclass(frozen=True)
+class Publish:
+    """An entry for the board, on its way up to the engine."""
+
+    key: str
+    value: bytes
+
+
+@dataclass(frozen=True)
+class Published:
+    """The same, on its way down to every rank."""
+
+    key: str
+    value: bytes
 
 
 @dataclass(frozen=True)
@@ -68,10 +82,10 @@ class Hello:
 
 @dataclass(frozen=True)
 class Welcome:
-    store_port: int
     proof: bytes  # of the same key, for the Hello's nonce
 
 
 # Those of the handshake come first, so that hosts of different versions can still tell each other so.
-Message = Failed | Challenge | Hello | Welcome | Place | Load | Submit | TokenMasks | Collect | Answer
+_Handshake = Failed | Challenge | Hello | Welcome
+Message = _Handshake | Place | Publish | Published | Load | Submit | TokenMasks | Collect | Answer
 WIRE = Wire(Message)

@@ -2,15 +2,14 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
 from snugllm._distributed.group import Group, HostLeftError
-from snugllm._distributed.hosts import gather_followers, join_leader, listen
+from snugllm._distributed.hosts import gather_followers, join_leader
 from snugllm._distributed.processes import start_ranks
-from snugllm._distributed.rank_messages import Answer, Collect, Load, Submit
+from snugllm._distributed.rank_messages import Answer, Collect, Load, Publish, Published, Submit
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Ints, Step, StepResult, TokenMasks
 
@@ -22,13 +21,10 @@ _numbers = itertools.count()
 def start_group(
     setup: RunnerSetup, on_failure: Callable[[Exception], None] | None = None, keys: Sequence[str] = ()
 ) -> Group:
-    """On host 0. The socket of torch's store is opened here, since torch would listen on every address."""
-    keys = keys or [os.environ.get("VLLM_API_KEY", "")]  # which is how an LLM gets one
-    with listen(setup.placement.address, 0) as store:
-        address, port = store.getsockname()[:2]
-        followers = gather_followers(setup, port, keys)
-        ranks = start_ranks(setup, address, (address, port), store.fileno())
-    return Group(ranks, followers, on_failure=on_failure)
+    """On host 0."""
+    followers = gather_followers(setup, keys)
+    own_address = followers[0].connection.getsockname()[0] if followers else "127.0.0.1"
+    return Group(start_ranks(setup, own_address), followers, on_failure=on_failure)
 
 
 class ParallelRunner:
@@ -70,23 +66,29 @@ class ParallelRunner:
     def _ask(self, question: Load | Collect) -> Any:
         self.group.send(question)
         while True:  # past the answers to questions that were interrupted
-            answer = self.group.receive()
-            if isinstance(answer, Answer) and answer.number == question.number:
-                return answer.value
+            match self.group.receive():
+                case Publish(key, value):
+                    self.group.send(Published(key, value))
+                case Answer(number, answer) if number == question.number:
+                    return answer
 
 
 def follow(setup: RunnerSetup, keys: Sequence[str], on_step: Callable[[], None]) -> None:
     """On any other host: pass host 0's steps on to the ranks here, until it stops."""
-    leader, welcome = join_leader(setup, keys)
-    store = leader.connection.getpeername()[0], welcome.store_port
-    ranks = start_ranks(setup, leader.connection.getsockname()[0], store)
+    leader = join_leader(setup, keys)
+    ranks = start_ranks(setup, leader.connection.getsockname()[0])
     with closing(Group(ranks, leader=leader)) as group:
         logger.info("This host runs %d of the ranks. Host 0 takes the requests.", len(ranks))
         try:
             while True:
-                if isinstance(message := group.receive(), Submit):
+                match message := group.receive():
+                    case Publish():
+                        leader.send(message)
+                    case Load(number):  # the weights are wherever this host keeps them
+                        group.send(Load(number, setup))
+                    case _:
+                        group.send(message)
+                if isinstance(message, Submit):
                     on_step()
-                # The weights are wherever this host keeps them.
-                group.send(Load(message.number, setup) if isinstance(message, Load) else message)
         except HostLeftError as error:
             logger.info("%s", error)
