@@ -101,6 +101,21 @@ def test_error_in_one_request_spares_the_others(choice):
     asyncio.run(scenario())
 
 
+def test_a_reply_that_cannot_be_read_spares_the_others(choice):
+    async def scenario():
+        async with connected() as (client, engine):
+            failing, sound = (client.submit([choice(name)], False, 0, Claim(Budget())) for name in "ab")
+            failing.choices[0].absorb = lambda _: 1 / 0
+            engine.sendall(progress(EngineOutput("a", [5]), EngineOutput("b", [5], finish_reason="length")))
+
+            await sound.changes()
+
+            assert "failed on this request" in str(failing.error) and sound.error is None
+            assert [Channel(engine, WIRE).receive() for _ in range(3)][-1] == Abort(["a"])
+
+    asyncio.run(scenario())
+
+
 def test_output_that_nobody_reads_is_bounded(choice, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNSENT_STREAMED", 10)
 

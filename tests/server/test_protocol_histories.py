@@ -132,6 +132,7 @@ def test_failures_documents_and_tool_references_reach_the_model_as_text():
         (lambda: items(3), "input[0]"),
         (lambda: Toolbox([{"type": "file_search"}], "auto"), "tools[0]"),
         (lambda: Toolbox([namespace("sky", "")], "auto"), "tools[0].tools[0]"),
+        (lambda: Toolbox([function("sky__a"), namespace("sky", "a")], "auto"), "tools[1]"),
         (lambda: Toolbox([], {"type": "mcp"}), "tool_choice"),
     ],
 )
@@ -150,8 +151,8 @@ def test_namespaces_are_flattened_for_the_model_and_restored_for_the_client():
     assert [tool.name for tool in toolbox.tools] == ["look", "sky__look", "sky__rain"]
     assert "Skies" in toolbox.tools[1].description
     assert (toolbox.choice, toolbox.named) == ("required", "sky__rain")
-    assert toolbox.address("look") == {"name": "look"}
-    assert toolbox.address("sky__rain") == {"namespace": "sky", "name": "rain"}
+    assert toolbox.address("look") == {"type": "function_call", "name": "look"}
+    assert toolbox.address("sky__rain") == {"type": "function_call", "namespace": "sky", "name": "rain"}
 
 
 def test_allowed_tools_narrows_the_list():

@@ -1,6 +1,8 @@
 """Scripted replies in the Messages and Responses APIs, checked against the official clients' types."""
 
+import asyncio
 import json
+import re
 
 import anthropic
 import pytest
@@ -17,12 +19,15 @@ from snugllm._frontend.prompts import Prompts
 from snugllm._frontend.text.markup import Markup
 from snugllm._server.anthropic.messages_body import MessagesBody
 from snugllm._server.anthropic.messages_reply import MessagesTranslator
+from snugllm._server.budget import Budget, Claim
+from snugllm._server.job import Job
 from snugllm._server.json_text import long_json
 from snugllm._server.openai.responses_body import ResponsesBody
 from snugllm._server.openai.responses_reply import ResponsesTranslator
 from snugllm._server.openai.responses_store import ResponseStore
 from snugllm._server.openai.schemas import ChatBody
 from snugllm._server.options import ServerOptions
+from snugllm._server.streaming import EventStream
 
 CONTEXT = 1024
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -175,6 +180,75 @@ def test_a_stream_that_fails_ends_with_its_protocols_error(prompts, text):
     assert last == {"type": "error", "error": {"type": "api_error", "message": "Not finite."}}
     assert failed["type"] == "response.failed"
     assert Response.model_validate(failed["response"]).error.code == "server_error"
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (messages_reply, ["ping", "ping", "message_start"]),
+        (responses_reply, ["response.created", *["response.in_progress"] * 2, "response.output_item.added"]),
+    ],
+)
+def test_a_stream_that_waits_for_its_first_token_shows_that_it_lives(prompts, make, expected):
+    translator, chunks = make(prompts), []
+
+    async def scenario():
+        job = Job(translator.reply.sequences, True, 0, Claim(Budget()))
+
+        async def send(message):
+            chunks.append(message.get("body", b"").decode())
+            if len(chunks) == 3:
+                list(steps(translator, "ab", CONTEXT, "stop"))
+                job.note_change(0, 3, is_last=True)
+
+        await EventStream(translator, job, 0.001)({}, None, send)
+
+    asyncio.run(scenario())
+
+    assert re.findall("event: (.*)", "".join(chunks))[: len(expected)] == expected
+
+
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "+" /.*/'}
+PATCH = {"type": "custom", "name": "patch", "format": GRAMMAR}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": SCHEMA}
+
+
+def call_of(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@pytest.mark.parametrize("key", ["input", "diff"])
+def test_a_custom_tool_gets_free_text_and_a_search_its_arguments(prompts, key):
+    reply = responses_reply(prompts, tools=[PATCH, SEARCH])
+
+    events = streamed(reply, call_of("patch", {key: '+ "a"\n'}) + call_of("tool_search", {"n": 1}), 3)
+
+    *_, last = TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+    patch, search = last.response.output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+ "a"\n')
+    assert (search.type, search.arguments) == ("tool_search_call", {"n": 1})
+    assert [event["delta"] for event in events if "delta" in event] == [patch.input]
+    assert "lark grammar" in prompt_of(reply, prompts)
+
+
+def test_half_of_a_custom_tools_text_is_not_passed_on(prompts):
+    response = whole(
+        responses_reply(prompts, tools=[PATCH]), call_of("patch", {"input": "abc"})[:-17], "length"
+    )
+
+    assert (response["output"][0]["status"], response["output"][0]["input"]) == ("incomplete", "")
+
+
+def test_tools_that_a_search_has_found_can_be_called(prompts):
+    found = {"type": "namespace", "name": "sky", "tools": [{"type": "function", "name": "look"}]}
+    call = {"type": "tool_search_call", "call_id": "c", "arguments": {"n": 1}}
+    output = {"type": "tool_search_output", "call_id": "c", "tools": [found]}
+    reply = responses_reply(prompts, tools=[SEARCH], input=[*HELLO, call, output, call, output])
+
+    (item,) = whole(reply, call_of("sky__look", {}))["output"]
+
+    assert (item["type"], item["namespace"], item["name"]) == ("function_call", "sky", "look")
+    assert prompt_of(reply, prompts).count('"name": "sky__look"') == 1
 
 
 def test_a_stored_response_is_continued_by_its_id_or_its_items(prompts):

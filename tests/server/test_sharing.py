@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from snugllm._errors import QueueFullError, RequestError
 from snugllm._frontend.prompts import Prompts
@@ -15,7 +15,9 @@ from snugllm._server.app import _guarded
 from snugllm._server.bodies import BoundedRoute
 from snugllm._server.budget import Budget, Claim
 from snugllm._server.errors import add_error_handlers
+from snugllm._server.guards import RefuseOtherSites
 from snugllm._server.options import ServerOptions
+from snugllm._server.responder import run_for
 
 
 def client_of(route, **options):
@@ -71,6 +73,12 @@ def test_other_sites_need_a_key_or_a_listing(origin):
     assert reply_to(origin, allowed_origins=["*"]).status_code == 200
 
 
+def test_the_servers_own_page_passes_on_a_socket_for_both_ip_versions():
+    scope = {"server": ("::ffff:192.0.2.7", 80), "headers": [(b"origin", b"http://192.0.2.7")], "path": "/"}
+
+    assert RefuseOtherSites(lambda *_: "passed", ())(scope, None, None) == "passed"
+
+
 def test_large_requests_leave_room_for_smaller_ones():
     shared, size = Budget(), budget.MAX_HELD_BYTES // 16
     claims = [Claim(shared) for _ in range(9)]
@@ -94,11 +102,14 @@ def test_large_bodies_queue_and_are_refused_while_small_ones_pass(monkeypatch):
     monkeypatch.setattr(budget, "MAX_HELD_BYTES", 2**26)
     go, running = threading.Event(), []
 
-    def echo(body: dict):
+    def work(body):
         if body:
             running.append(body)
             assert go.wait(30)
         return Response(body.get("text"))
+
+    async def echo(body: dict, request: Request):
+        return await run_for(request, lambda: work(body))
 
     async def scenario():
         client, text = client_of(echo), "a" * 2**21
@@ -112,6 +123,17 @@ def test_large_bodies_queue_and_are_refused_while_small_ones_pass(monkeypatch):
         assert (await client.post("/", json={"text": text})).text == text
 
     asyncio.run(scenario())
+
+
+def test_no_work_is_done_for_a_client_that_has_left():
+    async def left():
+        return {"type": "http.disconnect"}
+
+    async def scenario():
+        await run_for(Request({"type": "http", "claim": Claim(Budget())}, left), pytest.fail)
+
+    with pytest.raises(RequestError, match="closed the connection"):
+        asyncio.run(scenario())
 
 
 def test_a_request_that_a_shutdown_drops_gets_a_503():

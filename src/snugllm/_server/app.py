@@ -26,7 +26,8 @@ def build_app(engine: EngineClient, processor: InputProcessor, options: ServerOp
     app = FastAPI(title="snugllm", version=__version__, openapi_url=openapi_url, redoc_url=None)
     app.router.route_class = BoundedRoute
     add_error_handlers(app)
-    responder = Responder(engine, Prompts(processor, options), options.served_model_name or (model,))
+    names = options.served_model_name or (model,)
+    responder = Responder(engine, Prompts(processor, options), names, options.sse_keep_alive_interval)
     OpenAIRoutes(responder, model, options.enable_force_include_usage).add_to(app)
     add_responses_routes(app, responder)
     add_messages_routes(app, responder)

@@ -1,5 +1,6 @@
 """What the Messages and Responses APIs share: a reply is a row of blocks, each opened, filled and closed."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ from snugllm._frontend.output.events import Arguments, CallStart, Finish, Text, 
 from snugllm._frontend.output.thought_tokens import count_thought_tokens
 from snugllm._frontend.prompts import Prompts
 from snugllm._server.fields import UNSUPPORTED_FIELDS
-from snugllm._server.json_text import Json, long_json
-from snugllm._server.responder import Translator
+from snugllm._server.json_text import Json, RawJson, long_json
+from snugllm._server.streaming import Translator
 
 # These replies have no place for a second choice, nor for logprobs.
 UNSUPPORTED_IN_BLOCKS = UNSUPPORTED_FIELDS | {"n": (1,), "prompt_logprobs": (), "top_logprobs": (0,)}
@@ -32,9 +33,19 @@ class Block:
         """For a call, the JSON of its arguments."""
         return "".join(self.pieces)
 
+    def arguments(self) -> RawJson:
+        """As the model wrote them: parsed and written again, 1e999 would be Infinity, which is no JSON."""
+        try:
+            json.loads(self.text)
+        except (ValueError, RecursionError):  # it was cut short, and half a call must not be run
+            return RawJson("{}")
+        return RawJson(self.text)
+
 
 class BlockTranslator(Translator):
     """Subclasses give each stage's server-sent events, as JSON objects whose `type` names them."""
+
+    keep_alive_seconds = 15.0  # agents give up on a silent stream, and a long prompt can take minutes
 
     def __init__(self, request: ChatRequest, prompts: Prompts) -> None:
         self.reply = start_chat(request, prompts)
@@ -50,7 +61,7 @@ class BlockTranslator(Translator):
     def open(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def extend(self, block: Block, text: str) -> Json: ...
+    def extend(self, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def close(self, block: Block) -> Iterator[Json]: ...
@@ -70,15 +81,15 @@ class BlockTranslator(Translator):
         return self.finished_body()
 
     def stream(self, index: int) -> str:
-        return self._begin_once() + "".join(map(self.frame, self._advance()))
+        return self.begin_once() + "".join(map(self.frame, self._advance()))
 
     def end_stream(self, error: ReplyError | None) -> str:
-        return self._begin_once() + "".join(map(self.frame, self.end(error)))
+        return self.begin_once() + "".join(map(self.frame, self.end(error)))
 
     def frame(self, event: Json) -> str:
         return f"event: {event['type']}\ndata: {long_json(event)}\n\n"
 
-    def _begin_once(self) -> str:
+    def begin_once(self) -> str:
         """This waits for the first token, which tells how much of the prompt was cached."""
         has_begun, self._has_begun = self._has_begun, True
         return "" if has_begun else "".join(map(self.frame, self.begin()))
@@ -90,11 +101,11 @@ class BlockTranslator(Translator):
                     kind: Literal["thought", "text"] = "thought" if isinstance(event, Thought) else "text"
                     if not self.blocks or self.blocks[-1].kind != kind:
                         yield from self._open_next(Block(kind, len(self.blocks)))
-                    yield self._extend_last(text)
+                    yield from self._extend_last(text)
                 case CallStart(name=name):
                     yield from self._open_next(Block("call", len(self.blocks), name))
                 case Arguments(text=text):
-                    yield self._extend_last(text)
+                    yield from self._extend_last(text)
                 case Finish(reason=reason):
                     self.finish = event
                     if self.blocks:
@@ -107,6 +118,6 @@ class BlockTranslator(Translator):
         self.blocks.append(block)
         yield from self.open(block)
 
-    def _extend_last(self, text: str) -> Json:
+    def _extend_last(self, text: str) -> Iterator[Json]:
         self.blocks[-1].pieces.append(text)
         return self.extend(self.blocks[-1], text)

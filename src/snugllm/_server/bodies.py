@@ -1,7 +1,6 @@
 """Keeps the bodies of every route's requests and replies within their limits, and within the budget."""
 
 import asyncio
-import inspect
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from snugllm._server.budget import Budget, Claim
 from snugllm._server.errors import error_response
 from snugllm._server.limits import MAX_BODY_BYTES, MAX_UPLOAD_SECONDS
 
+CLIENT_LEFT = "The client closed the connection."
 SHUTTING_DOWN = "The server is shutting down. Send the request again."
 
 _PIECE_BYTES = 2**18
@@ -66,15 +66,9 @@ class ClaimMemory:
 class BoundedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        takes_a_thread = not inspect.iscoroutinefunction(self.endpoint)
 
         async def handle_bounded(request: Request) -> Response:
-            request = _BoundedRequest(request.scope, request.receive)
-            if not takes_a_thread:
-                return await handle(request)
-            await request.body()  # whose size picks the lane
-            async with claim_of(request).turn():
-                return await handle(request)
+            return await handle(_BoundedRequest(request.scope, request.receive))
 
         return handle_bounded
 
@@ -91,7 +85,7 @@ class _BoundedRequest(Request):
                 message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send it again."
                 raise UploadTimeoutError(message) from None
             except ClientDisconnect:
-                raise RequestError("The client closed the connection.") from None
+                raise RequestError(CLIENT_LEFT) from None
         return self._read
 
     async def json(self) -> Any:

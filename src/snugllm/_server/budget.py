@@ -71,6 +71,6 @@ class Claim:
             finally:
                 self._has_turn = False
 
-    async def run(self, work: Callable[[], T], slow: bool = False) -> T:
-        async with self.turn(slow):
+    async def run(self, work: Callable[[], T]) -> T:
+        async with self.turn():
             return await asyncio.wrap_future(self._budget.threads.submit(work))

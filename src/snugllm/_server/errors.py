@@ -12,6 +12,8 @@ from snugllm import _errors
 from snugllm._errors import ContextLengthError, ReplyError, RequestError
 from snugllm._server.json_text import Json
 
+SERVER_FAULT = "The server failed on this request. Its log has the cause."
+
 _STATUSES: dict[type, int] = {
     RequestError: 400,
     _errors.AuthenticationError: 401,
@@ -95,7 +97,7 @@ def _identify(cause: Exception) -> tuple[ReplyError, int]:
         case RequestValidationError():
             error = _invalid_body(cause.errors()[0])
         case _:
-            error = ReplyError("The server failed on this request. Its log has the cause.")
+            error = ReplyError(SERVER_FAULT)
     return error, status_of(error)
 
 

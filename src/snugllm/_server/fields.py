@@ -82,6 +82,9 @@ class Body(BaseModel):
 class ModelBody(Body):
     model: str | None = None
 
+    def has_own_grammar(self) -> bool:
+        return False
+
 
 class StructuredOutputs(Body):
     UNSUPPORTED = {"structural_tag": (), "disable_additional_properties": (False,)}

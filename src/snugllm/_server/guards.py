@@ -51,7 +51,7 @@ class RefuseOtherSites:
         self._allowed = allowed
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        own_address = (scope.get("server") or [None])[0]
+        own_address = (scope.get("server") or [""])[0].removeprefix("::ffff:")  # IPv4, on a socket for both
         for origin in Headers(scope=scope).getlist("origin"):
             if not ("*" in self._allowed or origin in self._allowed or _is_local(origin, own_address)):
                 refusal = ForbiddenError(
@@ -62,16 +62,16 @@ class RefuseOtherSites:
         return self._app(scope, receive, send)
 
 
-def _is_local(origin: str, own_address: str | None) -> bool:
+def _is_local(origin: str, own_address: str) -> bool:
     """A desktop app's own scheme counts. "null" does not, since any site can send it from a sandbox."""
     try:
         parts = urlsplit(origin)
         if parts.scheme not in ("http", "https", ""):
             return "://" in origin
         host = (parts.hostname or "").removesuffix(".")
-        if host in ("localhost", own_address) or host.endswith(".localhost"):
+        if host == "localhost" or host.endswith(".localhost"):
             return True
         address = ipaddress.ip_address(host)
     except ValueError:
         return False
-    return address.is_loopback or address.is_unspecified
+    return host == own_address or address.is_loopback or address.is_unspecified

@@ -56,17 +56,18 @@ class Job:
             self._unfinished -= 1
             self.is_over = not self._unfinished
         if self.streamed or self.is_over:
-            self._wake()
+            self.wake()
 
     def cancel(self, error: ReplyError) -> None:
         """Free whatever is left of it in the engines. A finished job stays as it is."""
         if not self.is_over:
             self.is_over, self.error = True, error
-            self._wake()
+            self.wake()
         while self.aborts:
             self.aborts.pop()()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Makes `changes` return, even with none."""
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 

@@ -85,6 +85,13 @@ class ServerOptions(PromptOptions):
     enable_force_include_usage: bool = option(
         False, "every chunk of a chat or completion stream counts its tokens, whatever stream_options says"
     )
+    sse_keep_alive_interval: float | None = option(
+        None,
+        "the seconds after which a silent stream shows that it lives: by default 15 on /v1/messages and "
+        "/v1/responses, and elsewhere 0, which is never",
+        least=0,
+        metavar="SECONDS",
+    )
     headless: bool = option(False, "serve no HTTP, which any --node-rank but 0 implies")
 
     # Chat

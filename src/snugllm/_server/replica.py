@@ -1,6 +1,7 @@
 """The server's side of one engine: sends it requests, and hands each output to the reply that awaits it."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +12,12 @@ from snugllm._errors import EngineError, ReplyError, RequestError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._server.affinity import Load
 from snugllm._server.engine_messages import WIRE, Abort, Add
+from snugllm._server.errors import SERVER_FAULT
 from snugllm._server.job import Job
 from snugllm._server.metrics import Metrics
 from snugllm._wire import Failed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -56,7 +60,11 @@ class Replica:
                 self.metrics.stats, now = message.stats, monotonic()
                 for output in message.outputs:
                     if sequence := self._open.get(output.request_id):  # or else it crossed an abort
-                        self._deliver(sequence, output, now)
+                        try:
+                            self._deliver(sequence, output, now)
+                        except Exception:  # reading one reply must not end the others
+                            logger.exception("A reply could not be read.")
+                            sequence.job.cancel(ReplyError(SERVER_FAULT))
             return message.cause
         except (EOFError, OSError):
             return None

@@ -2,58 +2,40 @@
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
 
-from snugllm._errors import ReplyError, RequestError, UnknownModelError
+from snugllm._errors import RequestError, UnknownModelError
 from snugllm._frontend.grammar.trial import has_passed, try_grammar
 from snugllm._frontend.media.parts import any_in_messages
-from snugllm._frontend.output.reply import Reply
 from snugllm._frontend.prompts import Prompts
-from snugllm._server.bodies import claim_of
+from snugllm._server.bodies import CLIENT_LEFT, claim_of
 from snugllm._server.engine_client import EngineClient
-from snugllm._server.fields import GenerationBody, ModelBody
+from snugllm._server.fields import ModelBody
 from snugllm._server.ignored_fields import IgnoredFields
 from snugllm._server.job import Job
 from snugllm._server.json_text import Json, long_json
+from snugllm._server.streaming import STREAM_HEADERS, EventStream, Translator
 
+T = TypeVar("T")
 Work = Literal["trivial", "usual", "slow"]  # what it takes to prepare a request
 
 _TRIALS_AT_ONCE = 4
-_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-
-
-class Translator(ABC):
-    """Puts one reply's events into a protocol's words."""
-
-    reply: Reply
-    is_bulky = False  # streams are written in the event loop, where a bulky one would hold up the others
-
-    @abstractmethod
-    def whole(self) -> Json:
-        """The body of a finished reply."""
-
-    @abstractmethod
-    def stream(self, index: int) -> str:
-        """Server-sent events for what the client has not seen yet of one sequence."""
-
-    @abstractmethod
-    def end_stream(self, error: ReplyError | None) -> str: ...
 
 
 class Responder:
-    def __init__(self, engine: EngineClient, prompts: Prompts, served_names: Sequence[str]) -> None:
+    def __init__(
+        self, engine: EngineClient, prompts: Prompts, served_names: Sequence[str], keep_alive: float | None
+    ) -> None:
         self.prompts = prompts
         self.served_names = served_names
         self._engine = engine
+        self._keep_alive = keep_alive
         self._ignored = IgnoredFields()
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
-        self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE)  # their own, so they hold up no tokenising
+        self._trials = asyncio.Semaphore(_TRIALS_AT_ONCE)  # a lane of their own, to hold up no tokenising
 
     def accept(self, body: ModelBody) -> str:
         """Returns the name under which the model answers."""
@@ -69,10 +51,12 @@ class Responder:
         """`prepare` checks and tokenises the request."""
         arrival, claim = time.monotonic(), claim_of(request)
         self._engine.check_room(1)
-        translator = prepare() if work == "trivial" else await claim.run(prepare, slow=work == "slow")
+        translator = await run_for(request, prepare, work)
         sequences = translator.reply.sequences
         if (grammar := sequences[0].request.grammar) and not has_passed(grammar.source):
-            await asyncio.wrap_future(self._trials.submit(try_grammar, grammar.source))
+            async with self._trials:
+                await _check_connected(request)
+                await asyncio.to_thread(try_grammar, grammar.source)
 
         is_live = stream and not translator.is_bulky
         job = self._engine.submit(sequences, is_live, arrival, claim)
@@ -80,7 +64,8 @@ class Responder:
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         if is_live:
-            return _EventStream(translator, job)
+            seconds = translator.keep_alive_seconds if self._keep_alive is None else self._keep_alive
+            return EventStream(translator, job, seconds)
         await job.changes()
         if job.error is not None:
             raise job.error
@@ -90,10 +75,25 @@ class Responder:
         # A completed response counts as a disconnect too, so this always ends.
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        job.cancel(RequestError("The client closed the connection."))
+        job.cancel(RequestError(CLIENT_LEFT))
 
 
-def work_of_chat(body: GenerationBody, messages: Sequence[Mapping[str, Any]]) -> Work:
+async def run_for(request: Request, task: Callable[[], T], work: Work = "usual") -> T:
+    """In the lane that suits the work. A client that gives up and tries again must not fill the lane."""
+    if work == "trivial":
+        return task()
+    claim = claim_of(request)
+    async with claim.turn(slow=work == "slow"):
+        await _check_connected(request)
+        return await claim.run(task)
+
+
+async def _check_connected(request: Request) -> None:
+    if await request.is_disconnected():
+        raise RequestError(CLIENT_LEFT)
+
+
+def work_of_chat(body: ModelBody, messages: Sequence[Mapping[str, Any]]) -> Work:
     return "slow" if body.has_own_grammar() or any_in_messages(messages) else "usual"
 
 
@@ -105,25 +105,4 @@ def _finished(translator: Translator, stream: bool) -> Response:
     if not stream:
         return json_response(translator.whole())
     events = "".join(map(translator.stream, range(len(translator.reply.sequences))))
-    return Response(events + translator.end_stream(None), headers=_STREAM_HEADERS)
-
-
-class _EventStream(Response):
-    """While a write waits for the client, tokens gather in the job, and then leave as one chunk."""
-
-    def __init__(self, translator: Translator, job: Job) -> None:
-        super().__init__()
-        self._translator, self._job = translator, job
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        translator, job = self._translator, self._job
-        headers = [(name.encode(), value.encode()) for name, value in _STREAM_HEADERS.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        more = True
-        while more:
-            changed = await job.changes()
-            events, more = "" if job.error else "".join(map(translator.stream, changed)), not job.is_over
-            if not more:
-                events += translator.end_stream(job.error)
-            if events:
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+    return Response(events + translator.end_stream(None), headers=STREAM_HEADERS)

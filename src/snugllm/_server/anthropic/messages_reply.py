@@ -1,7 +1,6 @@
 """The replies of /v1/messages."""
 
 import hashlib
-import json
 import uuid
 from collections.abc import Iterator
 
@@ -10,7 +9,7 @@ from snugllm._frontend.chat_request import ChatRequest
 from snugllm._frontend.prompts import Prompts
 from snugllm._server.blocks import Block, BlockTranslator
 from snugllm._server.errors import anthropic_error, status_of
-from snugllm._server.json_text import Json, RawJson
+from snugllm._server.json_text import Json
 
 _DELTAS = {
     "thought": ("thinking_delta", "thinking"),
@@ -34,12 +33,15 @@ class MessagesTranslator(BlockTranslator):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         yield {"type": "message_start", "message": self._head | empty}
 
+    def keep_alive(self) -> str:
+        return self.frame({"type": "ping"})
+
     def open(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._empty(block)}
 
-    def extend(self, block: Block, text: str) -> Json:
+    def extend(self, block: Block, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
-        return _delta(block, {"type": kind, key: text})
+        yield _delta(block, {"type": kind, key: text})
 
     def close(self, block: Block) -> Iterator[Json]:
         if block.kind == "thought":
@@ -63,7 +65,7 @@ class MessagesTranslator(BlockTranslator):
 
     def _filled(self, block: Block) -> Json:
         if block.kind == "call":
-            return self._empty(block) | {"input": _arguments(block)}
+            return self._empty(block) | {"input": block.arguments()}
         if block.kind == "thought":
             return self._empty(block) | {"thinking": block.text, "signature": _signature(block)}
         return self._empty(block) | {"text": block.text}
@@ -102,12 +104,3 @@ def _delta(block: Block, delta: Json) -> Json:
 def _signature(thought: Block) -> str:
     """Some clients drop a thought that has none. It is never checked."""
     return hashlib.sha256(thought.text.encode()).hexdigest()
-
-
-def _arguments(call: Block) -> RawJson:
-    """As the model wrote them: parsing and writing again would turn 1e999 into Infinity, which is no JSON."""
-    try:
-        json.loads(call.text)
-    except (ValueError, RecursionError):  # it was cut short, and half a call must not be run
-        return RawJson("{}")
-    return RawJson(call.text)

@@ -14,7 +14,7 @@ from snugllm._server import limits
 from snugllm._server.errors import openai_error, status_of
 from snugllm._server.json_text import Json, to_json
 from snugllm._server.openai.schemas import StreamOptions
-from snugllm._server.responder import Translator
+from snugllm._server.streaming import Translator
 from snugllm.outputs import Logprob
 from snugllm.sampling_params import SamplingParams
 

@@ -16,7 +16,7 @@ from snugllm._server.history import placed
 from snugllm._server.json_text import Json, long_json
 from snugllm._server.openai.responses_history import read_items
 from snugllm._server.openai.responses_store import MOST_BYTES, ResponseStore
-from snugllm._server.openai.responses_tools import Toolbox, is_web_search
+from snugllm._server.openai.responses_tools import Toolbox, ignored_in
 from snugllm._server.openai.schemas import JsonSchemaFormat
 
 
@@ -52,8 +52,7 @@ class ResponsesBody(GenerationBody, TemplateBody):
 
     def ignored_fields(self) -> Iterator[str]:
         yield from super().ignored_fields()
-        if any(map(is_web_search, self.tools)):
-            yield "tools.web_search"
+        yield from ignored_in(self.tools)
 
     def read(self, processor: InputProcessor, store: ResponseStore) -> ResponseRequest:
         if "message.output_text.logprobs" in self.include:
@@ -63,7 +62,7 @@ class ResponsesBody(GenerationBody, TemplateBody):
             raise RequestError("input is missing or empty. Give a string or a list of items.", "input")
         # Unlike the items, a previous response's instructions do not carry over.
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        toolbox = Toolbox(self.tools, self.tool_choice)
+        toolbox = Toolbox(self.tools, self.tool_choice, items)
         chat = ChatRequest(
             self._conversation([*system, *read_items(items)], toolbox.tools),
             self.sampling_params(processor),

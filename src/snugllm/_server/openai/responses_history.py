@@ -6,7 +6,7 @@ from typing import Any
 
 from snugllm._server.history import image_part, message, placed, text_part, tool_call, unreadable
 from snugllm._server.json_text import Json
-from snugllm._server.openai.responses_tools import full_name
+from snugllm._server.openai.responses_tools import SEARCH_TOOL, full_name, names_of
 
 
 @dataclass
@@ -51,6 +51,11 @@ def read_items(items: Iterable[tuple[Any, str]]) -> list[Json]:
                 "output": output,
             }:
                 entries.append(message("tool", _parts(output, f"{place}.output"), tool_call_id=call_id))
+            case {"type": "tool_search_call", "arguments": arguments}:
+                turn(is_call=True).calls.append(tool_call(item.get("call_id"), SEARCH_TOOL, arguments))
+            case {"type": "tool_search_output", "tools": list(found)}:  # their definitions join `tools`
+                text = f"These tools can now be called: {', '.join(names_of(found, place)) or 'none'}."
+                entries.append(message("tool", [text_part(text)], tool_call_id=item.get("call_id")))
             case _:
                 raise unreadable(item, place, "Send messages, reasoning, function calls or their outputs.")
     return [entry.message() if isinstance(entry, _Turn) else entry for entry in entries]

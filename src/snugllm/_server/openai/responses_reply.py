@@ -12,6 +12,7 @@ from snugllm._server.errors import status_of
 from snugllm._server.json_text import Json, RawJson, long_json
 from snugllm._server.openai.responses_body import ResponseRequest, ResponsesBody
 from snugllm._server.openai.responses_store import ResponseStore, Stored, item_id
+from snugllm._server.openai.responses_tools import free_text
 
 _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -41,7 +42,7 @@ class ResponsesTranslator(BlockTranslator):
         is_cut_short = self.finish.reason == "length"
         response = self._response(
             "incomplete" if is_cut_short else "completed",
-            output=[self._item(block) for block in self.blocks],
+            output=RawJson(long_json(map(self._item, self.blocks))),
             incomplete_details={"reason": "max_output_tokens"} if is_cut_short else None,
             completed_at=None if is_cut_short else int(time.time()),
             usage=self._usage(),
@@ -54,8 +55,12 @@ class ResponsesTranslator(BlockTranslator):
         return super().frame(event | {"sequence_number": next(self._numbers)})
 
     def begin(self) -> Iterator[Json]:
-        for name in ("created", "in_progress"):
-            yield {"type": f"response.{name}", "response": self._response("in_progress")}
+        yield {"type": "response.created", "response": self._response("in_progress")}
+        yield self._in_progress()
+
+    def keep_alive(self) -> str:
+        """Codex waits for an event, and a comment is none."""
+        return self.begin_once() or self.frame(self._in_progress())
 
     def open(self, block: Block) -> Iterator[Json]:
         item = self._item(block) | {"status": "in_progress"}
@@ -65,16 +70,20 @@ class ResponsesTranslator(BlockTranslator):
         if block.kind != "call":
             yield self._event("content_part.added", block, part=_part(block))
 
-    def extend(self, block: Block, text: str) -> Json:
-        return self._text_event("delta", block, delta=text)
+    def extend(self, block: Block, text: str) -> Iterator[Json]:
+        if block.kind != "call" or self._request.toolbox.address(block.name)["type"] == "function_call":
+            yield self._text_event("delta", block, delta=text)
 
     def close(self, block: Block) -> Iterator[Json]:
-        item = self._item(block)
-        if block.kind == "call":
-            yield self._text_event("done", block, arguments=block.text, name=item["name"])
-        else:
-            yield self._text_event("done", block, text=block.text)
-            yield self._event("content_part.done", block, part=_part(block))
+        match item := self._item(block):
+            case {"type": "function_call", "name": name}:
+                yield self._text_event("done", block, arguments=block.text, name=name)
+            case {"type": "custom_tool_call", "input": text}:
+                yield self._event("custom_tool_call_input.delta", block, delta=text)
+                yield self._event("custom_tool_call_input.done", block, input=text)
+            case {"content": [part]}:
+                yield self._text_event("done", block, text=block.text)
+                yield self._event("content_part.done", block, part=part)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def end(self, error: ReplyError | None) -> Iterator[Json]:
@@ -84,6 +93,9 @@ class ResponsesTranslator(BlockTranslator):
             code = "server_error" if status_of(error) >= 500 else "invalid_prompt"
             response = self._response("failed", error={"code": code, "message": str(error)})
         yield {"type": f"response.{response['status']}", "response": response}
+
+    def _in_progress(self) -> Json:
+        return {"type": "response.in_progress", "response": self._response("in_progress")}
 
     def _response(self, status: str, **fields: object) -> Json:
         unset = dict.fromkeys(("error", "incomplete_details", "completed_at", "usage"))
@@ -95,8 +107,13 @@ class ResponsesTranslator(BlockTranslator):
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
-        address, call_id = self._request.toolbox.address(block.name), item_id("call", self._id, block.index)
-        return {"type": "function_call", **item, "call_id": call_id, **address, "arguments": block.text}
+        item |= {"call_id": item_id("call", self._id, block.index)}
+        match address := self._request.toolbox.address(block.name):
+            case {"type": "custom_tool_call"}:
+                return {**address, **item, "input": free_text(block.text)}
+            case {"type": "tool_search_call" as kind}:
+                return {"type": kind, **item, "execution": "client", "arguments": block.arguments()}
+        return {**address, **item, "arguments": block.text}
 
     def _item_id(self, block: Block) -> str:
         return item_id(_ID_PREFIXES[block.kind], self._id, block.index)

@@ -10,13 +10,14 @@ from snugllm._server.json_text import Json
 from snugllm._server.openai.responses_body import ResponsesBody
 from snugllm._server.openai.responses_reply import ResponsesTranslator
 from snugllm._server.openai.responses_store import STORE_VARIABLE, ResponseStore
-from snugllm._server.responder import Responder, work_of_chat
+from snugllm._server.responder import Responder, run_for, work_of_chat
 
 _COPIES = 8  # of a stored conversation, which is parsed and rendered as a body is
 
 
 def add_responses_routes(app: FastAPI, responder: Responder) -> None:
-    prompts, store = responder.prompts, ResponseStore(is_on=os.environ.get(STORE_VARIABLE, "").strip() == "1")
+    stores = os.environ.get(STORE_VARIABLE, "").strip().lower() in ("1", "true")
+    prompts, store = responder.prompts, ResponseStore(stores)
 
     @app.post("/v1/responses")
     async def create_response(body: ResponsesBody, request: Request) -> Response:
@@ -24,7 +25,7 @@ def add_responses_routes(app: FastAPI, responder: Responder) -> None:
         name, claim = responder.accept(body), claim_of(request)
         if body.previous_response_id:
             claim.take(store.get(body.previous_response_id, "previous_response_id").size * _COPIES)
-        asked = await claim.run(lambda: body.read(prompts.processor, store))
+        asked = await run_for(request, lambda: body.read(prompts.processor, store))
         work = work_of_chat(body, asked.chat.conversation.messages)
         return await responder.answer(
             request, lambda: ResponsesTranslator(body, asked, name, prompts, store), body.stream, work

@@ -17,14 +17,12 @@ from snugllm._server.openai.schemas import (
     StreamOptions,
     TokenizeBody,
 )
-from snugllm._server.responder import Responder, Work, json_response, work_of_chat
+from snugllm._server.responder import Responder, Work, json_response, run_for, work_of_chat
 
 _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
 
 
 class OpenAIRoutes:
-    """FastAPI runs those that are not async in a thread."""
-
     def __init__(self, responder: Responder, model: str, forces_usage: bool) -> None:
         self._forces_usage = forces_usage
         self._responder = responder
@@ -71,9 +69,17 @@ class OpenAIRoutes:
         }
         return {"object": "list", "data": [{"id": name, **card} for name in self._responder.served_names]}
 
-    def tokenize(self, body: TokenizeBody) -> Response:
+    async def tokenize(self, body: TokenizeBody, request: Request) -> Response:
         """The token ids that a prompt or a conversation would reach the model as."""
         self._responder.accept(body)
+        return await run_for(request, lambda: self._tokenize(body), work_of_chat(body, body.messages))
+
+    async def detokenize(self, body: DetokenizeBody, request: Request) -> Response:
+        """The text of token ids, special tokens included."""
+        self._responder.accept(body)
+        return await run_for(request, lambda: self._detokenize(body))
+
+    def _tokenize(self, body: TokenizeBody) -> Response:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("Give either prompt or messages.", "prompt")
         if body.prompt is None:
@@ -86,9 +92,7 @@ class OpenAIRoutes:
             {"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": pieces}
         )
 
-    def detokenize(self, body: DetokenizeBody) -> Response:
-        """The text of token ids, special tokens included."""
-        self._responder.accept(body)
+    def _detokenize(self, body: DetokenizeBody) -> Response:
         tokenizer = self._processor.tokenizer
         known = range(max(len(tokenizer), self._processor.vocab_size))
         if not all(token in known for token in body.tokens):
