@@ -11,7 +11,7 @@ from snugllm._distributed.rank_messages import Place
 _PATIENCE = timedelta(minutes=30)  # for a rank that is alive but late, as one with a slow disk is at load
 
 
-class BoardStore(distributed.Store):
+class BoardStore(distributed.Store):  # type: ignore[name-defined, misc]
     """As much of torch's store as gloo and NCCL use."""
 
     def __init__(self, board: Board) -> None:

@@ -121,7 +121,7 @@ def _is_left_out(tool: Json) -> bool:
     return kind.startswith("web_search") or (kind == SEARCH_TOOL and tool.get("execution") != "client")
 
 
-def _flattened(given: object, place: str) -> Iterator[tuple[Tool, Json]]:
+def _flattened(given: Any, place: str) -> Iterator[tuple[Tool, Json]]:
     """Each tool with its address."""
     match given:
         case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
@@ -138,14 +138,14 @@ def _flattened(given: object, place: str) -> Iterator[tuple[Tool, Json]]:
             yield _as_function(given, place)
 
 
-def _as_function(given: object, place: str) -> tuple[Tool, Json]:
+def _as_function(given: Any, place: str) -> tuple[Tool, Json]:
     match given:
-        case {"type": "function" as kind, **fields}:
-            tool = _function(fields, place)
-        case {"type": "tool_search" as kind, **fields}:
-            tool = _function(fields | {"name": SEARCH_TOOL}, place)
-        case {"type": "custom" as kind, **fields}:
-            tool = _with_format(_function(fields | {"parameters": _FREE_TEXT}, place), fields.get("format"))
+        case {"type": "function" as kind}:
+            tool = _function(given, place)
+        case {"type": "tool_search" as kind}:
+            tool = _function(given | {"name": SEARCH_TOOL}, place)
+        case {"type": "custom" as kind}:
+            tool = _with_format(_function(given | {"parameters": _FREE_TEXT}, place), given.get("format"))
         case _:
             raise unreadable(given, place, 'Give tools of type "function" or "custom", or a "namespace".')
     return tool, {"type": _CALL_TYPES[kind], "name": tool.name}
