@@ -13,6 +13,7 @@ from snugllm._errors import RequestError
 __all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 _LARGEST = 1e9  # leaves room for float32 arithmetic on the logits
+_LEAST_IF_GIVEN = {"max_tokens": 1, "logprobs": 0, "prompt_logprobs": 0, "thinking_token_budget": 0}
 
 
 class RequestOutputKind(Enum):
@@ -74,6 +75,7 @@ class SamplingParams:
     ignore_eos: bool = False
     max_tokens: int | None = 16  # None runs to the end of the context
     min_tokens: int = 0  # nothing stops the sequence sooner
+    thinking_token_budget: int | None = None  # a thought is closed after this many; -1 is no limit
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None  # how many alternatives to report beside each generated token
     prompt_logprobs: int | None = None  # and beside each prompt token
@@ -102,7 +104,9 @@ class SamplingParams:
         ]
         self.min_tokens = _integer("min_tokens", self.min_tokens, 0)
         self.logit_bias = _biases(self.logit_bias)
-        for name, low in (("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
+        for name, low in _LEAST_IF_GIVEN.items():
             if getattr(self, name) is not None:
                 setattr(self, name, _integer(name, getattr(self, name), low))
         for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):

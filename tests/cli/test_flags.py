@@ -173,6 +173,25 @@ def test_every_refused_flag_is_named_at_once_with_its_remedy(refusal):
     assert "hidden" not in message
 
 
+def test_faults_that_span_flags_are_named_with_all_others(refusal):
+    line = "a/b --made-up --port x --nnodes 2 -dp 2 --headless --ssl-keyfile k"
+
+    message = refusal(*line.split(), "--attention-backend=A", "-ac.backend=B")
+
+    faults = (
+        "--made-up",
+        "--port",
+        "multiple of nnodes",
+        "master_addr",
+        "one host",
+        "--headless",
+        "TLS",
+        "backends",
+    )
+    assert [fault for fault in faults if fault not in message] == []
+    assert "multiple" not in refusal("a/b", "-tp", "x", "--nnodes", "2")
+
+
 def test_a_refused_flag_passes_where_it_asks_for_nothing(served):
     off = [f"--no-{name}" for name, row in ROWS.items() if row.refused and row.shape == "switches"]
     harmless = [f"{flag(name)}={row.harmless[0]}" for name, row in ROWS.items() if row.harmless]

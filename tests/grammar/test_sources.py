@@ -11,7 +11,8 @@ from support.toy import EOS, save_toy_tokenizer
 
 from snugllm import StructuredOutputsParams
 from snugllm._engine.grammar.compiler import GrammarCompiler
-from snugllm._engine.grammar.matcher import GrammarMatcher, Thought, Vocabulary, token_masks
+from snugllm._engine.grammar.lookahead import masks_through_drafts
+from snugllm._engine.grammar.matcher import NO_GRAMMAR, GrammarMatcher, Thought, Vocabulary, token_masks
 from snugllm._errors import RequestError
 from snugllm._frontend.grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
 from snugllm._frontend.grammar.trial import _idle_workers, has_passed, try_grammar
@@ -274,6 +275,19 @@ def test_each_form_of_structured_output(writer, form, pattern):
 
     for seed in range(8):
         assert re.fullmatch(pattern, writer.write(grammar, seed))
+
+
+def test_a_budget_closes_a_thought_even_through_drafts_and_each_later_one_at_once(writer):
+    opener, closer, x = writer.ids("<|channel><channel|>x")
+    matcher = writer.matcher(NO_GRAMMAR, Thought(opener, closer, (EOS,), has_begun=True, budget=2))
+
+    ahead = masks_through_drafts([(0, matcher)], np.array([[x, x, x]]), writer.size)
+
+    assert ahead.rows.tolist() == [2] and writer.allowed(matcher) is None
+    for tokens in [x, x], [closer, x, x, x, opener]:
+        for token in tokens:
+            assert matcher.advance(token) is None
+        assert set(writer.allowed(matcher)) == {closer}
 
 
 def test_grammar_begins_after_the_thought(writer):

@@ -140,6 +140,36 @@ def test_reasoning_effort_asks_for_a_thought_which_can_be_left_out(ask):
     assert (reasoning(hidden), hidden.message.content) == (None, "river")
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"response_format": FORMAT},
+        {"tools": [{"type": "function", "function": FUNCTION | {"strict": True}}]},
+    ],
+    ids=["free", "schema", "strict"],
+)
+def test_a_thought_is_closed_at_its_budget(ask, fields):
+    cut, whole = (
+        ask("Repeat: river", thinks=True, extra={"thinking_token_budget": n}, max_tokens=40, **fields)
+        for n in (4, 30)
+    )
+
+    assert reasoning(whole) == "This is easy."
+    assert (
+        reasoning(cut) and reasoning(whole).startswith(reasoning(cut)) and reasoning(cut) != reasoning(whole)
+    )
+    assert cut.message.content or cut.message.tool_calls
+
+
+def test_a_message_names_that_budget_in_its_own_way(server):
+    thinking = {"type": "enabled", "budget_tokens": 3}
+
+    reply = server.post("/v1/messages", messages=user_says("Repeat: river"), max_tokens=9, thinking=thinking)
+
+    assert reply["usage"]["output_tokens_details"]["thinking_tokens"] == 3 + 2  # with its markers
+
+
 def test_every_kind_of_prompt_has_exactly_one_bos(server):
     def tokens(**body):
         return server.post("/tokenize", **body)["tokens"]

@@ -35,10 +35,6 @@ def run(flags: dict[str, Any]) -> int:
     options.export_token()
     if options.node_rank:
         return serve_as_follower(options, server)
-    if server.headless:
-        raise ConfigError(
-            "--headless is for the hosts that follow host 0. Give --node-rank, or leave it out."
-        )
     return serve(options, server)
 
 

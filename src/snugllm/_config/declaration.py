@@ -7,6 +7,7 @@ given as a mapping. None always asks for the default.
 """
 
 import difflib
+import inspect
 import math
 import os
 import reprlib
@@ -14,9 +15,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from numbers import Integral, Real
 from types import UnionType
-from typing import Any, Self, Union, get_args, get_origin
+from typing import Any, ClassVar, Self, Union, get_args, get_origin
 
 from snugllm._errors import ConfigError
+
+Rule = Callable[..., str | None]
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,14 @@ def option(default: Any, help: str, **details: Any) -> Any:
 class Options:
     """Checks itself when made, and settles on one spelling: `dtype="half"` reads back as "float16".
 
-    A rule that spans several options goes in the subclass's `__post_init__`, after the call of this one.
+    A rule that spans several options is a function in `RULES`. Its parameters name them, and it returns the
+    fault, if there is one.
     """
 
+    RULES: ClassVar[Sequence[Rule]] = ()
+
     def __post_init__(self) -> None:
-        for name, value in checked(declared(type(self)), vars(self)).items():
+        for name, value in checked(declared(type(self)), vars(self), rules=self.RULES).items():
             object.__setattr__(self, name, value)
 
     @classmethod
@@ -127,6 +133,7 @@ def checked(
     spell: Callable[[str], str] = str,
     remedy: str = "`snugllm serve --help` lists those that are.",
     faults: Sequence[str] = (),
+    rules: Sequence[Rule] = (),
 ) -> dict[str, Any]:
     """One error names every fault, with those found earlier. `spell` writes a name as the user did."""
     values, faults = {}, list(faults)
@@ -138,6 +145,11 @@ def checked(
             values[name] = options[name].check(spell(name), value)
         except ConfigError as error:
             faults.append(str(error))
+    sound = {name: option.default for name, option in options.items() if name not in given} | values
+    for rule in rules:  # one that reads a faulty option, or another class's, cannot be judged
+        names = inspect.signature(rule).parameters
+        if names.keys() <= sound.keys() and (fault := rule(*(sound[name] for name in names))):
+            faults.append(fault)
     if faults:
         raise ConfigError(" ".join(faults))
     return values

@@ -37,8 +37,43 @@ class AttentionConfig(Options):
     backend: str | None = option(None, "the same as attention_backend", settle=_upper)
 
 
+def _rank_is_among_hosts(node_rank: int, nnodes: int) -> str | None:
+    if node_rank >= nnodes:
+        return f"node_rank must be below nnodes, which is {nnodes}, not {node_rank}."
+    return None
+
+
+def _hosts_share_ranks(tensor_parallel_size: int, nnodes: int) -> str | None:
+    if tensor_parallel_size % nnodes:
+        return (
+            "tensor_parallel_size counts the ranks of all hosts, so it must be a multiple of nnodes, "
+            f"which is {nnodes}, not {tensor_parallel_size}."
+        )
+    return None
+
+
+def _hosts_can_meet(master_addr: str | None, nnodes: int) -> str | None:
+    if master_addr is None and nnodes > 1:
+        return "Several hosts need master_addr: an address of the one with node_rank 0."
+    return None
+
+
+def _tier_has_prefixes(kv_offloading_size: float | None, enable_prefix_caching: bool) -> str | None:
+    if kv_offloading_size and not enable_prefix_caching:
+        return "kv_offloading_size needs enable_prefix_caching. Turn that on, or leave the size out."
+    return None
+
+
+def _one_backend(attention_backend: str | None, attention_config: AttentionConfig) -> str | None:
+    if len({attention_backend, attention_config.backend} - {None}) > 1:
+        return "attention_backend and attention_config name different backends. Give only one."
+    return None
+
+
 @dataclass(frozen=True)
 class EngineOptions(Options):
+    RULES = (_rank_is_among_hosts, _hosts_share_ranks, _hosts_can_meet, _tier_has_prefixes, _one_backend)
+
     model: str = option(
         MISSING, "a folder, a GGUF file, or a name on the Hugging Face hub; NAME:TAG picks a GGUF file"
     )
@@ -208,17 +243,7 @@ class EngineOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_hosts()
-        if self.kv_offloading_size and not self.enable_prefix_caching:
-            raise ConfigError(
-                "kv_offloading_size needs enable_prefix_caching. Turn that on, or leave the size out."
-            )
-        backends = {self.attention_backend, self.attention_config.backend} - {None}
-        if len(backends) > 1:
-            raise ConfigError(
-                "attention_backend and attention_config name different backends. Give only one."
-            )
-        object.__setattr__(self, "attention_backend", next(iter(backends), None))
+        object.__setattr__(self, "attention_backend", self.attention_backend or self.attention_config.backend)
         if self.load_format == "bitsandbytes" and self.quantization is None:
             object.__setattr__(self, "quantization", "bitsandbytes")
 
@@ -243,19 +268,6 @@ class EngineOptions(Options):
         if (sized or device == "cpu") and self.gpu_memory_utilization != EngineOptions.gpu_memory_utilization:
             reason = "kv_cache_memory_bytes is set" if sized else "the device is a CPU"
             logger.info("gpu_memory_utilization does not size the cache, since %s.", reason)
-
-    def _check_hosts(self) -> None:
-        if self.node_rank >= self.nnodes:
-            raise ConfigError(
-                f"node_rank must be below nnodes, which is {self.nnodes}, not {self.node_rank}."
-            )
-        if self.tensor_parallel_size % self.nnodes:
-            raise ConfigError(
-                f"tensor_parallel_size counts the ranks of all hosts, so it must be a multiple of nnodes, "
-                f"which is {self.nnodes}, not {self.tensor_parallel_size}."
-            )
-        if self.master_addr is None and self.nnodes > 1:
-            raise ConfigError("Several hosts need master_addr: an address of the one with node_rank 0.")
 
 
 @dataclass(frozen=True)

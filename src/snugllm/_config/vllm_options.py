@@ -58,7 +58,7 @@ def read_options(
         elif row.refuses(value):
             shown = "" if value is True or isinstance(value, Mapping) else f"={reprlib.repr(value)}"
             faults.append(f"{spell(name)}{shown} is not supported. {row.why}.")
-    values = checked(ours, kept, spell, faults=faults)
+    values = checked(ours, kept, spell, faults=faults, rules=[rule for cls in classes for rule in cls.RULES])
     if skipped:
         logger.info("No effect: %s.", "; ".join(f"{', '.join(n)} ({why})" for why, n in skipped.items()))
     return [{name: values[name] for name in values.keys() & declared(cls)} for cls in classes]

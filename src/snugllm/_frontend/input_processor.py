@@ -13,7 +13,7 @@ from typing import Any
 from snugllm._config import hub
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.options import EngineOptions
-from snugllm._engine.grammar.matcher import Grammar, Thought, Vocabulary
+from snugllm._engine.grammar.matcher import NO_GRAMMAR, Grammar, Thought, Vocabulary
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineRequest
 from snugllm._engine.validation import RequestLimits, validate_request
@@ -138,7 +138,11 @@ class InputProcessor:
         validate_request(
             EngineRequest(request_id, token_ids, max_tokens, sampling, media=media), self._limits
         )
-        thought = None if grammar is None else self._thought(token_ids)
+        budget = params.thinking_token_budget
+        if budget is not None and budget + 1 >= max_tokens:  # it cannot be reached, and masks cost speed
+            budget = None
+        thought = None if grammar is None and budget is None else self._thought(token_ids, budget)
+        grammar = NO_GRAMMAR if thought and grammar is None else grammar
         salt = cache_salt and ascii(cache_salt)  # a lone surrogate cannot be sent to another process
 
         choices = []
@@ -151,17 +155,22 @@ class InputProcessor:
             choices.append(SequenceOutput(request, params, tokenizer, plain_eos, form))
         return choices
 
-    def _thought(self, prompt: Sequence[int]) -> Thought | None:
-        """The thought that a grammar must wait for."""
+    def _thought(self, prompt: Sequence[int], budget: int | None) -> Thought | None:
+        """The thought that may follow this prompt."""
         markup, token_id = self.markup, self.tokenizer.token_id
         if markup.thoughts is None or (thinking := markup.thinking(prompt)) is Thinking.NO:
             return None
         opener, closer = token_id(markup.thoughts.opener), token_id(markup.thoughts.closer)
         if opener is None or closer is None:
+            if budget is not None:
+                raise RequestError(
+                    "This model's thoughts take no budget, since their markers are not single tokens. "
+                    "Leave it out, or make it as large as max_tokens."
+                )
             return None
         call = token_id(markup.calls.opener) if markup.calls else None
         banned = (*self._eos_ids, *([] if call is None else [call]))
-        return Thought(opener, closer, banned, has_begun=thinking is Thinking.BEGUN)
+        return Thought(opener, closer, banned, has_begun=thinking is Thinking.BEGUN, budget=budget)
 
     def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
         return Sampling(

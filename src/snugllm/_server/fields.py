@@ -14,9 +14,8 @@ from snugllm._server.bounded_json import check_size
 from snugllm._server.json_text import Json
 from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-Unsupported = Mapping[
-    str, tuple[Any, ...]
-]  # fields whose features we lack, with the values that ask for nothing
+# Fields whose features we lack, with the values that ask for nothing.
+Unsupported = Mapping[str, tuple[Any, ...]]
 
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
@@ -41,7 +40,6 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "suffix": ("",),
-    "thinking_token_budget": (-1,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
@@ -131,6 +129,7 @@ class _SamplingFields(Body):
     ignore_eos: bool | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     logit_bias: dict[int, float] | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None

@@ -7,7 +7,6 @@ import os
 import resource
 import signal
 import socket
-import ssl
 from contextlib import closing, suppress
 from typing import NoReturn
 
@@ -25,7 +24,6 @@ _OPEN_FILES = 65536
 def serve(options: EngineOptions, server: ServerOptions) -> NoReturn:
     """Serve until a signal comes or the engine dies, and then end the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _check_tls(server)
     allow_many_connections()
     try:
         status = _serve(options, server)
@@ -54,25 +52,6 @@ def _serve(options: EngineOptions, server: ServerOptions) -> int:
         processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
         _listen(listener)
         return asyncio.run(run_http(listener, processes, readies, processor, server, options.model))
-
-
-def _check_tls(server: ServerOptions) -> None:
-    if server.ssl_certfile is None:
-        if server.ssl_keyfile or server.ssl_ca_certs or server.ssl_cert_reqs:
-            raise ConfigError("TLS needs a certificate. Give --ssl-certfile too.")
-        return
-    if server.ssl_cert_reqs and not server.ssl_ca_certs:
-        raise ConfigError("--ssl-cert-reqs needs the authority that signs clients. Give --ssl-ca-certs too.")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(server.ssl_certfile, server.ssl_keyfile, password="")
-        if server.ssl_ca_certs:
-            context.load_verify_locations(server.ssl_ca_certs)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot load the TLS files: {error.strerror}. --ssl-certfile, --ssl-keyfile and --ssl-ca-certs "
-            "take PEM files, with no password on the key."
-        ) from None
 
 
 def allow_many_connections() -> None:

@@ -1,6 +1,7 @@
 """The server's own options, under vLLM's names."""
 
 import json
+import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,8 +26,43 @@ def _trimmed(keys: Any) -> Any:
     return [key.strip() if isinstance(key, str) else key for key in keys] if isinstance(keys, list) else keys
 
 
+def _tls_loads(
+    ssl_certfile: str | None, ssl_keyfile: str | None, ssl_ca_certs: str | None, ssl_cert_reqs: int
+) -> str | None:
+    if ssl_certfile is None:
+        is_wanted = ssl_keyfile or ssl_ca_certs or ssl_cert_reqs
+        return "TLS needs a certificate. Give --ssl-certfile too." if is_wanted else None
+    if ssl_cert_reqs and not ssl_ca_certs:
+        return "--ssl-cert-reqs needs the authority that signs clients. Give --ssl-ca-certs too."
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(ssl_certfile, ssl_keyfile, password="")
+        if ssl_ca_certs:
+            context.load_verify_locations(ssl_ca_certs)
+    except OSError as error:
+        return (
+            f"Cannot load the TLS files: {error.strerror}. --ssl-certfile, --ssl-keyfile and --ssl-ca-certs "
+            "take PEM files, with no password on the key."
+        )
+    return None
+
+
+def _only_followers_are_headless(headless: bool, node_rank: int) -> str | None:
+    if headless and not node_rank:
+        return "--headless is for the hosts that follow host 0. Give --node-rank, or leave it out."
+    return None
+
+
+def _replicas_share_a_host(data_parallel_size: int, nnodes: int) -> str | None:
+    if data_parallel_size > 1 and nnodes > 1:
+        return "--data-parallel-size is for one host. Past that, put a router before the servers."
+    return None
+
+
 @dataclass(frozen=True)
 class ServerOptions(PromptOptions):
+    RULES = (_tls_loads, _only_followers_are_headless, _replicas_share_a_host)
+
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes a free one, which the log shows", least=0, most=65535)
     served_model_name: Sequence[str] = option(

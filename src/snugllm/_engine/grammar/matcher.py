@@ -39,12 +39,17 @@ class Grammar:
 
 @dataclass(frozen=True)
 class Thought:
-    """A thought that may come before the grammar begins."""
+    """A thought that may come before the grammar begins, or that has a budget."""
 
     opener: int
     closer: int
     banned: tuple[int, ...]  # tokens that would end it in any other way
     has_begun: bool
+    budget: int | None = None  # after this many tokens within thoughts, only the closer may come
+
+
+# For a sequence that is free but for its thought's budget. No token triggers it.
+NO_GRAMMAR = Grammar('{"grammars": [{"lark_grammar": "start: /./"}]}', trigger=-1)
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,8 @@ class GrammarMatcher:
         self._is_timed = False
         self._last_timed = 0.0
         self._slow_seconds = 0.0
+        self._in_thought, self._thought_tokens = thought is not None and thought.has_begun, 0
+        self._must_close = thought is not None and thought.has_begun and thought.budget == 0
         if grammar.trigger is not None:
             self._phase = _Phase.UNTRIGGERED
         elif thought is None:
@@ -89,6 +96,8 @@ class GrammarMatcher:
         phase, thought = self._phase, self._thought
         if self.error or phase is _Phase.RELEASED:
             return self.error
+        if thought and thought.budget is not None and phase is not _Phase.BOUND:
+            self._spend(token, thought, thought.budget)
         if thought and phase is _Phase.THINKING:
             self._phase = _Phase.BOUND if token == thought.closer else phase
         elif thought and phase is _Phase.MAY_THINK and token == thought.opener:
@@ -109,6 +118,15 @@ class GrammarMatcher:
         fork._parser = self._parser and self._parser.deep_copy()
         return fork
 
+    def _spend(self, token: int, thought: Thought, budget: int) -> None:
+        if token == thought.closer or token in thought.banned:
+            self._in_thought = False
+        elif self._in_thought:
+            self._thought_tokens += 1
+        else:
+            self._in_thought = token == thought.opener
+        self._must_close = self._in_thought and self._thought_tokens >= budget
+
     def _own_parser(self) -> "LLMatcher":
         """Copied only now, so that a request holds no parser while it waits in the queue."""
         if self._parser is None:
@@ -128,7 +146,10 @@ class GrammarMatcher:
     def _amend(self, bits: NDArray[np.uint8], place: int) -> None:
         """Add to its row what the grammar itself knows nothing of."""
         thought = self._thought
-        if thought and self._phase is _Phase.THINKING:
+        if thought and self._must_close:
+            bits[place] = 0
+            bits[place, thought.closer // 8] = 1 << thought.closer % 8
+        elif thought and self._phase is _Phase.THINKING:
             bits[place] = 0xFF
             for token in thought.banned:
                 bits[place, token // 8] &= 0xFF ^ 1 << token % 8
@@ -142,8 +163,8 @@ class GrammarMatcher:
 def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int) -> TokenMasks:
     """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask."""
     free = _Phase.UNTRIGGERED, _Phase.RELEASED
-    rows = [row for row, matcher in matchers if matcher._phase not in free and not matcher.error]
-    masked = [matcher for _, matcher in matchers if matcher._phase not in free and not matcher.error]
+    bound = {row: m for row, m in matchers if (m._phase not in free or m._must_close) and not m.error}
+    rows, masked = list(bound), list(bound.values())
     bits = _grammar_masks(masked, -(-vocab_size // 8))
     for place, matcher in enumerate(masked):
         matcher._amend(bits, place)
@@ -172,7 +193,7 @@ def _grammar_masks(matchers: Sequence[GrammarMatcher], row_bytes: int) -> NDArra
     bits = np.empty((len(matchers), matchers[0].compiled.mask_bytes if matchers else row_bytes), np.uint8)
     untimed = []
     for place, matcher in enumerate(matchers):
-        if matcher._phase is _Phase.THINKING:
+        if matcher._phase is _Phase.THINKING or matcher._must_close:
             continue
         if matcher._is_timed:
             bits[place] = matcher._timed_mask()[: bits.shape[1]]

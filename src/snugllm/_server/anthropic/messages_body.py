@@ -44,6 +44,7 @@ class MessagesToolChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class OutputFormat(Body):
@@ -105,6 +106,8 @@ class MessagesBody(GenerationBody, CountTokensBody):
         return {} if form is None else {"json": form.schema_}
 
     def _with_own_fields(self, values: Json) -> Json:
+        if self.thinking and self.thinking.budget_tokens is not None:
+            values["thinking_token_budget"] = self.thinking.budget_tokens
         return values | {"stop": self.stop_sequences or self.stop}
 
 

@@ -24,9 +24,7 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
 class Stored(NamedTuple):
     """JSON texts, whose size is the memory that they take."""
 
-    earlier_items: (
-        str  # the whole conversation before it, so that it outlives the responses that it continues
-    )
+    earlier_items: str  # all the conversation before it, so that it outlives the responses that it continues
     response: str
 
     @property
