@@ -57,7 +57,9 @@ class DenseHead:
         self.logits = weights.linear(name)
 
     def __call__(self, state: Tensor) -> Tensor:
-        return argmax(self.logits(state), self.logits.ops).clamp_(min=0)
+        """Always a real id, since the next round embeds it: even from NaN, or while precompiling."""
+        logits = self.logits(state)
+        return argmax(logits, self.logits.ops).clamp_(0, logits.shape[1] - 1)
 
 
 class CentroidHead:
