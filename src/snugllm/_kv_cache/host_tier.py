@@ -46,7 +46,10 @@ class HostTier:
         return True
 
     def save_ahead(self, pool: SlabPool, index: PrefixIndex, taken: int) -> None:
-        """Save the device's next victims. The copies keep pace with the slabs that this step has `taken`."""
+        """Save the device's next victims, at the pace of the slabs that this step has `taken` to write.
+
+        So the copies end before the step does. Its tokens cross the same link, and would queue behind them.
+        """
         copies = 2 * taken + self._catch_up
         while copies and pool.eviction.unsaved and pool.free - pool.eviction.unsaved < self._ahead:
             slab = pool.eviction.save_next()

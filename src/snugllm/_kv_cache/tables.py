@@ -51,7 +51,7 @@ class SlabTables:
         self._slabs_per_token = sum(1 / group.slab_tokens for group in layout.groups)
         self._updates: list[int] = []
         self._copies: list[int] = []
-        self._taken = 0  # in the step being planned
+        self._taken = 0  # for the step being planned to write
 
     def slabs_to_start(self, hit: Hit, length: int) -> int:
         """Free slabs that a new request uses on its way to `length`: its global slabs and its windows."""
@@ -185,10 +185,10 @@ class SlabTables:
     def _take(self) -> int:
         slab, evicted = self.index.take()
         self.host.save(slab, evicted)
-        self._taken += 1
         return slab
 
     def _take_to_write(self) -> int:
+        self._taken += 1
         self.host.queue.wait_for(slab := self._take())
         return slab
 
