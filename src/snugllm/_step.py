@@ -18,6 +18,7 @@ Ints = NDArray[np.int32]
 MediaKind = Literal["image", "audio"]
 TowerInputs = tuple[NDArray[Any], NDArray[Any]]  # patches and their places, or frames and their mask
 
+NO_ADAPTER = -1  # the place of the base model, among the runner's places for adapters
 # Stands for the token that this slot sampled last, and its position. Neither may have reached the host yet.
 LAST_SAMPLED = -1
 # In a result, in place of a token:
@@ -64,6 +65,23 @@ class Media:
         return self.end - self.start
 
 
+@dataclass(frozen=True, eq=False)
+class Update:
+    """What an adapter adds to one module's weight: `scale * b @ a`. An int16 array holds bfloat16."""
+
+    a: NDArray[Any]  # [rank, inputs]
+    b: NDArray[Any]  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter that has been checked against the model. Its files are not needed again."""
+
+    digest: bytes  # of its name and its weights
+    updates: dict[str, Update] = field(default_factory=dict, repr=False)  # by module
+
+
 @dataclass(frozen=True)
 class Arrival:
     """A request takes a slot, for the first time or after preemption."""
@@ -72,6 +90,7 @@ class Arrival:
     sampling: Sampling
     token_ids: Ints  # the prompt and whatever was generated before
     prompt_length: int
+    adapter_place: int = NO_ADAPTER
 
 
 @dataclass(frozen=True)
@@ -111,6 +130,7 @@ class Step:
     host_copies: HostCopies | None = None  # where there is a host tier
     drafts: int = 0  # how many the runner guesses and checks after each chunk. Then all are LAST_SAMPLED
     arrivals: tuple[Arrival, ...] = ()
+    adapter_loads: tuple[tuple[int, Adapter], ...] = ()  # each with the place that it takes over
     scorings: tuple[PromptScoring, ...] = ()
     # A grammar's mask follows from the token before, so sampling must wait until the runner is given them.
     awaits_masks: bool = False

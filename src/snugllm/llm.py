@@ -14,6 +14,7 @@ from snugllm._frontend.media import parts
 from snugllm._frontend.output.request_output import OutputReader
 from snugllm._frontend.text.chat_messages import Message
 from snugllm.inputs import PromptType, TokensPrompt
+from snugllm.lora.request import LoRARequest
 from snugllm.outputs import RequestOutput
 from snugllm.sampling_params import SamplingParams
 
@@ -38,19 +39,22 @@ class LLM(LocalModel):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | ProgressBar = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, all in one batch. The outputs come in the prompts' order.
 
         `sampling_params` holds for all prompts, or is a list with one for each. Left out, it is the
-        model's own default. If any prompt is invalid, ValueError is raised and none is run.
+        model's own default. `lora_request` is one or a list too, and None is the base model. If any prompt
+        is invalid, ValueError is raised and none is run.
         """
-        return self._answer(_as_batch(prompts), sampling_params, use_tqdm, are_chats=False)
+        return self._answer(_as_batch(prompts), sampling_params, lora_request, use_tqdm, are_chats=False)
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | ProgressBar = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -85,7 +89,7 @@ class LLM(LocalModel):
                     mm_processor_kwargs=mm_processor_kwargs,
                 )
             )
-        return self._answer(prompts, sampling_params, use_tqdm, are_chats=True)
+        return self._answer(prompts, sampling_params, lora_request, use_tqdm, are_chats=True)
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached prefixes. It waits for a running batch, and so always returns True."""
@@ -94,13 +98,19 @@ class LLM(LocalModel):
         return True
 
     def _answer(
-        self, batch: list[Any], sampling_params: object, use_tqdm: bool | ProgressBar, are_chats: bool
+        self,
+        batch: list[Any],
+        sampling_params: object,
+        lora_request: object,
+        use_tqdm: bool | ProgressBar,
+        are_chats: bool,
     ) -> list[RequestOutput]:
         all_params = self._params_for_each(sampling_params, len(batch))
+        adapters = self._adapters.for_each(lora_request, len(batch))
         requests = []
-        for position, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
+        for position, (prompt, params, adapter) in enumerate(zip(batch, all_params, adapters, strict=True)):
             try:
-                requests.append(self._prepare(prompt, params, are_chats))
+                requests.append(self._prepare(prompt, params, adapter, are_chats))
             except RequestError as error:
                 raise type(error)(f"Prompt {position}: {error}" if len(batch) > 1 else str(error)) from None
         with self._one_batch_at_a_time:

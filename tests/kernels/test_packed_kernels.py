@@ -26,8 +26,10 @@ SCHEMES = {
     "fp8 by row": ("e4m3", 0, "rows"),
     "fp8 in blocks": ("e4m3", 128, ""),
     "nvfp4": ("e2m1", 16, "rows"),
+    "nf4": ("nf4", 64, ""),
+    "fp4": ("fp4", 16, ""),
 }
-TYPICAL_CODE = {"uint2": 1, "uint4": 5, "uint8": 80, "e2m1": 3, "e4m3": 100}
+TYPICAL_CODE = {"uint2": 1, "uint4": 5, "uint8": 80, "e2m1": 3, "e4m3": 100, "nf4": 0.5, "fp4": 0.5}
 
 in_cuda = pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
 
@@ -75,7 +77,10 @@ def check_products(ops, x, matrix):
 
 @pytest.mark.parametrize(
     ("scheme", "dtype"),
-    [*((scheme, BF16) for scheme in SCHEMES), *((s, FP16) for s in ("int4", "int8 with zeros", "nvfp4"))],
+    [
+        *((scheme, BF16) for scheme in SCHEMES),
+        *((s, FP16) for s in ("int4", "int8 with zeros", "nvfp4", "nf4")),
+    ],
 )
 def test_every_scheme(either_ops, scheme, dtype):
     x, matrix = draw(3, 704, dtype=dtype), random_matrix(scheme, 96, 704, dtype=dtype)

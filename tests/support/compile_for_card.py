@@ -17,7 +17,7 @@ from snugllm._ops.expert_buffer import ExpertLayout
 from snugllm._ops.gpu import experts, routing
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
-from snugllm._ops.interface import Experts, FullRows, SamplingTensors, SideBranch
+from snugllm._ops.interface import Experts, FullRows, LowRank, SamplingTensors, SideBranch
 from snugllm._ops.packed import PackedMatrix
 from snugllm._weights.gguf.blocks import repack
 from support.kernel_rig import Rig, layer_spec
@@ -51,6 +51,11 @@ def launch_everything(gpu, variant):
     row, weight = empty(1, 2816), empty(2816)
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))
     ops.gated_linear(row, empty(64, 2816), "gelu_tanh")
+    rows, low_rank = (64, 1, 16)[variant], LowRank(empty(2, 4, 32, 2816), empty(4, 32, 256), (128, 128))
+    adapters = empty(rows, dtype=torch.int32)
+    ops.expand(
+        empty(rows, 256), ops.shrink(empty(rows, 2816), low_rank, adapters), low_rank, adapters, "silu"
+    )
     ops.top_k(empty(1, 501, 64), 64)
     sampling = SamplingTensors(*empty(5, 1, 1, dtype=torch.float64))
     ops.uniforms(empty(1, dtype=torch.int64), empty(1, dtype=torch.int32))

@@ -74,10 +74,11 @@ def fill_pool(engine, byte):
         runner._pool = runner._pool * 0 + np.uint32(byte * 0x01010101)
 
 
-def generate(engine, prompts, max_tokens, **sampling):
+def generate(engine, prompts, max_tokens, adapters=None, **sampling):
     """Run the prompts as one batch, greedily unless told otherwise."""
     for index, prompt in enumerate(prompts):
-        engine.add(EngineRequest(str(index), prompt, max_tokens, Sampling(logprobs=4, **sampling)))
+        request = EngineRequest(str(index), prompt, max_tokens, Sampling(logprobs=4, **sampling))
+        engine.add(replace(request, adapter=adapters and adapters[index]))
     answers = [Answer(prompt) for prompt in prompts]
     while engine.has_work:
         for output in engine.step():

@@ -27,9 +27,10 @@ class Simulation:
         drafts=(),
         threshold=0,
         host_slabs=0,
+        loras=0,
     ):
         self.layout = layout
-        self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole), threshold)
+        self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole), threshold, loras)
         self.tables = SlabTables(layout, slabs, caching, HostTier(layout, host_slabs, tokens))
         self.scheduler = Scheduler(
             self.tables, self.limits, drafts=RandomDraftCounts(drafts) if drafts else None
@@ -45,9 +46,11 @@ class Simulation:
     def has_work(self):
         return bool(self.scheduler.requests or self._in_flight)
 
-    def add(self, name, prompt, max_tokens=1, salt=None, group=None, streamed=False, **sampling):
+    def add(
+        self, name, prompt, max_tokens=1, salt=None, group=None, streamed=False, adapter=None, **sampling
+    ):
         fields = name, list(prompt), max_tokens, Sampling(**sampling), salt
-        self.scheduler.add(EngineRequest(*fields, group=group, streamed=streamed))
+        self.scheduler.add(EngineRequest(*fields, group=group, streamed=streamed, adapter=adapter))
 
     def step(self):
         while len(self._in_flight) < self._depth and (plan := self.scheduler.schedule()):

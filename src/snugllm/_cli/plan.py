@@ -17,7 +17,7 @@ from snugllm._config.media import read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import split_model
-from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
+from snugllm._config.options import EngineOptions, resolve_formats, resolve_lora, resolve_max_model_len
 from snugllm._config.speculation import plan_speculation
 from snugllm._engine.fitting import LARGEST_STEP, Fitter, describe_offload, step_limits
 from snugllm._engine.host_tier_size import host_slabs
@@ -39,6 +39,9 @@ _ENGINE_FLAGS = (
     "quantization",
     "cpu_offload_gb",
     "speculative_config",
+    "enable_lora",
+    "max_loras",
+    "max_lora_rank",
     "compact_kv_rows",
     "enforce_eager",
     "language_model_only",
@@ -136,6 +139,7 @@ def _wanted_setup(options: EngineOptions, outline_dir: Path) -> RunnerSetup:
         media=media,
         placement=Placement(options.tensor_parallel_size),
         whole_spec=spec,
+        lora=resolve_lora(options, spec),
         speculation=plan_speculation(drafting, spec, True, options.download_dir) if drafting else None,
     )
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from snugllm._config.cache_formats import ACCEPTED_FORMATS
 from snugllm._config.declaration import Options, option
 from snugllm._config.format_mix import FormatMix, read_skip_layers
+from snugllm._config.lora import LoraLimits
 from snugllm._config.media_options import ImageSettings, MediaCounts
 from snugllm._config.model.quantization import QUANTIZATION_CHOICES
 from snugllm._config.model.spec import ModelSpec
@@ -170,6 +171,13 @@ class EngineOptions(Options):
         secret=True,
     )
 
+    # Adapters
+    enable_lora: bool = option(False, "keep room on the device for LoRA adapters, which requests may name")
+    max_loras: int = option(
+        1, "the most adapters in one step; requests for others wait for their turn", least=1, most=256
+    )
+    max_lora_rank: int = option(16, "the largest rank that an adapter may have", least=1, most=512)
+
     # The device
     device: str = option("auto", "where the model runs", choices=("auto", "cpu", "cuda"))
     runtime: str = option(
@@ -291,6 +299,20 @@ def resolve_max_model_len(options: EngineOptions, spec: ModelSpec) -> int:
             f"Use {spec.max_positions} or less."
         )
     return length
+
+
+def resolve_lora(options: EngineOptions, spec: ModelSpec) -> LoraLimits | None:
+    limits = LoraLimits(options.max_loras, options.max_lora_rank)
+    if not options.enable_lora:
+        if limits != LoraLimits(EngineOptions.max_loras, EngineOptions.max_lora_rank):
+            logger.info("max_loras and max_lora_rank have no effect without enable_lora.")
+        return None
+    if spec.rounds_activations:
+        raise ConfigError(
+            "A mobile checkpoint takes no adapters, since its activations have fixed ranges. "
+            "Leave enable_lora out, or use another checkpoint."
+        )
+    return limits
 
 
 def resolve_formats(options: EngineOptions, spec: ModelSpec) -> FormatMix:

@@ -92,6 +92,7 @@ class Engine:
                 chunk,
                 setup.media.whole_kinds,
                 options.long_prefill_token_threshold,
+                setup.lora.places if setup.lora else 0,
             )
             for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
                 logger.info("%s", line)
@@ -115,6 +116,7 @@ class Engine:
         assert (request.grammar is None) == (matcher is None)
         if self._closed:
             raise RuntimeError("This engine is closed. Make a new one.")
+        assert request.adapter is None or self._batch_limits.max_loras
         validate_request(request, self.limits)
         self._scheduler.add(request, matcher)
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from snugllm._engine.grammar.matcher import Grammar, Thought
 from snugllm._errors import EngineError, GrammarError, ReplyError
-from snugllm._step import Logprobs, Media, Sampling
+from snugllm._step import Adapter, Logprobs, Media, Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -24,6 +24,7 @@ class EngineRequest:
     thought: Thought | None = None  # which the grammar waits for
     group: str | None = None  # the sequences of one call to the server share their turn
     streamed: bool = False  # somebody is watching, so long prompts are read in smaller steps beside it
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)

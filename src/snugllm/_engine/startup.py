@@ -13,7 +13,7 @@ from snugllm._config.media import MISSING_LIBRARIES, read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import split_model
-from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
+from snugllm._config.options import EngineOptions, resolve_formats, resolve_lora, resolve_max_model_len
 from snugllm._config.speculation import Speculation, fetch_drafter, plan_speculation
 from snugllm._engine.fitting import LARGEST_STEP, Fitter, describe_offload, step_limits
 from snugllm._engine.host_tier_size import fit_host_tier
@@ -48,8 +48,10 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     length = resolve_max_model_len(options, spec)
     media = read_media_spec(folder, options)
     on_jax = uses_jax(options)
-    if on_jax and options.kv_offloading_size:
-        raise ConfigError("The jax runtime has no kv_offloading_size. Leave it out, or set runtime to torch.")
+    for name in ("kv_offloading_size", "enable_lora") if on_jax else ():
+        if getattr(options, name):
+            raise ConfigError(f"The jax runtime has no {name}. Leave it out, or set runtime to torch.")
+    lora = resolve_lora(options, spec)
     if on_jax:
         for kind in (*media.modalities, *media.refusals):
             media = media.without(kind, "The jax runtime serves text only. Set runtime to torch.")
@@ -107,6 +109,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         media=media,
         placement=placement,
         speculation=speculation,
+        lora=lora,
         whole_spec=spec if placement.ranks > 1 else None,
     )
     if device == "cuda" and not on_jax:

@@ -25,7 +25,7 @@ from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._frontend.text.markup import Markup, Thinking
 from snugllm._frontend.text.tokenizer import Tokenizer
-from snugllm._step import Media, Sampling
+from snugllm._step import Adapter, Media, Sampling
 from snugllm.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -118,6 +118,7 @@ class InputProcessor:
         grammar: Grammar | None = None,
         form: ReplyFormat | None = None,
         media: tuple[Media, ...] = (),
+        adapter: Adapter | None = None,
     ) -> list[SequenceOutput]:
         """The `params.n` sequences that answer a prompt of token ids.
 
@@ -150,7 +151,15 @@ class InputProcessor:
             scores = None if index else params.prompt_logprobs
             own = replace(sampling, seed=seeds.getrandbits(63), prompt_logprobs=scores)
             request = EngineRequest(
-                f"{request_id}-{index}", token_ids, max_tokens, own, salt, grammar, media, thought
+                f"{request_id}-{index}",
+                token_ids,
+                max_tokens,
+                own,
+                salt,
+                grammar,
+                media,
+                thought,
+                adapter=adapter,
             )
             choices.append(SequenceOutput(request, params, tokenizer, plain_eos, form))
         return choices

@@ -12,6 +12,7 @@ from snugllm._engine.engine import Engine
 from snugllm._errors import RequestError
 from snugllm._frontend.grammar.local import LocalGrammars, grammar_of
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
+from snugllm._frontend.local_adapters import LocalAdapters
 from snugllm._frontend.media import parts
 from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.output.request_output import LocalRequest
@@ -19,7 +20,7 @@ from snugllm._frontend.text.markup import Thinking
 from snugllm._frontend.text.template_file import read_template
 from snugllm._frontend.text.tokenizer import Tokenizer
 from snugllm._logging import set_up_logging
-from snugllm._step import Media
+from snugllm._step import Adapter, Media
 from snugllm.inputs import TokensPrompt
 from snugllm.sampling_params import SamplingParams
 
@@ -40,6 +41,7 @@ class LocalModel:
             settings, files, self._engine.spec, limits.max_model_len, media=limits.media
         )
         self._grammars = LocalGrammars(files)
+        self._adapters = LocalAdapters(settings, self._engine.spec)
         self._request_numbers = itertools.count()
 
     def get_tokenizer(self) -> Tokenizer:
@@ -50,7 +52,9 @@ class LocalModel:
         """What the model's generation_config.json recommends."""
         return SamplingParams(**self._processor.default_params)
 
-    def _prepare(self, prompt: object, params: SamplingParams, is_chat: bool = False) -> LocalRequest:
+    def _prepare(
+        self, prompt: object, params: SamplingParams, adapter: Adapter | None, is_chat: bool = False
+    ) -> LocalRequest:
         fields = _prompt_fields(prompt)
         text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if token_ids is None:
@@ -68,7 +72,7 @@ class LocalModel:
             token_ids, media = self._processor.attach(token_ids, attachments, settings, salt)
         form = self._chat_format(token_ids, params) if is_chat else None
         choices = self._processor.choices(
-            request_id, token_ids, params, salt, grammar_of(params), form, media
+            request_id, token_ids, params, salt, grammar_of(params), form, media, adapter
         )
         self._grammars.compile(choices)
         return LocalRequest(request_id, text, choices)

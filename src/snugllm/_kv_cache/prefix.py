@@ -13,17 +13,22 @@ from math import gcd
 
 from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
 from snugllm._kv_cache.slabs import SlabPool
-from snugllm._step import Media
+from snugllm._step import Adapter, Media
 
 
 class HashChain:
-    """A request's tokens and the hashes of their whole blocks. Different salts share no hash.
+    """A request's tokens and the hashes of their whole blocks. Different salts or adapters share no hash.
 
     All images have the same placeholder tokens, so the block in which one starts also takes in its digest.
     """
 
     def __init__(
-        self, tokens: "array[int]", block_size: int, salt: str | None = None, media: Sequence[Media] = ()
+        self,
+        tokens: "array[int]",
+        block_size: int,
+        salt: str | None = None,
+        media: Sequence[Media] = (),
+        adapter: Adapter | None = None,
     ) -> None:
         self.tokens = tokens
         self._block_size = block_size
@@ -33,6 +38,8 @@ class HashChain:
             self._digests[start] = self._digests.get(start, b"") + b"%d:" % item.start + item.digest
         self._hashes: list[bytes] = []
         self._last = sha256(b"" if salt is None else b"salt" + salt.encode(errors="surrogatepass")).digest()
+        if adapter:
+            self._last = sha256(b"adapter" + adapter.digest + self._last).digest()
 
     def __getitem__(self, index: int) -> bytes:
         while len(self._hashes) <= index:

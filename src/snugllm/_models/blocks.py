@@ -17,7 +17,7 @@ class Model(ABC):
     """No method waits for the device or copies from the host, so CUDA graphs can capture them."""
 
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
-        self.ops, self.eps = weights.ops, spec.norm_eps
+        self.ops, self.eps, self.adapters = weights.ops, spec.norm_eps, weights.adapters
         scale = rounded(spec.hidden_size**0.5, weights.dtype) if spec.family in GEMMAS else 1.0
         self.embedding = Embedding("model.embed_tokens", spec.vocab_size, weights, scale)
         self.head = self.embedding if spec.tied_head else Embedding("lm_head", spec.vocab_size, weights)
@@ -97,7 +97,7 @@ class Attention:
 
     def __call__(self, x: Tensor, stream: Stream) -> Tensor:
         """The last layer that writes the cache also drops the stream's rows that need no logits."""
-        q, kv = self._split(self.qkv(x))
+        q, kv = self._split(self.qkv(x, stream.batch.adapters))
         batch, cache = stream.batch, stream.batch.caches[self.writer]
         layer = AttentionLayer(self.spec, cache, self.eps, self.query_norm, self.key_norm, self.value_norm)
         if self.writes_last and kv and (rows := batch.logit_rows) is not None:
@@ -108,7 +108,7 @@ class Attention:
             batch, q, kv = stream.batch, q[rows], None
         if batch.observer:
             batch.observer(self.index, layer, q, kv)
-        return self.output(self.ops.attend(layer, batch, self._rope_table(batch), q, kv))
+        return self.output(self.ops.attend(layer, batch, self._rope_table(batch), q, kv), batch.adapters)
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         layer = self.spec
@@ -135,8 +135,8 @@ class Mlp:
         self.activation = spec.activation
         self.gate_up, self.down = weights.gate_up_and_down(shrunk)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gate_up.glu(x, self.activation))
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        return self.down(self.gate_up.glu(x, self.activation, adapters), adapters)
 
 
 def rounded(scale: float, dtype: torch.dtype) -> float:

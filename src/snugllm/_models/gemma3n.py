@@ -48,12 +48,15 @@ class Gemma3n(Model):
     def hidden_states(self, batch: InputBatch) -> Tensor:
         ids, embedded = batch.token_ids, self.embedding(batch.token_ids)
         # The image and audio markers lie past the end of the per-layer table, and take its first row.
-        per_layer = self.per_layer(ids * (ids < self.per_layer.table.size), embedded)
+        per_layer = self.per_layer(ids * (ids < self.per_layer.table.size), embedded, batch.adapters)
         copies = [embedded] * (1 + len(self.into_streams))
-        streams = Stream(self.ops, self.eps, batch, _projected(copies, self.into_streams), per_layer)
+        projected = _projected(copies, self.into_streams, batch.adapters)
+        streams = Stream(self.ops, self.eps, batch, projected, per_layer)
+        del projected
         for layer in self.layers:
             layer(streams)
-        results = _projected([each.contiguous() for each in streams.read().unbind(1)], self.out_of_streams)
+        apart = [each.contiguous() for each in streams.read().unbind(1)]
+        results = _projected(apart, self.out_of_streams, streams.batch.adapters)
         return self.ops.norm(results.mean(1), self.final_norm.weight, self.eps)
 
 
@@ -84,11 +87,12 @@ class Layer:
         if streams.batch is not batch:  # attention has dropped rows
             x = x[batch.logit_rows]
 
+        adapters = streams.batch.adapters
         result = Stream(ops, eps, streams.batch, altup.active(streams.read()) + x)
         result += self.post_attention_norm(attended)
-        result += self.post_low_rank_norm(self.low_rank_out(self.low_rank_in(x)))
+        result += self.post_low_rank_norm(self.low_rank_out(self.low_rank_in(x, adapters), adapters))
         result *= self.inverse_sqrt_2
-        result += self.post_mlp_norm(self.mlp(self.mlp_norm(result)))
+        result += self.post_mlp_norm(self.mlp(self.mlp_norm(result), adapters))
 
         corrected = altup.correct(streams.read(), result.read())
         branch = self.per_layer_input(altup.active(corrected) * self.output_scale, streams)
@@ -134,11 +138,11 @@ class SparseMlp(Mlp):
         self.ranks = weights.ranks
         self.deviations = NormalDist().inv_cdf(sparsity)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, dim=1)
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        gate, up = self.gate_up(x, adapters).chunk(2, dim=1)
         deviation, mean = self._deviation_and_mean(gate)
         excess = (gate - mean.add_(deviation, alpha=self.deviations)).relu_()
-        return self.down(ACTIVATIONS[self.activation](excess).mul_(up))
+        return self.down(ACTIVATIONS[self.activation](excess).mul_(up), adapters)
 
     def _deviation_and_mean(self, gate: Tensor) -> tuple[Tensor, Tensor]:
         if self.ranks.count == 1:
@@ -150,11 +154,11 @@ class SparseMlp(Mlp):
         return (squares / width - mean.square()).relu_().sqrt_().to(gate.dtype), mean.to(gate.dtype)
 
 
-def _projected(streams: list[Tensor], projections: list[Linear]) -> Tensor:
+def _projected(streams: list[Tensor], projections: list[Linear], adapters: Tensor | None) -> Tensor:
     """The first stream as it is, and each other one projected and scaled to the first one's size."""
     size, results = _mean_square(streams[0]), streams[:1]
     for stream, projection in zip(streams[1:], projections, strict=True):
-        projected = projection(stream)
+        projected = projection(stream, adapters)
         factor = (size / _mean_square(projected).clamp_(min=_LEAST_MEAN_SQUARE)).sqrt_()
         results.append((projected * factor).to(stream.dtype))
     return torch.stack(results, dim=1)

@@ -33,7 +33,7 @@ class Gemma4(Model):
         embedded = self.embedding(batch.token_ids)
         for row, features in batch.features:
             embedded[row : row + len(features)] = features
-        per_layer = self.per_layer(batch.token_ids, embedded) if self.per_layer else None
+        per_layer = self.per_layer(batch.token_ids, embedded, batch.adapters) if self.per_layer else None
         stream = Stream(self.ops, self.eps, batch, embedded, per_layer)
         del embedded, per_layer  # the stream frees them when it can
         for layer in self.layers:
@@ -69,7 +69,7 @@ class FeedForward:
         self.post_norm = PostNorm(weights.read("post_feedforward_layernorm.weight"), shrunk)
 
     def __call__(self, stream: Stream) -> Branch:
-        return self.post_norm(self.mlp(self.pre_norm(stream)))
+        return self.post_norm(self.mlp(self.pre_norm(stream), stream.batch.adapters))
 
 
 class Moe:
@@ -89,8 +89,11 @@ class Moe:
 
     def __call__(self, stream: Stream) -> Branch:
         mlp_input, experts_input, router_input = self.pre_norms(stream).unbind()
-        routed = SideBranch(self.experts(experts_input, router_input), self.experts_norm, self.mlp_norm)
-        return self.post_norm(self.mlp(mlp_input), routed)
+        adapters = stream.batch.adapters
+        parts = self.experts(experts_input, router_input, adapters)
+        return self.post_norm(
+            self.mlp(mlp_input, adapters), SideBranch(parts, self.experts_norm, self.mlp_norm)
+        )
 
 
 class PerLayerInput:
@@ -104,8 +107,9 @@ class PerLayerInput:
 
     def __call__(self, x: Tensor, stream: Stream) -> Branch:
         assert stream.per_layer is not None
-        gated = self.input_gate.gate(x, self.activation, stream.per_layer[:, self.index])
-        return self.post_norm(self.projection(gated))
+        adapters = stream.batch.adapters
+        gated = self.input_gate.gate(x, self.activation, stream.per_layer[:, self.index], adapters)
+        return self.post_norm(self.projection(gated, adapters))
 
 
 class PerLayerEmbedding:
@@ -126,8 +130,8 @@ class PerLayerEmbedding:
         self.projection = weights.linear("per_layer_model_projection")
         self.norm = weights.read("per_layer_projection_norm.weight", dtype=torch.float32) * 2**-0.5
 
-    def __call__(self, token_ids: Tensor, embedded: Tensor) -> Tensor:
+    def __call__(self, token_ids: Tensor, embedded: Tensor, adapters: Tensor | None) -> Tensor:
         """[rows, layers, dim]"""
-        inputs = self.ops.norm(self.projection(embedded).reshape(-1, self.dim), self.norm, self.eps)
+        inputs = self.ops.norm(self.projection(embedded, adapters).reshape(-1, self.dim), self.norm, self.eps)
         inputs.add_(self.table(token_ids).view(-1, self.dim), alpha=self.table_scale)
         return inputs.view(len(token_ids), -1, self.dim)

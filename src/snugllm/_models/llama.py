@@ -30,4 +30,4 @@ class Layer:
 
     def __call__(self, stream: Stream) -> None:
         stream += self.attention(self.input_norm(stream), stream)
-        stream += self.mlp(self.mlp_norm(stream))
+        stream += self.mlp(self.mlp_norm(stream), stream.batch.adapters)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from snugllm._config.lora import LoraLimits
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
 from snugllm._config.offload import NO_OFFLOAD, Offload
@@ -15,6 +16,7 @@ from snugllm._models.gemma4_drafter import Gemma4Drafter
 from snugllm._models.llama import Llama
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
+from snugllm._weights.adapted_linear import AdapterPlaces
 from snugllm._weights.allocator import WeightAllocator
 from snugllm._weights.dummy import DummyWeights
 from snugllm._weights.loader import Weights
@@ -35,6 +37,7 @@ def load_model(
     streamed: bool = False,
     ranks: Ranks = ALONE,
     offload: Offload = NO_OFFLOAD,
+    lora: LoraLimits | None = None,
 ) -> Model:
     """Load this rank's share of a checkpoint or, with none, draw dummy weights from the seed."""
     device = torch.device(device)
@@ -42,8 +45,9 @@ def load_model(
     source = (
         open_checkpoint(weights, spec, streamed, share.cuts) if weights else DummyWeights(spec, device, seed)
     )
-    allocator = WeightAllocator(share, offload, device, dtype)
-    loader = Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts, allocator)
+    allocator = WeightAllocator(share, offload, device, dtype, lora)
+    adapters = AdapterPlaces(lora, share, allocator, dtype) if lora else None
+    loader = Weights(source, share.shapes, device, dtype, ops, ranks, share.cuts, allocator, adapters)
     model = _FAMILIES.get(spec.family, Llama)(share.spec, loader)
     if loader.experts_in_host:  # last, so that loading can use the memory of their slots
         ops.cache_experts(loader.experts_in_host, offload.expert_slots, spec.last_writer)

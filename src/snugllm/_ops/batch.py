@@ -55,6 +55,7 @@ class InputBatch:
     logit_rows: Tensor | None = None
     # Of images and sounds: a first row, and what replaces the embeddings from there on.
     features: tuple[tuple[int, Tensor], ...] = ()
+    adapters: Tensor | None = None  # int32 [rows], where LoRA is on: the place of each row's, or NO_ADAPTER
     observer: Observer | None = None
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -64,7 +65,9 @@ class InputBatch:
 
     def select(self, rows: Tensor) -> "InputBatch":
         """These rows alone, as decode rows."""
-        return InputBatch(self.token_ids[rows], self.slots[rows], self.positions[rows], self.caches)
+        adapters = None if self.adapters is None else self.adapters[rows]
+        columns = self.token_ids[rows], self.slots[rows], self.positions[rows]
+        return InputBatch(*columns, self.caches, adapters=adapters)
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What the first layer works out for this batch, such as a rope table, and later ones reuse."""

@@ -19,12 +19,20 @@ USUAL_TOP_K = 64  # covers the top_k that models recommend
 class Experts:
     """A layer's routed experts."""
 
-    router: Matrix  # [experts, hidden]
+    router: Matrix | None  # [experts, hidden]. With none, the router's input is already its scores
     scales: Tensor  # [experts]: multiplies an expert's share after the top shares are renormalised
     gate_up: Matrix  # [experts, 2 * width, hidden]
     down: Matrix  # [experts, hidden, width]
     per_token: int
     in_host: Tensor | None = None  # if they are offloaded: the `ExpertBuffer`'s data that both stacks view
+
+
+class LowRank(NamedTuple):
+    """The adapters of modules that read the same x. A row in place p gains `x @ a[module, p].T @ b[p]`."""
+
+    a: Tensor  # [modules, places, rank, inputs]
+    b: Tensor  # [places, rank, outputs], with the modules' outputs side by side
+    widths: tuple[int, ...]  # each module's outputs
 
 
 class SideBranch(NamedTuple):
@@ -72,6 +80,8 @@ class FullRows(NamedTuple):
 class Ops(Protocol):
     """Every norm is `x / rms(x) * weight`, computed in float32. Activations are [rows, features]."""
 
+    copies_weights: bool  # `linear` keeps its own copy of a matrix, which must then never change
+
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`."""
 
@@ -85,6 +95,23 @@ class Ops(Protocol):
 
     def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
         """`weight[indices]`. No other rows are dequantized."""
+
+    def shrink(self, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
+        """[terms, rows, modules * places * rank], which sum to `x @ a.T` in each row's own place."""
+
+    def expand(
+        self,
+        base: Tensor,
+        shrunk: Tensor,
+        low_rank: LowRank,
+        adapters: Tensor,
+        activation: Activation | None = None,
+        gated: Tensor | None = None,
+    ) -> Tensor:
+        """Add `shrunk @ b` to the base model's product. The rows of all inputs may be strided.
+
+        With an activation, the sum then goes on as in `gate` or, with nothing `gated`, as in `gated_linear`.
+        """
 
     def round_to_steps(self, x: Tensor, steps: Tensor) -> Tensor:
         """The nearest of -128 to 127 steps. Each feature has a float32 step, or all share one. 0 is none."""

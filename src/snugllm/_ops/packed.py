@@ -8,7 +8,7 @@ from torch import Tensor
 WeightCode = Literal["uint2", "uint4", "uint8", "e2m1", "e4m3", "iq3", "iq4", "nf4", "fp4"]
 
 # What `words` has for each column.
-CODE_BITS = {"uint2": 2, "uint4": 4, "uint8": 8, "e2m1": 4, "e4m3": 8, "iq3": 2, "iq4": 4}
+CODE_BITS = {"uint2": 2, "uint4": 4, "uint8": 8, "e2m1": 4, "e4m3": 8, "iq3": 2, "iq4": 4, "nf4": 4, "fp4": 4}
 # Each has an entry for every row and every run of so many columns.
 RUN_TABLES = ("scales", "zeros", "mins", "high_bits", "block_scales", "block_mins")
 ROW_TENSORS = ("words", *RUN_TABLES, "row_scales")

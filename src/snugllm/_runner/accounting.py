@@ -45,6 +45,9 @@ class Accountant:
         self._sizes = max((sizes_of(Share(whole, ranks, rank)) for rank in range(ranks)), key=Counter.total)
         drafter = setup.speculation.drafter if setup.speculation else None
         self._drafter_bytes = sizes_of(Share(drafter, ranks)).total() if drafter else 0
+        self._adapter_bytes = (
+            setup.lora.bytes_for(Share(whole, ranks).shapes, self._value_bytes) if setup.lora else 0
+        )
         self.table_bytes = self._sizes["table", 0]
         self.tower_bytes = tower_parameters(setup.media, whole.hidden_size) * self._value_bytes
 
@@ -71,6 +74,7 @@ class Accountant:
             buffers=self._buffer_bytes(setup) + self._fetched_bytes(offload),
             activations=max(peaks) + self._fetched_bytes(offload) + MARGIN_BYTES,
             in_host=in_host,
+            adapters=self._adapter_bytes,
         )
 
     def _layers(self, kind: Kind, count: int) -> list[int]:
@@ -124,6 +128,9 @@ class Accountant:
         per_layer = row_bytes * len(spec.layers) * spec.per_layer_dim
         stream = row_bytes * 3 * spec.hidden_size * (spec.altup.streams if spec.altup else 1)
         kinds = {(each.head_dim, each.mlp_width): each for each in spec.layers}.values()
+        if setup.lora:  # a product lasts while it is added to, beside three modules' thin ones
+            widest = max(2 * layer.kv_heads * layer.head_dim for layer in kinds)
+            stream += row_bytes * (max(widest, spec.hidden_size) + 3 * setup.lora.places * setup.lora.rank)
         return stream + per_layer + max(per_layer, *map(attention, kinds), *map(mlp, kinds))
 
     def _sampling_bytes(self, setup: RunnerSetup) -> int:

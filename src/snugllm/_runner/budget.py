@@ -27,10 +27,11 @@ class Budget:
     buffers: int  # the graphs' memory, the sampler's state and the slab tables
     activations: int  # of the heaviest step
     in_host: int  # the offloaded weights, which are not on the GPU
+    adapters: int = 0
 
     @property
     def all_weights(self) -> int:
-        return self.weights + self.towers + self.drafter
+        return self.weights + self.towers + self.drafter + self.adapters
 
     @property
     def fixed_cost(self) -> int:
@@ -41,6 +42,7 @@ class Budget:
         return self.usable - self.all_weights - self.fixed_cost
 
     def describe(self) -> str:
-        sizes = {"weights": self.weights, "towers": self.towers, "drafter": self.drafter, "CUDA": self.cuda}
+        sizes = {"weights": self.weights, "towers": self.towers, "drafter": self.drafter}
+        sizes |= {"adapters": self.adapters, "CUDA": self.cuda}
         sizes |= {"graphs and buffers": self.buffers, "activations": self.activations}
         return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)

@@ -10,6 +10,7 @@ from snugllm._models.load import Model
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import LayerCache
 from snugllm._ops.transfer import upload_into
+from snugllm._runner.adapters import SlotAdapters
 from snugllm._runner.drafters.protocol import Drafter
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
@@ -29,6 +30,7 @@ class Forward:
         self, model: Model, drafter: Drafter | None, latest: LatestTokens, setup: RunnerSetup
     ) -> None:
         self._model, self._drafter, self._latest = model, drafter, latest
+        self.adapters = SlotAdapters(model.adapters, setup) if model.adapters else None
         self._spare_slot = setup.max_num_seqs
         capacity = _aligned(max(setup.max_num_batched_tokens, setup.max_num_seqs))
         self._inputs = torch.zeros(3 * capacity, dtype=torch.int32, device=setup.device)
@@ -57,6 +59,8 @@ class Forward:
 
     def run(self, batch: InputBatch) -> Tensor:
         """The final hidden states of the loaded batch."""
+        if self.adapters:
+            batch = replace(batch, adapters=self.adapters.of(batch.slots))
         return self._model.forward(self._resolved(batch))
 
     def _resolved(self, batch: InputBatch) -> InputBatch:

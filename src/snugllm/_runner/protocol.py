@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
+from snugllm._config.lora import LoraLimits
 from snugllm._config.media import MediaSpec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Share
@@ -56,6 +57,7 @@ class RunnerSetup:
     media: MediaSpec = field(default_factory=MediaSpec)
     speculation: Speculation | None = None
     drafter_weights: Path | None = None
+    lora: LoraLimits | None = None
     offload: Offload = NO_OFFLOAD
     host_slabs: int = 0  # in each rank's host tier
     scratch_bytes: int = 2**28  # the most that a kernel unpacks into 16 bits at once

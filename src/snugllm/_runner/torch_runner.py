@@ -83,6 +83,7 @@ class TorchRunner:
             setup.streamed,
             ranks,
             setup.offload,
+            setup.lora,
         )
         self.drafter, self._latest = load_drafter(setup, self.model, ranks), LatestTokens(setup)
         self.forward = Forward(self.model, self.drafter, self._latest, setup)
@@ -118,6 +119,8 @@ class TorchRunner:
     def submit(self, step: Step) -> Callable[[], StepResult]:
         if step.arrivals:
             self._admit(step.arrivals)
+        if self.forward.adapters:
+            self.forward.adapters.prepare(step)
         host, copies = self._host_slabs, step.host_copies
         is_loading = host.start(copies, self.pool.slabs) if host and copies else None
         self.pool.prepare(step)

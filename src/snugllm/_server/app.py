@@ -14,23 +14,27 @@ from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import add_error_handlers
 from snugllm._server.guards import RefuseOtherSites, RequireKey
 from snugllm._server.metrics import render
+from snugllm._server.openai.adapter_routes import add_adapter_routes
 from snugllm._server.openai.responses_routes import add_responses_routes
 from snugllm._server.openai.routes import OpenAIRoutes
 from snugllm._server.options import ServerOptions
 from snugllm._server.responder import Responder
+from snugllm._server.served_models import ServedModels
 from snugllm._version import __version__
 
 
-def build_app(engine: EngineClient, processor: InputProcessor, options: ServerOptions, model: str) -> ASGIApp:
+def build_app(
+    engine: EngineClient, processor: InputProcessor, options: ServerOptions, models: ServedModels
+) -> ASGIApp:
     openapi_url = None if options.disable_fastapi_docs else "/openapi.json"
     app = FastAPI(title="snugllm", version=__version__, openapi_url=openapi_url, redoc_url=None)
     app.router.route_class = BoundedRoute
     add_error_handlers(app)
-    names = options.served_model_name or (model,)
-    responder = Responder(engine, Prompts(processor, options), names, options.sse_keep_alive_interval)
-    OpenAIRoutes(responder, model, options.enable_force_include_usage).add_to(app)
+    responder = Responder(engine, Prompts(processor, options), models, options.sse_keep_alive_interval)
+    OpenAIRoutes(responder, options.enable_force_include_usage).add_to(app)
     add_responses_routes(app, responder)
     add_messages_routes(app, responder)
+    add_adapter_routes(app, models)
     _add_status_routes(app, engine)
     return _guarded(app, options)
 

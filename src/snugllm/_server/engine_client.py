@@ -11,6 +11,7 @@ from snugllm._server.affinity import Affinity
 from snugllm._server.budget import Claim
 from snugllm._server.job import Job, bytes_held
 from snugllm._server.replica import Replica
+from snugllm._step import Adapter
 
 
 class EngineClient:
@@ -40,10 +41,19 @@ class EngineClient:
                 f"The queue is full: this server takes {limit} at a time. Try again shortly."
             )
 
-    def submit(self, choices: Sequence[SequenceOutput], streamed: bool, arrival: float, claim: Claim) -> Job:
+    def submit(
+        self,
+        choices: Sequence[SequenceOutput],
+        streamed: bool,
+        arrival: float,
+        claim: Claim,
+        adapter: Adapter | None = None,
+    ) -> Job:
         self.check_room(len(choices))
         group = choices[0].request.request_id
-        requests = [replace(choice.request, group=group, streamed=streamed) for choice in choices]
+        requests = [
+            replace(choice.request, group=group, streamed=streamed, adapter=adapter) for choice in choices
+        ]
         claim.take(bytes_held(requests))
         job = Job(choices, streamed, arrival, claim)
         try:
@@ -71,7 +81,8 @@ class EngineClient:
         for _, numbered in groupby(enumerate(requests), lambda pair: id(pair[1].prompt_token_ids)):
             samples = dict(numbered)
             first = next(iter(samples.values()))
-            index = self._affinity.choose(first.prompt_token_ids, first.cache_salt, loads)
+            salt = first.cache_salt, first.adapter and first.adapter.digest
+            index = self._affinity.choose(first.prompt_token_ids, salt, loads)
             loads[index] = loads[index]._replace(open=loads[index].open + len(samples))
             parts.setdefault(index, {}).update(samples)
         for index, part in parts.items():

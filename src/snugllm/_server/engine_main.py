@@ -19,7 +19,8 @@ from snugllm._engine.messages import EngineOutput, EngineRequest, Failure
 from snugllm._errors import ConfigError
 from snugllm._logging import set_up_logging
 from snugllm._process import parent_channel
-from snugllm._server.engine_messages import WIRE, Abort, Add, Progress, Ready, Start
+from snugllm._server.engine_messages import WIRE, Abort, Add, NewAdapter, Progress, Ready, Start
+from snugllm._step import Adapter
 from snugllm._wire import Channel, Failed
 
 logger = logging.getLogger("snugllm._server.engine_main")  # __name__ is "__main__" here
@@ -81,11 +82,16 @@ def _listen(server: Channel, commands: SimpleQueue[Command]) -> None:
             compiler = GrammarCompiler(vocabulary)
         del vocabulary
         compiling = ThreadPoolExecutor(_COMPILING_THREADS)
+        adapters: dict[bytes, Adapter] = {}
         while True:
-            if not isinstance(message := server.receive(), Add):
+            if isinstance(message := server.receive(), NewAdapter):
+                adapters = {digest: adapters[digest] for digest in message.kept}
+                adapters[message.adapter.digest] = message.adapter
+                continue
+            if not isinstance(message, Add):
                 commands.put(message)
                 continue
-            commands.put(requests := message.requests())
+            commands.put(requests := message.requests(adapters))
             if grammar := message.first.grammar:
                 if compiler.knows(grammar.source):  # it must not queue behind slow ones
                     compile_for(requests, grammar.source)

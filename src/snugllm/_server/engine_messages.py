@@ -1,10 +1,10 @@
 """What the server and the engine's process tell each other, over a socket pair that only they hold.
 
-To the engine:   Start and Grammars once, then any number of Add and Abort.
+To the engine:   Start and Grammars once, then any number of NewAdapter, Add and Abort.
 From the engine: Ready once, then Progress after each step or abort. Failed may end it at any time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
@@ -17,6 +17,7 @@ from snugllm._config.options import EngineOptions
 from snugllm._engine.grammar.matcher import Vocabulary
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
+from snugllm._step import Adapter
 from snugllm._wire import Failed, Wire, from_plain
 
 _hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
@@ -35,6 +36,14 @@ class Grammars:
 
 
 @dataclass(frozen=True)
+class NewAdapter:
+    """An adapter's weights cross once, before its first request. Requests bring only its digest."""
+
+    adapter: Adapter
+    kept: list[bytes]  # of those that came earlier. The engine lets go of the others
+
+
+@dataclass(frozen=True)
 class Add:
     """The sequences of one request. They share images, a grammar and more, which must cross only once."""
 
@@ -43,11 +52,17 @@ class Add:
 
     @classmethod
     def of(cls, requests: Sequence[EngineRequest]) -> "Add":
-        return cls(requests[0], [_changes(old, new) for old, new in pairwise(requests)])
+        first = requests[0]
+        if first.adapter:
+            first = replace(first, adapter=Adapter(first.adapter.digest))
+        return cls(first, [_changes(old, new) for old, new in pairwise(requests)])
 
-    def requests(self) -> list[EngineRequest]:
+    def requests(self, adapters: Mapping[bytes, Adapter] = {}) -> list[EngineRequest]:
         """On the side that received it."""
-        return list(accumulate(self.changes, _changed, initial=self.first))
+        first = self.first
+        if first.adapter:
+            first = replace(first, adapter=adapters[first.adapter.digest])
+        return list(accumulate(self.changes, _changed, initial=first))
 
 
 @dataclass(frozen=True)
@@ -72,7 +87,7 @@ class Progress:
     stats: EngineStats
 
 
-WIRE = Wire(Start | Grammars | Add | Abort | Ready | Progress | Failed)
+WIRE = Wire(Start | Grammars | NewAdapter | Add | Abort | Ready | Progress | Failed)
 
 
 def _changes(old: Any, new: Any) -> dict[str, Any]:

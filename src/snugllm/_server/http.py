@@ -19,6 +19,7 @@ from snugllm._server.engine_client import EngineClient
 from snugllm._server.engine_messages import Ready
 from snugllm._server.engine_process import EngineProcesses
 from snugllm._server.options import ServerOptions
+from snugllm._server.served_models import ServedModels
 from snugllm._server.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -35,15 +36,15 @@ async def run_http(
     readies: list[Ready],
     processor: InputProcessor,
     options: ServerOptions,
-    model: str,
+    models: ServedModels,
 ) -> int:
     """Returns the exit status. On a signal, uvicorn lets open requests finish and then raises it again."""
-    name = options.served_model_name[0] if options.served_model_name else model
+    name = models.base_names[0]
     supervisor = Supervisor(processes, readies, name)
     await supervisor.connect()
     engine = EngineClient(supervisor.replicas, options.max_num_queued_reqs)
     config = uvicorn.Config(
-        build_app(engine, processor, options, model),
+        build_app(engine, processor, options, models),
         interface="asgi3",
         http=BoundedConnection,
         # At info, uvicorn only repeats what this module says.

@@ -17,6 +17,7 @@ from snugllm._frontend.text.markup import Markup
 from snugllm._server.engine_process import EngineProcesses
 from snugllm._server.limits import MAX_UNREAD_SECONDS
 from snugllm._server.options import ServerOptions
+from snugllm._server.served_models import ServedModels
 
 _OPEN_FILES = 65536
 
@@ -44,6 +45,7 @@ def _serve(options: EngineOptions, server: ServerOptions) -> int:
         from snugllm._server.http import run_http
 
         files = TextFiles.load(options, server.override_generation_config, server.chat_template)
+        models = ServedModels(options, server)
         files.media.load_processors()
         readies = processes.wait_until_ready(files.vocabulary())
         ready = min(readies, key=lambda ready: ready.stats.slabs_total)  # a request must fit every replica
@@ -51,7 +53,7 @@ def _serve(options: EngineOptions, server: ServerOptions) -> int:
         markup = None if files.tokenizer is None else Markup(files.tokenizer, *parsers)
         processor = InputProcessor(options, files, ready.spec, ready.max_model_len, markup, ready.media)
         _listen(listener)
-        return asyncio.run(run_http(listener, processes, readies, processor, server, options.model))
+        return asyncio.run(run_http(listener, processes, readies, processor, server, models))
 
 
 def allow_many_connections() -> None:

@@ -3,6 +3,7 @@
 # All together
 MAX_CONNECTIONS = 2**15
 MAX_HELD_BYTES = 4 * 2**30  # of bodies, prompts, media and replies, as budget.py counts them
+MAX_ADAPTERS = 1024
 
 # Each request
 MAX_HEAD_BYTES = 2**16

@@ -21,6 +21,15 @@ def _json_list(words: Any) -> Any:
     return words
 
 
+def _as_words(entries: Any) -> Any:
+    """A config file may give an object where the command line has its JSON."""
+    return (
+        [json.dumps(e) if isinstance(e, Mapping) else e for e in entries]
+        if isinstance(entries, list)
+        else entries
+    )
+
+
 def _trimmed(keys: Any) -> Any:
     """A key from a file often ends in a newline, which no header can carry."""
     return [key.strip() if isinstance(key, str) else key for key in keys] if isinstance(keys, list) else keys
@@ -59,14 +68,26 @@ def _replicas_share_a_host(data_parallel_size: int, nnodes: int) -> str | None:
     return None
 
 
+def _adapters_have_room(lora_modules: Sequence[str], enable_lora: bool) -> str | None:
+    if lora_modules and not enable_lora:
+        return "--lora-modules needs room for adapters. Give --enable-lora too."
+    return None
+
+
 @dataclass(frozen=True)
 class ServerOptions(PromptOptions):
-    RULES = (_tls_loads, _only_followers_are_headless, _replicas_share_a_host)
+    RULES = (_tls_loads, _only_followers_are_headless, _replicas_share_a_host, _adapters_have_room)
 
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes a free one, which the log shows", least=0, most=65535)
     served_model_name: Sequence[str] = option(
         (), "what clients call the model, in place of MODEL; replies carry the first"
+    )
+    lora_modules: Sequence[str] = option(
+        (),
+        "adapters, which a request chooses by its model; needs --enable-lora",
+        settle=_as_words,
+        metavar="NAME=PATH",
     )
     api_key: Sequence[str] = option(
         (),

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
+from weakref import WeakValueDictionary
 
 from snugllm._engine.messages import EngineOutput, EngineRequest
 from snugllm._errors import EngineError, ReplyError, RequestError
 from snugllm._frontend.output.sequence import SequenceOutput
 from snugllm._server.affinity import Load
-from snugllm._server.engine_messages import WIRE, Abort, Add
+from snugllm._server.engine_messages import WIRE, Abort, Add, NewAdapter
 from snugllm._server.errors import SERVER_FAULT
 from snugllm._server.job import Job
 from snugllm._server.metrics import Metrics
+from snugllm._step import Adapter
 from snugllm._wire import Failed
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Replica:
         self._reader = reader
         self._writer = writer
         self._open: dict[str, _Sequence] = {}
+        self._sent: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()  # and still served
 
     @property
     def load(self) -> Load:
@@ -44,6 +47,10 @@ class Replica:
 
     def add(self, job: Job, requests: Mapping[int, EngineRequest]) -> None:
         """Some or all of a job's sequences, by their place among its choices."""
+        adapter = next(iter(requests.values())).adapter
+        if adapter and adapter.digest not in self._sent:
+            self._writer.write(WIRE.pack(NewAdapter(adapter, list(self._sent))))
+            self._sent[adapter.digest] = adapter
         self._writer.write(WIRE.pack(Add.of(list(requests.values()))))
         for index, request in requests.items():
             self._open[request.request_id] = _Sequence(job, index, job.choices[index])

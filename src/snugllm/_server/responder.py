@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from fastapi import Request, Response
 
-from snugllm._errors import RequestError, UnknownModelError
+from snugllm._errors import RequestError
 from snugllm._frontend.grammar.trial import has_passed, try_grammar
 from snugllm._frontend.media.parts import any_in_messages
 from snugllm._frontend.prompts import Prompts
@@ -17,6 +17,7 @@ from snugllm._server.fields import ModelBody
 from snugllm._server.ignored_fields import IgnoredFields
 from snugllm._server.job import Job
 from snugllm._server.json_text import Json, long_json
+from snugllm._server.served_models import ServedModels
 from snugllm._server.streaming import STREAM_HEADERS, EventStream, Translator
 
 T = TypeVar("T")
@@ -27,10 +28,10 @@ _TRIALS_AT_ONCE = 4
 
 class Responder:
     def __init__(
-        self, engine: EngineClient, prompts: Prompts, served_names: Sequence[str], keep_alive: float | None
+        self, engine: EngineClient, prompts: Prompts, models: ServedModels, keep_alive: float | None
     ) -> None:
         self.prompts = prompts
-        self.served_names = served_names
+        self.models = models
         self._engine = engine
         self._keep_alive = keep_alive
         self._ignored = IgnoredFields()
@@ -40,16 +41,14 @@ class Responder:
     def accept(self, body: ModelBody) -> str:
         """Returns the name under which the model answers."""
         self._ignored.note(body.ignored_fields())
-        model, name = body.model, self.served_names[0]
-        if model and model not in self.served_names:
-            raise UnknownModelError(f"The model `{model[:200]}` does not exist. Use `{name}`.", "model")
-        return name
+        return self.models.find(body.model)[0]
 
     async def answer(
-        self, request: Request, prepare: Callable[[], Translator], stream: bool, work: Work
+        self, request: Request, model: str, prepare: Callable[[], Translator], stream: bool, work: Work
     ) -> Response:
         """`prepare` checks and tokenises the request."""
         arrival, claim = time.monotonic(), claim_of(request)
+        _, adapter = self.models.find(model)
         self._engine.check_room(1)
         translator = await run_for(request, prepare, work)
         sequences = translator.reply.sequences
@@ -59,7 +58,7 @@ class Responder:
                 await asyncio.to_thread(try_grammar, grammar.source)
 
         is_live = stream and not translator.is_bulky
-        job = self._engine.submit(sequences, is_live, arrival, claim)
+        job = self._engine.submit(sequences, is_live, arrival, claim, adapter)
         watcher = asyncio.create_task(self._cancel_on_disconnect(job, request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snugllm._config.lora import LoraLimits
 from snugllm._config.model.size import weight_bytes
 from snugllm._config.model.split import Share
 from snugllm._config.offload import Offload, classify
@@ -22,7 +23,14 @@ class WeightAllocator:
     Apart, each would be rounded up, and would trap the memory of loading's temporaries: 380 MiB for 31B.
     """
 
-    def __init__(self, share: Share, offload: Offload, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        share: Share,
+        offload: Offload,
+        device: torch.device,
+        dtype: torch.dtype,
+        lora: LoraLimits | None = None,
+    ) -> None:
         self._spec, self._offload, self._device = share.whole, offload, device
         shapes = {
             name: shape
@@ -30,6 +38,7 @@ class WeightAllocator:
             if self._in_arena(name.removesuffix(".weight"))
         }
         size = weight_bytes(self._spec, dtype.itemsize, shapes) if shapes else 0
+        size += lora.bytes_for(shapes, dtype.itemsize) if lora else 0
         self._free = torch.empty(
             size + len(shapes) * _MOST_TENSORS * _ALIGNMENT, dtype=torch.uint8, device=device
         )
@@ -49,6 +58,12 @@ class WeightAllocator:
             return torch.empty(*shape, dtype=dtype, device=self._device)
         self._given.add(tensor.data_ptr())
         return tensor
+
+    def on_device(self, module: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For what stays on the device even where the module is offloaded."""
+        if self.in_host(module):
+            return torch.empty(*shape, dtype=dtype, device=self._device)
+        return self.empty(module, shape, dtype)
 
     def place(self, module: str, matrix: Matrix) -> Matrix:
         """Move a matrix that was made elsewhere."""

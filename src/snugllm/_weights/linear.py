@@ -24,7 +24,10 @@ class Fused(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """`x @ weight.T + bias`, for one module, or for several that read the same x, side by side."""
+    """`x @ weight.T + bias`, for one module, or for several that read the same x, side by side.
+
+    A call names each row's adapter, as `InputBatch.adapters` does. Only an `AdaptedLinear` has any to apply.
+    """
 
     ops: Ops
     parts: list[Fused]  # several only where the modules' schemes differ
@@ -36,23 +39,29 @@ class Linear:
         [part] = self.parts
         return part.weight
 
-    def __call__(self, x: Tensor) -> Tensor:
-        products = [self.ops.linear(*self._operands(x, part), part.bias) for part in self.parts]
-        return self.summed_over.sum(products[0] if len(products) == 1 else torch.cat(products, dim=1))
+    def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
+        return self.summed_over.sum(self._product(x))
 
-    def glu(self, x: Tensor, activation: Activation) -> Tensor:
+    def glu(self, x: Tensor, activation: Activation, adapters: Tensor | None = None) -> Tensor:
         """`activation(gate) * up`, which are the two halves of the output."""
         if len(self.parts) == 1:
             return self.ops.gated_linear(*self._operands(x, self.parts[0]), activation, self.parts[0].bias)
         gate, up = self(x).chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
 
-    def gate(self, x: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+    def gate(
+        self, x: Tensor, activation: Activation, gated: Tensor, adapters: Tensor | None = None
+    ) -> Tensor:
         """`activation(output) * gated`."""
         return self.ops.gate(*self._operands(x, self.parts[0]), activation, gated)
 
     def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         return self.ops.rows(self.weight, indices, dtype)
+
+    def _product(self, x: Tensor) -> Tensor:
+        """This rank's term."""
+        products = [self.ops.linear(*self._operands(x, part), part.bias) for part in self.parts]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
     def _operands(self, x: Tensor, part: Fused) -> tuple[Tensor, Matrix]:
         """A product reads its weights many times, so those in the host are first copied to the device."""
@@ -71,7 +80,8 @@ class RoutedExperts:
     weights: Experts
     activation: Activation
     summed_over: Ranks
+    router: Linear
 
-    def __call__(self, x: Tensor, router_input: Tensor) -> Tensor:
-        parts = self.ops.experts(x, router_input, self.weights, self.activation)
+    def __call__(self, x: Tensor, router_input: Tensor, adapters: Tensor | None = None) -> Tensor:
+        parts = self.ops.experts(x, self.router(router_input, adapters), self.weights, self.activation)
         return parts if self.summed_over.count == 1 else self.summed_over.sum(parts.sum(1, keepdim=True))

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from snugllm._config.lora import is_adaptable
 from snugllm._config.model.spec import Activation
 from snugllm._config.model.split import Cut
 from snugllm._config.model.tensors import Shapes
@@ -16,6 +17,7 @@ from snugllm._ops.interface import Experts, Ops
 from snugllm._ops.packed import Matrix
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
+from snugllm._weights.adapted_linear import AdapterPlaces, Rearrangement
 from snugllm._weights.allocator import WeightAllocator
 from snugllm._weights.linear import Fused, Linear, RoutedExperts
 from snugllm._weights.matrices import can_join, join, reorder_rows, reordered, scale_rows, split_order
@@ -49,6 +51,7 @@ class Weights:
     ranks: Ranks = ALONE
     cuts: Mapping[str, Cut] = field(default_factory=dict)
     allocator: WeightAllocator | None = None  # with none, every tensor is by itself on the device
+    adapters: AdapterPlaces | None = None
     experts_in_host: list[Experts] = field(default_factory=list)  # gains each layer's, as they load
     prefix: str = ""
 
@@ -76,25 +79,28 @@ class Weights:
 
     def gate_up_and_down(self, input_scale: float = 1.0) -> tuple[Linear, Linear]:
         """A gated MLP's layers. Its input comes times `input_scale`, which the gate undoes."""
-        gate_up, down = self._gate_up_and_down(input_scale)
-        return self._placed(gate_up), self._placed(down)
+        gate_up, down, order = self._gate_up_and_down(input_scale)
+        return (
+            self._placed(gate_up, Rearrangement(row_order=order, gate_scale=1 / input_scale)),
+            self._placed(down, Rearrangement(column_order=order)),
+        )
 
     def experts(self, per_token: int, activation: Activation, input_scale: float = 1.0) -> RoutedExperts:
-        gate_up, down = self.under("experts")._gate_up_and_down(input_scale)
-        router, scales = self.matrix("router.proj"), self.read("router.per_expert_scale")
+        gate_up, down, _ = self.under("experts")._gate_up_and_down(input_scale)
+        router, scales = self.linear("router.proj"), self.read("router.per_expert_scale")
         module = down.parts[0].modules[0]
         if self.allocator and self.allocator.in_host(module):
             layout, count = ExpertLayout(gate_up.weight, down.weight), len(scales)
             host = layout.filled(
                 self.allocator.empty(module, [count * layout.expert_bytes], torch.uint8), count
             )
-            experts = Experts(router, scales, host.gate_up, host.down, per_token, host.data)
+            experts = Experts(None, scales, host.gate_up, host.down, per_token, host.data)
             self.experts_in_host.append(experts)
         else:
             experts = Experts(
-                router, scales, self._placed(gate_up).weight, self._placed(down).weight, per_token
+                None, scales, self._placed(gate_up).weight, self._placed(down).weight, per_token
             )
-        return RoutedExperts(self.ops, experts, activation, down.summed_over)
+        return RoutedExperts(self.ops, experts, activation, down.summed_over, router)
 
     def _linear(self, *modules: str) -> Linear:
         present = [module for module in modules if f"{module}.weight" in self]
@@ -105,14 +111,19 @@ class Weights:
             return self._rounded(steps, summed_over)
         return Linear(self.ops, self._fused(present), summed_over)
 
-    def _placed(self, linear: Linear) -> Linear:
+    def _placed(self, linear: Linear, rearrangement: Rearrangement | None = None) -> Linear:
         if not (allocator := self.allocator):
             return linear
         module = linear.parts[0].modules[0]
-        parts = [part._replace(weight=allocator.place(module, part.weight)) for part in linear.parts]
-        return replace(linear, parts=parts, in_host=allocator.in_host(module))
+        linear = replace(linear, in_host=allocator.in_host(module))
+        if self.adapters and is_adaptable(module):
+            linear = self.adapters.add_to(linear, rearrangement or Rearrangement())
+        linear.parts[:] = [
+            part._replace(weight=allocator.place(module, part.weight)) for part in linear.parts
+        ]
+        return linear
 
-    def _gate_up_and_down(self, input_scale: float) -> tuple[Linear, Linear]:
+    def _gate_up_and_down(self, input_scale: float) -> tuple[Linear, Linear, Tensor | None]:
         gate_up, down = self._linear("gate_up_proj", "gate_proj", "up_proj"), self._linear("down_proj")
         # Gate and up can just as well give their outputs in the order in which down's columns are stored.
         weight, order = split_order(down.weight)
@@ -124,7 +135,7 @@ class Weights:
             ]
         if input_scale != 1:
             scale_rows(gate_up.parts[0].weight, down.weight.shape[-1], 1 / input_scale)
-        return gate_up, down
+        return gate_up, down, order
 
     def _rounded(self, steps: dict[str, tuple[float, float]], summed_over: Ranks) -> RoundedLinear:
         """Only modules that round their inputs alike can share a product."""
@@ -156,8 +167,9 @@ class Weights:
         """Straight into its lasting memory, since a table may be larger than all of the GPU's."""
         names, first = [f"{module}.weight" for module in modules], self.prefix + modules[0]
         shape = self._joined_shape(names)
-        # Offloaded experts go on into an ExpertBuffer.
-        if not self.allocator or (len(shape) == 3 and self.allocator.in_host(first)):
+        # Offloaded experts go on into an ExpertBuffer, and adapters may be joined to a matrix.
+        is_adapted = self.adapters and is_adaptable(first)
+        if not self.allocator or is_adapted or (len(shape) == 3 and self.allocator.in_host(first)):
             return self.read(*names)
         return self._filled(self.allocator.empty(first, shape, self.dtype), names)
 

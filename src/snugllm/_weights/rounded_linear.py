@@ -18,7 +18,7 @@ class RoundedLinear(Linear):
     input_steps: list[Tensor]  # float32 [1] for each part
     output_steps: Tensor  # float32 [outputs]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
         products = [
             Linear.__call__(replace(self, parts=[part], summed_over=ALONE), self.ops.round_to_steps(x, step))
             for part, step in zip(self.parts, self.input_steps, strict=True)
@@ -26,9 +26,11 @@ class RoundedLinear(Linear):
         whole = self.summed_over.sum(products[0] if len(products) == 1 else torch.cat(products, dim=1))
         return self.ops.round_to_steps(whole, self.output_steps)
 
-    def glu(self, x: Tensor, activation: Activation) -> Tensor:
+    def glu(self, x: Tensor, activation: Activation, adapters: Tensor | None = None) -> Tensor:
         gate, up = self(x).chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
 
-    def gate(self, x: Tensor, activation: Activation, gated: Tensor) -> Tensor:
+    def gate(
+        self, x: Tensor, activation: Activation, gated: Tensor, adapters: Tensor | None = None
+    ) -> Tensor:
         return ACTIVATIONS[activation](self(x)) * gated

@@ -28,7 +28,8 @@ class Request:
         self.matcher = matcher
         self.tokens = array("i", message.prompt_token_ids)  # the prompt, then each token that has come back
         self.media = message.media
-        self.chain = HashChain(self.tokens, block_size, message.cache_salt, self.media)
+        self.adapter = message.adapter
+        self.chain = HashChain(self.tokens, block_size, message.cache_salt, self.media, self.adapter)
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + message.max_tokens, max_model_len)
         # Once the scheduled steps have run, the cache has the rows of at least `computed` positions, and

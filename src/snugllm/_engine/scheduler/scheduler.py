@@ -11,6 +11,7 @@ import numpy as np
 
 from snugllm._engine.grammar.matcher import GrammarMatcher
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats, Failure
+from snugllm._engine.scheduler.adapter_turns import AdapterTurns
 from snugllm._engine.scheduler.admission import FairOrder
 from snugllm._engine.scheduler.draft_counts import DraftPolicy
 from snugllm._engine.scheduler.request import Request
@@ -42,6 +43,7 @@ class Limits:
     max_num_batched_tokens: int
     whole_media: frozenset[MediaKind] = frozenset()  # no chunk may end inside one of these
     long_prefill_token_threshold: int = 0  # what each prompt adds to a step that decodes; 0 is the default
+    max_loras: int = 0
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Scheduler:
         self.requests: dict[str, Request] = {}  # all that are unfinished
         self.running: dict[Request, SlabTable] = {}  # oldest first; only one can be part prefilled
         self._waiting = FairOrder()
+        self._adapters = AdapterTurns(limits.max_loras, limits.max_num_seqs)
         self._drafts = drafts
         self._lookback = 0 if drafts is None else 1  # a drafter attends from the last cached position
         self._limits = limits
@@ -91,6 +94,9 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until the step in flight comes back."""
         builder = StepBuilder()
+        if unparked := self._adapters.unpark():
+            self._waiting.put_back(unparked)
+            self._stalled = False
         if self._waiting and (self._stalled or not self._slots):
             self._make_way()
         prefilling = self._decode(builder)
@@ -141,9 +147,10 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         pool, host = self.tables.pool, self.tables.host.pool
+        waiting = len(self._waiting) + len(self._adapters.parked)
         return EngineStats(
-            running=len(self.requests) - len(self._waiting),
-            waiting=len(self._waiting),
+            running=len(self.requests) - waiting,
+            waiting=waiting,
             slabs_held=pool.size - pool.free,
             slabs_total=pool.size,
             host_slabs_used=len(host.eviction),
@@ -286,6 +293,10 @@ class Scheduler:
             request = self._waiting.first()
             if request.awaited:  # preempted, and its last token has yet to come back
                 break
+            if not self._adapters.has_place(request):
+                self._waiting.remove(request)
+                self._adapters.parked[request] = None
+                continue
             hit = self._find_room(request, headroom)
             if hit is None:
                 self._stalled = True
@@ -336,7 +347,8 @@ class Scheduler:
         self._waiting.started(request)
         request.computed, request.slabs_wanted, request.decoding = hit.length, 0, False
         tokens = np.array(request.tokens, np.int32)
-        builder.arrivals.append(Arrival(table.slot, request.sampling, tokens, request.prompt_length))
+        place = self._adapters.start(request, builder.adapter_loads)
+        builder.arrivals.append(Arrival(table.slot, request.sampling, tokens, request.prompt_length, place))
         return table
 
     def _count_start(self, request: Request, hit: Hit) -> None:
@@ -361,6 +373,7 @@ class Scheduler:
     def _vacate(self, request: Request) -> None:
         table = self.running.pop(request)
         self._waiting.stopped(request)
+        self._adapters.stop(request)
         self.tables.close(table, request.computed)
         self._slots.append(table.slot)
         self._stalled = False
@@ -371,6 +384,7 @@ class Scheduler:
         elif request in self._waiting:
             self._waiting.remove(request)
             self._stalled = False
+        self._adapters.parked.pop(request, None)
         del self.requests[request.id]
         request.finished = True
 

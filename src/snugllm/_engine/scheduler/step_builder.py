@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugllm._engine.scheduler.request import Request
-from snugllm._step import LAST_SAMPLED, Arrival, HostCopies, Ints, Media, PromptScoring, Step
+from snugllm._step import LAST_SAMPLED, Adapter, Arrival, HostCopies, Ints, Media, PromptScoring, Step
 
 _MATCHER = attrgetter("matcher")
 
@@ -43,6 +43,7 @@ class StepBuilder:
         self.token_ids = array("i")
         self.prefills: list[Prefill] = []
         self.arrivals: list[Arrival] = []
+        self.adapter_loads: list[tuple[int, Adapter]] = []
         self.leaving: list[Request] = []  # this step samples their last token
         self.restoring: Request | None = None
         self.drafts = 0
@@ -81,6 +82,7 @@ class StepBuilder:
             host_copies=host_copies,
             drafts=self.drafts,
             arrivals=tuple(self.arrivals),
+            adapter_loads=tuple(self.adapter_loads),
             scorings=tuple(scorings),
             media=tuple(media),
             awaits_masks=any(map(_MATCHER, sampled)),

@@ -28,6 +28,8 @@ class CpuOps(ReferenceOps):
     a faster form, while `spare_bytes` last.
     """
 
+    copies_weights = True
+
     def __init__(self, spare_bytes: float = math.inf) -> None:
         self._spare_bytes = spare_bytes
         self._products: dict[tuple[int, tuple[int, ...], torch.dtype], tuple[PackedMatrix, Product]] = {}

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu import adjust, heads, norms, nucleus, nvrtc, sampling
+from snugllm._ops.gpu import adjust, heads, low_rank, norms, nucleus, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.expert_cache import ExpertCache
@@ -34,11 +34,15 @@ _MOST_FUSED_PLAIN_ROWS = 16
 class TritonOps:
     """Takes 16-bit activations. `cuda` allows the CUDA C++ kernels: by default, if NVRTC works."""
 
+    copies_weights = False
+
     def __init__(self, gpu: GpuInfo, cuda: bool | None = None) -> None:
         self._gpu = gpu
         self._cuda = not INTERPRETED and nvrtc.usable(gpu) if cuda is None else cuda
         self._attention: dict[object, Attention] = {}
         self.expert_cache: ExpertCache | None = None
+        self.shrink = partial(low_rank.shrink, gpu)
+        self.expand = partial(low_rank.expand, gpu)
         self.norm = partial(norms.norm, gpu)
         self.round_to_steps = partial(round_to_steps, gpu)
         self.add_norm = partial(norms.add_norm, gpu)
@@ -90,7 +94,8 @@ class TritonOps:
         return take_rows(weight, indices, dtype)
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        routes = route(self._gpu, self.linear(router_input, experts.router), experts)
+        scores = router_input if experts.router is None else self.linear(router_input, experts.router)
+        routes = route(self._gpu, scores, experts)
         products = partial(run_experts, self._gpu, self._cuda, x, activation=activation)
         if self.expert_cache and experts.in_host is not None:
             return self.expert_cache.run(routes, experts, products)

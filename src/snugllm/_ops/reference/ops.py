@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.interface import Experts, FullRows, SamplingTensors, SideBranch, TopK
+from snugllm._ops.interface import Experts, FullRows, LowRank, SamplingTensors, SideBranch, TopK
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.adjust import rank
@@ -23,6 +23,8 @@ from snugllm._ops.reference.sampling import argmax, draw, top_k, uniforms
 
 class ReferenceOps:
     """Runs on any device. A batch stands for one pass: the slab tables must not change under it."""
+
+    copies_weights = False
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, PackedMatrix):
@@ -40,6 +42,28 @@ class ReferenceOps:
 
     def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
         return take_rows(weight, indices, dtype)
+
+    def shrink(self, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
+        return functional.linear(widen(x), widen(low_rank.a).flatten(0, 2))[None]
+
+    def expand(
+        self,
+        base: Tensor,
+        shrunk: Tensor,
+        low_rank: LowRank,
+        adapters: Tensor,
+        activation: Activation | None = None,
+        gated: Tensor | None = None,
+    ) -> Tensor:
+        others = adapters[:, None] != torch.arange(len(low_rank.b), device=adapters.device)
+        by_place = widen(shrunk).sum(0).view(len(base), *low_rank.a.shape[:3])
+        own = by_place.masked_fill_(others[:, None, :, None], 0).flatten(2).unbind(1)
+        factors = widen(low_rank.b).flatten(0, 1).split_with_sizes(low_rank.widths, dim=1)
+        total = torch.cat(list(map(torch.mm, own, factors)), dim=1).add_(base)
+        if activation is not None:
+            gate, up = total.chunk(2, dim=1) if gated is None else (total, gated)
+            total = ACTIVATIONS[activation](gate).mul_(up)
+        return cast(total, base.dtype)
 
     def round_to_steps(self, x: Tensor, steps: Tensor) -> Tensor:
         return cast((widen(x) / steps).round_().clamp_(-128, 127).mul_(steps), x.dtype).where(steps != 0, x)
@@ -74,7 +98,8 @@ class ReferenceOps:
         return stream, cast(rms_norm(stream, None, eps) * next_norm[:, None], stream.dtype)
 
     def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        scores, chosen = widen(self.linear(router_input, experts.router)).topk(experts.per_token)
+        scores = router_input if experts.router is None else self.linear(router_input, experts.router)
+        scores, chosen = widen(scores).topk(experts.per_token)
         shares = scores.softmax(dim=-1) * experts.scales[chosen]  # a full softmax, cut and renormalised
         output = shares.new_zeros(x.shape)
         for expert in chosen.flatten().bincount().nonzero().flatten().tolist():

@@ -19,7 +19,7 @@ def add_messages_routes(app: FastAPI, responder: Responder) -> None:
         chat = await run_for(request, lambda: body.chat_request(prompts))
         work = work_of_chat(body, chat.conversation.messages)
         return await responder.answer(
-            request, lambda: MessagesTranslator(chat, name, prompts), body.stream, work
+            request, name, lambda: MessagesTranslator(chat, name, prompts), body.stream, work
         )
 
     @app.post("/v1/messages/count_tokens")

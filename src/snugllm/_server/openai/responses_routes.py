@@ -28,7 +28,7 @@ def add_responses_routes(app: FastAPI, responder: Responder) -> None:
         asked = await run_for(request, lambda: body.read(prompts.processor, store))
         work = work_of_chat(body, asked.chat.conversation.messages)
         return await responder.answer(
-            request, lambda: ResponsesTranslator(body, asked, name, prompts, store), body.stream, work
+            request, name, lambda: ResponsesTranslator(body, asked, name, prompts, store), body.stream, work
         )
 
     @app.get("/v1/responses/{response_id}")

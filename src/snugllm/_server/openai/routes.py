@@ -23,12 +23,11 @@ _SHORT_BODY_BYTES = 2**14  # tokenised within a few milliseconds
 
 
 class OpenAIRoutes:
-    def __init__(self, responder: Responder, model: str, forces_usage: bool) -> None:
+    def __init__(self, responder: Responder, forces_usage: bool) -> None:
         self._forces_usage = forces_usage
         self._responder = responder
         self._prompts = responder.prompts
         self._processor = responder.prompts.processor
-        self._model = model
         self._started = int(time.time())
 
     def add_to(self, app: FastAPI) -> None:
@@ -43,7 +42,7 @@ class OpenAIRoutes:
         name = self._accept(body)
         work = work_of_chat(body, body.messages)
         return await self._responder.answer(
-            request, lambda: ChatTranslator(body, name, self._prompts), body.stream, work
+            request, name, lambda: ChatTranslator(body, name, self._prompts), body.stream, work
         )
 
     async def create_completion(self, body: CompletionBody, request: Request) -> Response:
@@ -54,20 +53,24 @@ class OpenAIRoutes:
         if len(await request.body()) < _SHORT_BODY_BYTES and body.is_simple():
             work = "trivial"
         return await self._responder.answer(
-            request, lambda: CompletionTranslator(body, name, self._prompts), body.stream, work
+            request, name, lambda: CompletionTranslator(body, name, self._prompts), body.stream, work
         )
 
     async def list_models(self) -> Json:
-        """The model, once under each name that it is served as."""
+        """The model, once under each name that it is served as, and then its adapters."""
+        models = self._responder.models
         card = {
             "object": "model",
             "created": self._started,
             "owned_by": "snugllm",
-            "root": self._model,
+            "root": models.root,
             "parent": None,
             "max_model_len": self._processor.max_model_len,
         }
-        return {"object": "list", "data": [{"id": name, **card} for name in self._responder.served_names]}
+        cards = [{"id": name, **card} for name in models.base_names]
+        for name, served in models.adapters.items():
+            cards.append({"id": name, **card, "root": served.path, "parent": served.parent})
+        return {"object": "list", "data": cards}
 
     async def tokenize(self, body: TokenizeBody, request: Request) -> Response:
         """The token ids that a prompt or a conversation would reach the model as."""

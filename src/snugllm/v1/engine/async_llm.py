@@ -13,6 +13,7 @@ from snugllm._frontend.local_model import LocalModel
 from snugllm._frontend.output.request_output import OutputReader
 from snugllm.engine.arg_utils import AsyncEngineArgs
 from snugllm.inputs import PromptType
+from snugllm.lora.request import LoRARequest
 from snugllm.outputs import RequestOutput
 from snugllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -33,7 +34,12 @@ class AsyncLLM(LocalModel):
         return cls(**vars(engine_args))
 
     async def generate(
-        self, prompt: PromptType, sampling_params: SamplingParams, request_id: str
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields as the answer grows, in the way that `sampling_params.output_kind` says.
 
@@ -49,8 +55,10 @@ class AsyncLLM(LocalModel):
                 f"The request {reprlib.repr(request_id)} is still open. Use another request_id."
             )
         try:
-            # Media and grammars may take seconds, which the other streams must not wait for.
-            request = await asyncio.to_thread(self._prepare, prompt, params)
+            # Adapters, media and grammars may take seconds, which the other streams must not wait for.
+            request = await asyncio.to_thread(
+                lambda: self._prepare(prompt, params, self._adapters.find(lora_request))
+            )
             reader = OutputReader(request._replace(request_id=request_id), params.output_kind)
             self._thread.add(stream, request.choices)
             while not await stream.changed():
