@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,7 +72,7 @@ class Towers:
                 module.forward = partial(_fetch_and_multiply, module.weight, module.bias)  # type: ignore[method-assign]
         tower: Any = getattr(self._modules, "vision_tower", None)
         for layer in tower.encoder.layers if tower else ():
-            layer.mlp.forward = partial(_in_pieces, layer.mlp.forward)
+            layer.mlp = _InPieces(layer.mlp)
         if tower and dtype is torch.float16 and not tower.config.standardize:
             tower.pooler.root_hidden_size = 1.0  # this gain can overflow, and the next norm undoes it anyway
         torch.cuda.empty_cache()  # or what is allocated next would trap loading's temporaries
@@ -135,8 +135,13 @@ class Towers:
         return self._modules["embed_audio"](heard.last_hidden_state[heard.attention_mask])
 
 
-def _in_pieces(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return torch.cat([mlp(piece) for piece in torch.split(x, _MLP_PATCHES, dim=1)], dim=1)
+class _InPieces(nn.Module):
+    def __init__(self, mlp: nn.Module) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.mlp(piece) for piece in torch.split(x, _MLP_PATCHES, dim=1)], dim=1)
 
 
 def _fetch_and_multiply(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
