@@ -102,7 +102,7 @@ def serve(args, timing):
     report(start_up_s=time.perf_counter() - start, context=engine.max_model_len, planned=setup.max_model_len)
     report(cache_gib=cache / GIB, planned=setup.budget.cache / GIB)
 
-    generate(engine, 1, 128, 16)
+    generate(engine, 1, 4096, 16)
     with timing():
         first, long_first, link = generate(engine, 1, 128, 1), generate(engine, 1, 8192, 1), link_speed()
         speed = 128 / (generate(engine, 1, 128, 129) - first)

@@ -96,7 +96,7 @@ class Accountant:
         total = _WORKSPACE_BYTES + tables + 2 * seqs * spec.vocab_size  # the last are the penalties' tallies
         if not setup.enforce_eager:
             total += (
-                12 * _MIB + min(_sampled_rows(setup), _GRAPHED_ROWS) * spec.vocab_size * self._value_bytes
+                36 * _MIB + min(_sampled_rows(setup), _GRAPHED_ROWS) * spec.vocab_size * self._value_bytes
             )
         if setup.media.modalities:  # recent features
             tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())

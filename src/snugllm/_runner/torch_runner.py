@@ -98,8 +98,8 @@ class TorchRunner:
         if budget is None:
             budget = ranks.least(self._measure_cache_bytes(start))
         self._open_pool(setup.layout.slabs_in(budget))
-        calibrate(self.model, self.pool.caches, setup, ranks)
         reserve_activations(setup)
+        calibrate(self.model, self.pool.caches, setup, ranks)
 
     @_on_its_device
     def change_cache(self, layout: CacheLayout, slabs: int) -> None:
