@@ -46,6 +46,23 @@ def tools(count):
     ]
 
 
+def blocks(count):
+    call = {"type": "tool_use", "id": "a", "name": "f", "input": {"n": 1}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "1"}
+    return (
+        turns(1) + [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}] * count
+    )
+
+
+def items(count):
+    call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"n": 1}'}
+    return turns(1) + [call, {"type": "function_call_output", "call_id": "a", "output": "1"}] * count
+
+
+def streamed(tokens):
+    return {"max_tokens": tokens, "ignore_eos": True, "stream": True}
+
+
 def image():
     file = io.BytesIO()
     Image.effect_noise((640, 480), 32).save(file, "JPEG")
@@ -66,6 +83,10 @@ CASES = {
     ),
     "prompts": (32, "/v1/completions", lambda n: {"prompt": ["Hi there"] * n, "max_tokens": 1}),
     "n": (16, CHAT, lambda n: say("Hi", n=n, temperature=1)),
+    "Messages calls": (100, "/v1/messages/count_tokens", lambda n: {"messages": blocks(n)}),
+    "Responses calls": (15, "/v1/responses", lambda n: {"input": items(n), "max_output_tokens": 1}),
+    "Messages reply": (50, "/v1/messages", lambda n: say("Hi") | streamed(n)),
+    "Responses reply": (50, "/v1/responses", lambda n: {"input": "Hi"} | streamed(n)),
     "images": (2, CHAT, lambda n: say([image() for _ in range(n)])),
 }
 
@@ -84,7 +105,7 @@ class Meter:
     def report(self, name, size, repeats):
         (ms, mib), (first_ms, first_mib) = self._read(), self._start
         print(
-            f"{name:14} {size:7} {(ms - first_ms) / repeats:8.1f} ms {mib - first_mib:7.1f} MiB", flush=True
+            f"{name:16} {size:7} {(ms - first_ms) / repeats:8.1f} ms {mib - first_mib:7.1f} MiB", flush=True
         )
 
 

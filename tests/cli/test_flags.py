@@ -115,6 +115,7 @@ def test_sizes(text, value):
         ("serve a/b --load-format tensorizer", "Hugging Face's format"),
         ("serve a/b --structured-outputs-config.enable_in_reasoning true", "--structured-outputs-config"),
         ("plan a/b --one --two", "--two"),
+        ("serve a/b -dp 2 -dpl 1", "Replicas share one host"),
         ("serve a/b -pp 2", "--pipeline-parallel-size=2"),
         ("serve a/b --kv-cache-dtype int3", "int8_per_token_head"),
         ("serve a/b --max-model-len lots", "--max-model-len"),
@@ -215,6 +216,9 @@ def test_every_flag_with_no_effect_starts(served, caplog):
     [
         ("--tensor-parallel 2 --gpu-memory-util 0.5", "-tp 2 --gpu-memory-utilization 0.5"),
         ("--kv-cache-memory=1G --device-memory-utilization .5", "--kv-cache-memory-bytes 1G --gpu-mem .5"),
+        ("--hf-token --uvicorn-log-level INFO", "--hf-token true"),
+        ("--allowed-origins https://A.example/ file://", '--allowed-origins ["https://a.example","file://"]'),
+        ("--root-path llm/", "--root-path /llm"),
         ("--load-format fastsafetensors --quantization None", ""),
         ("-ac.backend=TRITON_ATTN -ac.flash_attn_version=2", "--attention-config.backend TRITON_ATTN"),
         ("-cc.custom_ops+=rms_norm --structured-outputs-config.backend outlines", ""),

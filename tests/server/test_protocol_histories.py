@@ -133,6 +133,10 @@ def test_failures_documents_and_tool_references_reach_the_model_as_text():
         (lambda: Toolbox([{"type": "file_search"}], "auto"), "tools[0]"),
         (lambda: Toolbox([namespace("sky", "")], "auto"), "tools[0].tools[0]"),
         (lambda: Toolbox([function("sky__a"), namespace("sky", "a")], "auto"), "tools[1]"),
+        (
+            lambda: Toolbox([], {"type": "allowed_tools", "mode": "auto", "tools": [function("a")]}),
+            "tool_choice",
+        ),
         (lambda: Toolbox([], {"type": "mcp"}), "tool_choice"),
     ],
 )

@@ -13,7 +13,7 @@ from support.toy import EOS, ids_of
 from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
 from snugllm._engine.messages import EngineOutput
-from snugllm._errors import EngineError
+from snugllm._errors import EngineError, RequestError
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
 from snugllm._frontend.prompts import Prompts
 from snugllm._frontend.text.markup import Markup
@@ -156,6 +156,43 @@ def test_a_last_message_from_the_assistant_is_continued(prompts):
     assert prompt_of(reply, prompts).endswith("assistant: Well,")
 
 
+def test_a_format_is_refused_where_it_could_not_hold(prompts):
+    begun = [*HELLO, {"role": "assistant", "content": "{"}]
+
+    with pytest.raises(RequestError, match="cannot go on"):
+        messages_reply(prompts, messages=begun, output_config={"format": {"schema": SCHEMA}})
+    with pytest.raises(RequestError, match="needs a schema"):
+        responses_reply(prompts, text={"format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}})
+
+
+@pytest.mark.parametrize("arguments", [None, [1], '{"n": '])
+@pytest.mark.parametrize("result", [{"t": 21}, 21, [1, 2], [{"t": 21}], None])
+def test_an_untidy_call_and_result_give_one_prompt_on_every_route(prompts, arguments, result):
+    call = {"name": "f", "arguments": arguments}
+    chat = [{"role": "assistant", "tool_calls": [{"function": call}]}, {"role": "tool", "content": result}]
+    blocks = [
+        {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": arguments}]},
+        {"role": "user", "content": [{"type": "tool_result", "content": result}]},
+    ]
+    items = [{"type": "function_call", **call}, {"type": "function_call_output", "output": result}]
+
+    replies = (
+        messages_reply(prompts, messages=HELLO + blocks, tools=[]),
+        responses_reply(prompts, input=HELLO + items, tools=[]),
+    )
+
+    expected = prompts.read_chat(ChatBody(messages=HELLO + chat).conversation()).token_ids
+    assert [reply.reply.sequences[0].request.prompt_token_ids for reply in replies] == [expected] * 2
+
+
+def test_a_chats_calls_are_not_lost_on_the_other_routes(prompts):
+    history = [*HELLO, {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}]
+
+    for make, field in (messages_reply, "messages"), (responses_reply, "input"):
+        with pytest.raises(RequestError, match=rf"{field}\[1\].tool_calls"):
+            make(prompts, **{field: history})
+
+
 @pytest.mark.parametrize("width", [1, 5, CONTEXT])
 def test_a_streamed_response_ends_with_the_items_that_it_has_finished(prompts, width):
     events = streamed(responses_reply(prompts), SCRIPT, width)
@@ -275,7 +312,10 @@ def test_a_response_is_not_stored_against_the_clients_wish(prompts):
         ({"reasoning": {"effort": "low"}}, "low", None),
         ({"reasoning": {"effort": "low"}, "reasoning_effort": "none"}, "none", None),
         ({"reasoning": {"enabled": True}}, None, True),
+        ({"reasoning": True}, None, True),
+        ({"reasoning": "high"}, "high", None),
         ({"enable_thinking": True}, None, True),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, None, False),
         ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, None, False),
     ],
 )

@@ -79,6 +79,17 @@ def test_the_servers_own_page_passes_on_a_socket_for_both_ip_versions():
     assert RefuseOtherSites(lambda *_: "passed", ())(scope, None, None) == "passed"
 
 
+@pytest.mark.parametrize(
+    ("path", "status"), [("/", 200), ("/llm/", 200), ("/llm/llm/", 404), ("/llmx/", 404)]
+)
+def test_a_proxy_may_strip_the_root_path_or_leave_it(path, status):
+    client = client_of(lambda: "ok", root_path="/llm", api_key=["key"])
+
+    replies = [asyncio.run(client.post(path, headers={"x-api-key": key})) for key in ("key", "wrong")]
+
+    assert [reply.status_code for reply in replies] == [status, 401]
+
+
 def test_large_requests_leave_room_for_smaller_ones():
     shared, size = Budget(), budget.MAX_HELD_BYTES // 16
     claims = [Claim(shared) for _ in range(9)]

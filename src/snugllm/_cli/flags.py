@@ -97,5 +97,5 @@ def _reading(name: str, option: Option) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     last_word = name.rpartition("_")[2].upper()
     usual = {int: "N", float: "X", str: last_word, Sequence: last_word}.get(option.kind, "JSON")
-    nargs = "+" if option.kind is Sequence else None
+    nargs = "+" if option.kind is Sequence else "?" if option.alone else None
     return {"type": partial(from_text, option), "nargs": nargs, "metavar": option.metavar or usual}

@@ -34,6 +34,7 @@ class Option:
     settle: Callable[[Any], Any] | None = None  # turns other spellings into the usual one, before the check
     short: str | None = None  # a second flag, such as -tp
     metavar: str | None = None  # what the help calls the value
+    alone: bool = False  # the flag may stand without a value, which asks for the default
     secret: bool = False  # never printed
     guard: bool = False  # it protects the server, so a blank is a fault and never means the default
 

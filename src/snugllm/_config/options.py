@@ -167,7 +167,8 @@ class EngineOptions(Options):
     hf_token: str | None = option(
         None,
         "a token for the hub, which becomes this process's HF_TOKEN",
-        settle=lambda token: None if isinstance(token, bool) else token,  # True asks for the stored one
+        settle=lambda token: None if str(token).lower() in ("true", "false") else token,  # the stored one
+        alone=True,
         secret=True,
     )
 

@@ -35,7 +35,10 @@ ROWS = {
     for name in group.get(shape, ())
 }
 _SERVER_ONLY = dict.fromkeys(TABLE["server_only"], Row("values", False, "only a server needs it"))
-_SERVER_ONLY["data_parallel_size"] = Row("values", True, "Only `snugllm serve` runs replicas", [1])
+_SERVER_ONLY |= dict.fromkeys(
+    ("data_parallel_size", "data_parallel_size_local"),
+    Row("values", True, "Only `snugllm serve` runs replicas", [1]),
+)
 
 
 def read_options(

@@ -12,7 +12,7 @@ from snugllm._server.anthropic.messages_routes import add_messages_routes
 from snugllm._server.bodies import BoundedRoute, ClaimMemory
 from snugllm._server.engine_client import EngineClient
 from snugllm._server.errors import add_error_handlers
-from snugllm._server.guards import RefuseOtherSites, RequireKey
+from snugllm._server.guards import RefuseOtherSites, RequireKey, UnderRootPath
 from snugllm._server.metrics import render
 from snugllm._server.openai.adapter_routes import add_adapter_routes
 from snugllm._server.openai.responses_routes import add_responses_routes
@@ -54,9 +54,9 @@ def _guarded(app: ASGIApp, options: ServerOptions) -> ASGIApp:
         )
     if not options.api_key:
         app = RefuseOtherSites(app, options.allowed_origins)
-    if options.disable_uvicorn_access_log or options.uvicorn_log_level in ("warning", "error", "critical"):
-        return app
-    return AccessLog(app, {path.strip() for path in options.disable_access_log_for_endpoints.split(",")})
+    if not options.disable_uvicorn_access_log and options.uvicorn_log_level in ("trace", "debug", "info"):
+        app = AccessLog(app, {path.strip() for path in options.disable_access_log_for_endpoints.split(",")})
+    return UnderRootPath(app, options.root_path) if options.root_path else app
 
 
 def _add_status_routes(app: FastAPI, engine: EngineClient) -> None:

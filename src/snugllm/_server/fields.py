@@ -188,6 +188,16 @@ class Reasoning(Body):
     effort: Effort | None = None
     enabled: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_short_forms(cls, given: Any) -> Any:
+        """Some clients send the effort, or a switch, in place of the object."""
+        return (
+            {"enabled" if isinstance(given, bool) else "effort": given}
+            if isinstance(given, bool | str)
+            else given
+        )
+
 
 class TemplateBody(ModelBody):
     """The fields that reach the chat template. Clients have many ways to ask for a thought."""
@@ -200,6 +210,11 @@ class TemplateBody(ModelBody):
     reasoning: Reasoning = Reasoning()
     mm_processor_kwargs: Json = {}
 
+    def ignored_fields(self) -> Iterator[str]:
+        yield from super().ignored_fields()
+        overridden = self.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}
+        yield from (f"chat_template_kwargs.{name}" for name in sorted(overridden))
+
     def _conversation(self, messages: Sequence[Json], tools: Sequence[Tool], **more: bool) -> Conversation:
         for name, given, most in (
             ("messages", messages, limits.MAX_MESSAGES),
@@ -210,9 +225,10 @@ class TemplateBody(ModelBody):
         arguments = ",".join(_call_arguments(messages)).encode(errors="replace")
         check_size(arguments, "The JSON in the arguments of tool calls")
         variables = self.chat_template_kwargs
-        if variables.get("enable_thinking") is None:
-            thinks = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
-            variables = variables | {"enable_thinking": thinks}
+        switches = variables.get("enable_thinking"), self.enable_thinking, self.reasoning.enabled
+        thinks = next((switch for switch in switches if switch is not None), None)
+        # A template would take the text "false" for true.
+        variables = variables | {"enable_thinking": False if thinks in ("false", "False") else thinks}
         return Conversation(
             messages,
             tools,

@@ -19,6 +19,18 @@ def route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
+class UnderRootPath:
+    """A proxy may strip the prefix or leave it, as vLLM allows."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app = app
+        self._root = root_path
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        path = scope["path"] if scope["path"].startswith(f"{self._root}/") else self._root + scope["path"]
+        return self._app({**scope, "path": path, "root_path": self._root}, receive, send)
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app

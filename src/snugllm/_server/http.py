@@ -52,7 +52,6 @@ async def run_http(
         access_log=False,
         lifespan="off",
         ws="none",
-        root_path=options.root_path,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,

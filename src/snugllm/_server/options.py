@@ -1,6 +1,7 @@
 """The server's own options, under vLLM's names."""
 
 import json
+import re
 import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,20 @@ def _as_words(entries: Any) -> Any:
         if isinstance(entries, list)
         else entries
     )
+
+
+def _origins(words: Any) -> Any:
+    """As browsers write them, which is not how their address bars do."""
+    if not isinstance(origins := _json_list(words), list):
+        return origins
+    return [
+        re.sub(r"^(https?://.+?)/?$", lambda url: url[1].lower(), o) if isinstance(o, str) else o
+        for o in origins
+    ]
+
+
+def _as_prefix(path: Any) -> Any:
+    return f"/{path.strip('/')}".rstrip("/") if isinstance(path, str) else path
 
 
 def _trimmed(keys: Any) -> Any:
@@ -62,9 +77,14 @@ def _only_followers_are_headless(headless: bool, node_rank: int) -> str | None:
     return None
 
 
-def _replicas_share_a_host(data_parallel_size: int, nnodes: int) -> str | None:
-    if data_parallel_size > 1 and nnodes > 1:
-        return "--data-parallel-size is for one host. Past that, put a router before the servers."
+def _replicas_share_a_host(
+    data_parallel_size: int, data_parallel_size_local: int | None, nnodes: int
+) -> str | None:
+    if data_parallel_size_local not in (None, data_parallel_size) or (data_parallel_size > 1 and nnodes > 1):
+        return (
+            "Replicas share one host, so --nnodes must be 1, and --data-parallel-size-local must be all of "
+            "them. Past that, put a router before the servers."
+        )
     return None
 
 
@@ -99,7 +119,7 @@ class ServerOptions(PromptOptions):
     allowed_origins: Sequence[str] = option(
         (),
         "the web pages that may call the server, as words or a JSON list",
-        settle=_json_list,
+        settle=_origins,
         metavar="URL",
     )
     allowed_methods: Sequence[str] = option(("*",), "the methods that those pages may use", settle=_json_list)
@@ -117,7 +137,7 @@ class ServerOptions(PromptOptions):
     ssl_cert_reqs: int = option(
         0, "a client's certificate: 0 none, 1 optional, 2 required", least=0, most=2, guard=True
     )
-    root_path: str = option("", "the prefix that a proxy strips from paths")
+    root_path: str = option("", "a proxy's prefix to paths, which it may strip or leave", settle=_as_prefix)
     disable_fastapi_docs: bool = option(False, "serve no OpenAPI page")
     data_parallel_size: int = option(
         1,
@@ -126,6 +146,7 @@ class ServerOptions(PromptOptions):
         most=256,
         short="-dp",
     )
+    data_parallel_size_local: int | None = option(None, "must be the same, if given", least=0, short="-dpl")
     max_num_queued_reqs: int = option(16384, "past this many open sequences, answer 429", least=1)
     shutdown_timeout: float = option(
         60.0, "the seconds that open requests may run on after SIGTERM", least=0, metavar="SECONDS"
@@ -138,6 +159,7 @@ class ServerOptions(PromptOptions):
         "info",
         "of the HTTP server; above info, requests are not logged",
         choices=("trace", "debug", "info", "warning", "error", "critical"),
+        settle=lambda level: str(level).lower(),
     )
     enable_force_include_usage: bool = option(
         False, "every chunk of a chat or completion stream counts its tokens, whatever stream_options says"

@@ -92,8 +92,15 @@ class MessagesBody(GenerationBody, CountTokensBody):
         choice = self.tool_choice
         if choice.type == "tool" and choice.name is None:
             raise RequestError('A tool_choice of type "tool" needs a name.', "tool_choice")
+        conversation = self.conversation(prompts)
+        if conversation.continue_final_message and self._answer_format():
+            raise RequestError(
+                "A format holds the reply from its start, so it cannot go on from a last message of the "
+                "assistant. Leave one of them out.",
+                "messages",
+            )
         return ChatRequest(
-            self.conversation(prompts),
+            conversation,
             self.sampling_params(prompts.processor),
             _TOOL_CHOICES[choice.type],
             choice.name if choice.type == "tool" else None,

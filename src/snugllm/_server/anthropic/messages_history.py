@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from snugllm._errors import RequestError
-from snugllm._server.history import image_part, message, placed, text_part, tool_call, unreadable
+from snugllm._server.history import (
+    image_part,
+    message,
+    placed,
+    refuse_chat_calls,
+    result_content,
+    text_part,
+    tool_call,
+    unreadable,
+)
 from snugllm._server.json_text import Json
 
 # Claude Code's first system block. It changes between requests, which would defeat the prefix cache.
@@ -19,6 +28,7 @@ def read_history(system: object, turns: Sequence[Json]) -> list[Json]:
     messages = list(_system(system, "system"))
     for index, turn in enumerate(turns):
         content, place = turn.get("content"), f"messages[{index}].content"
+        refuse_chat_calls(turn, f"messages[{index}]", "Send tool_use blocks.")
         if content is None:
             raise RequestError(f"{place} is missing. Give a string or a list of blocks.", place)
         match turn.get("role"):
@@ -47,13 +57,10 @@ def _user(content: object, place: str) -> list[Json]:
     results, parts = [], []
     for block, block_place in placed(content, place):
         match block:
-            case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                result = _parts(block.get("content"), f"{block_place}.content")
-                results.append(
-                    message(
-                        "tool", _failed(result) if block.get("is_error") else result, tool_call_id=call_id
-                    )
-                )
+            case {"type": "tool_result"}:
+                result = _parts(result_content(block.get("content")), f"{block_place}.content")
+                result = _failed(result) if block.get("is_error") else result
+                results.append(message("tool", result, tool_call_id=block.get("tool_use_id")))
             case _:
                 parts += _block_parts(block, block_place)
     return results if results and not parts else [*results, message("user", parts)]
@@ -74,13 +81,8 @@ def _assistant(content: object, place: str) -> Json:
                 thoughts.append(thought)
             case {"type": "redacted_thinking"}:  # only Anthropic can read it
                 pass
-            case {
-                "type": "tool_use",
-                "id": str(call_id),
-                "name": str(name),
-                "input": dict() | str() as arguments,
-            }:
-                calls.append(tool_call(call_id, name, arguments))
+            case {"type": "tool_use", "name": str(name)}:
+                calls.append(tool_call(block.get("id"), name, block.get("input")))
             case _:
                 parts += _block_parts(block, block_place)
     return message("assistant", parts, reasoning="\n".join(filter(None, thoughts)), tool_calls=calls)
@@ -94,7 +96,7 @@ def _parts(content: object, place: str) -> list[Json]:
 
 def _block_parts(block: Any, place: str) -> list[Json]:
     match block:
-        case {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text", "text": str(text)}:
             return [text_part(text)]
         case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
             return [image_part(f"data:{kind};base64,{data}")]

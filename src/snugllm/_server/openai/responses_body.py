@@ -99,6 +99,8 @@ class ResponsesBody(GenerationBody, TemplateBody):
     def _answer_format(self) -> Json:
         form = self.text.format
         if form.type == "json_schema":
+            if "schema_" not in form.model_fields_set:
+                raise RequestError("This text.format needs a schema field, beside its type.", "text")
             return {"json": form.schema_}
         return {"json_object": True} if form.type == "json_object" else {}
 

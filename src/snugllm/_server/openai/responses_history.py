@@ -4,7 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugllm._server.history import image_part, message, placed, text_part, tool_call, unreadable
+from snugllm._server.history import (
+    image_part,
+    message,
+    placed,
+    refuse_chat_calls,
+    result_content,
+    text_part,
+    tool_call,
+    unreadable,
+)
 from snugllm._server.json_text import Json
 from snugllm._server.openai.responses_tools import SEARCH_TOOL, full_name, names_of
 
@@ -35,22 +44,20 @@ def read_items(items: Iterable[tuple[Any, str]]) -> list[Json]:
         return last
 
     for item, place in items:
-        match {"type": "message"} | item if isinstance(item, dict) else item:
+        match item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item:
             case {"type": "message", "role": "assistant", "content": content}:
+                refuse_chat_calls(item, place, "Send function_call items.")
                 turn().parts.extend(_parts(content, f"{place}.content"))
             case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
                 entries.append(message(role, _parts(content, f"{place}.content")))
             case {"type": "reasoning"}:
                 if thoughts := _thoughts(item, place):
                     turn().thoughts.extend(thoughts)
-            case {"type": "function_call" | "custom_tool_call", "call_id": str(), "name": str()}:
+            case {"type": "function_call" | "custom_tool_call", "name": str()}:
                 turn(is_call=True).calls.append(_call(item))
-            case {
-                "type": "function_call_output" | "custom_tool_call_output",
-                "call_id": str(call_id),
-                "output": output,
-            }:
-                entries.append(message("tool", _parts(output, f"{place}.output"), tool_call_id=call_id))
+            case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
+                result = _parts(result_content(output), f"{place}.output")
+                entries.append(message("tool", result, tool_call_id=item.get("call_id")))
             case {"type": "tool_search_call", "arguments": arguments}:
                 turn(is_call=True).calls.append(tool_call(item.get("call_id"), SEARCH_TOOL, arguments))
             case {"type": "tool_search_output", "tools": list(found)}:  # their definitions join `tools`
@@ -63,7 +70,7 @@ def read_items(items: Iterable[tuple[Any, str]]) -> list[Json]:
 
 def _call(item: Json) -> Json:
     arguments = {"input": item.get("input")} if item["type"] == "custom_tool_call" else item.get("arguments")
-    return tool_call(item["call_id"], full_name(item.get("namespace"), item["name"]), arguments or "")
+    return tool_call(item.get("call_id"), full_name(item.get("namespace"), item["name"]), arguments or "")
 
 
 def _thoughts(item: Json, place: str) -> list[str]:
@@ -83,7 +90,7 @@ def _part(part: object, place: str) -> Json:
             "text": str(text),
         }:
             return text_part(text)
-        case {"type": "refusal", "refusal": str(text)}:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
             return text_part(text)
         case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
             return image_part(url)

@@ -93,10 +93,10 @@ class Toolbox:
         matches = [full for full, address in self._addresses.items() if address["name"] == name]
         return matches[0] if len(matches) == 1 else name
 
-    def _is_among(self, name: str, names: set[str]) -> bool:
-        """By its full name, its own, or its namespace's."""
-        address = self._addresses[name]
-        return not names.isdisjoint((name, address["name"], address.get("namespace")))
+    def _names(self, tool: Tool) -> set[str]:
+        """Its full name, its own, and its namespace's."""
+        address = self._addresses[tool.name]
+        return {tool.name, address["name"], address.get("namespace", tool.name)}
 
     def _choose(self, choice: Any) -> None:
         match choice:
@@ -106,8 +106,13 @@ class Toolbox:
                 self.choice, self.named = "required", self._resolve(full_name(choice.get("namespace"), name))
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(allowed)}:
                 names = {str(one.get("name") or one.get("type")) for one in allowed if isinstance(one, dict)}
+                known = {name for tool in self.tools for name in self._names(tool)}
+                if unknown := names - known - {name for name in names if name.startswith("web_search")}:
+                    raise RequestError(
+                        f"tool_choice allows {min(unknown)[:80]!r}, which is not in tools.", "tool_choice"
+                    )
                 self.choice = mode
-                self.tools = [tool for tool in self.tools if self._is_among(tool.name, names)]
+                self.tools = [tool for tool in self.tools if names & self._names(tool)]
             case _:
                 raise RequestError(
                     'tool_choice must be "none", "auto", "required", a function or allowed_tools.',
