@@ -14,7 +14,7 @@ from snugllm._ops.reference import codec
 from snugllm._runner import torch_runner
 
 
-def encode_plainly(rows):
+def encode_plainly(rows, bits):
     least, most = rows.aminmax(dim=-1, keepdim=True)
     step = ((most - least) / 15).clamp(min=MIN_SCALE).bfloat16().float()
     zero = (-least / step).round().clamp(0, 15)
@@ -23,5 +23,5 @@ def encode_plainly(rows):
 
 
 if __name__ == "__main__":
-    with patch.object(codec, "_encode_int4", encode_plainly), patch.object(torch_runner, "calibrate"):
+    with patch.object(codec, "_encode_nibbles", encode_plainly), patch.object(torch_runner, "calibrate"):
         sys.exit(main(["check", *sys.argv[1:], "--device", "cpu", "--kv-cache-dtype", "int4_per_token_head"]))

@@ -41,7 +41,7 @@ def test_table_shows_the_figures_of_the_json(plan, config_only):
     rows = [line.split() for line in plan(config_only, "--kv-cache-memory-bytes 1G").splitlines()]
 
     shown = {row[0]: (row[1], row[-1]) for row in rows if row and row[0] in formats}
-    assert len(shown) == 10
+    assert len(shown) == 11
     assert shown == {
         name: (f"{figures['bytes_per_token']:,}", f"{figures['resident_requests']:,}")
         for name, figures in formats.items()

@@ -6,7 +6,7 @@ import pytest
 from support.engines import generate, logprob_errors, open_engine
 from support.paths import shared
 from support.published_configs import REFUSED, SERVED
-from support.random_models import random_tokens, save_random_model
+from support.random_models import random_config, random_tokens, save_random_model
 
 from snugllm._config.cache_formats import FORMAT_CHOICES, cache_format
 from snugllm._config.model.reader import read_spec
@@ -24,7 +24,9 @@ ERRORS = {
     "fp8_e5m2": 0.18,
     "int4_per_token_head": 0.25,
     "int4_recent_int8": 0.05,
+    "int3_recent_int8": 0.1,
 }
+ANY_HEAD_SIZE = list(ERRORS)[:-1]
 NARROW = {
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -79,7 +81,10 @@ def test_other_published_configs_are_refused_in_one_line(name):
 @pytest.mark.parametrize(
     ("device", "head_dim", "formats"),
     [
-        *(("cpu", head_dim, ERRORS) for head_dim in (16, 64, 80, 96, 128, 192)),
+        *(
+            ("cpu", head_dim, ERRORS if head_dim == 96 else ANY_HEAD_SIZE)
+            for head_dim in (16, 64, 80, 96, 128, 192)
+        ),
         pytest.param("cuda", 80, ["int4_per_token_head"], marks=pytest.mark.gpu),
         pytest.param("cuda", 128, ["int8_per_token_head"], marks=pytest.mark.gpu),
     ],
@@ -102,6 +107,12 @@ def test_a_prefix_hit_brings_back_the_precise_copies(tmp_path, device):
         [cold], [warm] = (generate(engine, [prompt], 40) for _ in range(2))
     assert (cold.cached_tokens, warm.cached_tokens) == (0, 96)
     assert warm.tokens == cold.tokens
+
+
+def test_three_bits_are_refused_for_a_head_that_they_cannot_pack(tmp_path):
+    random_config("llama", head_dim=80).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="multiple of 32 dims, and this model's have 80"):
+        open_engine(tmp_path, "cpu", kv_cache_dtype="int3_recent_int8")
 
 
 def test_a_turboquant_name_starts_on_the_nearest_format(tmp_path, caplog):

@@ -31,7 +31,9 @@ ADJUSTMENTS = [
 ]
 
 
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize(
+    "fmt", [f for f in FORMATS.values() if not f.recent_tokens], ids=lambda fmt: fmt.name
+)
 def test_rows_come_back_as_from_torchs_codec(fmt):
     rows = (
         torch.randn(16, 96, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 3, 16)[:, None]

@@ -9,7 +9,7 @@ from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
 
 from snugllm._ops.gpu.ops import TritonOps
 
-RECENT = "int4_recent_int8"
+RECENT, THREE_BITS = "int4_recent_int8", "int3_recent_int8"
 FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
 RARER_FORMATS = ["float16", "fp8_e4m3", "fp8_e5m2"]
 LAYERS = {
@@ -30,7 +30,7 @@ LONG_RUNS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (
 if DEVICE == "cuda":
     CASES = [
         *itertools.product(LAYERS, [*FORMATS, RECENT]),
-        *itertools.product(["96", "512 compact"], RARER_FORMATS),
+        *itertools.product(["96", "512 compact"], [*RARER_FORMATS, THREE_BITS]),
     ]
 else:  # every layer and every format once, and Gemma's own layers in both integer formats
     CASES = [*zip(LAYERS, itertools.cycle([*FORMATS[::-1], *RARER_FORMATS]))]
@@ -39,7 +39,7 @@ else:  # every layer and every format once, and Gemma's own layers in both integ
             *CASES,
             *itertools.product(["256 sliding", "512 compact"], FORMATS[1:3]),
             ("96", FORMATS[2]),
-            ("64", RECENT),
+            ("96", THREE_BITS),
         }
     )
 
@@ -62,14 +62,14 @@ def test_ragged_batches_match_float64(ops, layer, fmt):
 # Wide and narrow runs, in one block of columns and in several.
 DRAFT_CASES = [
     (layer_spec(64, q_heads=6, kv_heads=2, window=47), "fp8_per_token_head", 4),
-    (layer_spec(128, q_heads=7, kv_heads=1), RECENT, 6),
+    (layer_spec(256, q_heads=7, kv_heads=1), RECENT, 6),
     (layer_spec(32, q_heads=2, kv_heads=1, window=70), RECENT, 5),
 ]
 DRAFT_STARTS = [0, 43, 94]
 if DEVICE == "cuda":
     DRAFT_CASES += itertools.product(
-        [LAYERS["256 sliding"], LAYERS["512 compact"], layer_spec(256, 8, 1, window=512)],
-        [*FORMATS, RECENT],
+        [LAYERS["256 sliding"], LAYERS["512 compact"], layer_spec(512, 8, 1, pairs=64)],
+        [*FORMATS, RECENT, THREE_BITS],
         [2, 5, 9],
     )
     DRAFT_STARTS += [12, 15, 31, 47, 48, 1023, 4999]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.kernel_rig import in_random_bases, relative_error, shuffled_pool
+from support.kernel_rig import in_random_bases, relative_error, shuffled_pool, storable
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
@@ -94,8 +94,7 @@ class Rig:
             torch.testing.assert_close(output, expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("fmt", FORMATS)
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(("kind", "fmt"), storable(LAYERS))
 def test_ragged_batches_match_the_formula(kind, fmt):
     rig = Rig(LAYERS[kind], fmt)
     rig.check([(0, 0, 1), (1, 0, 15), (2, 0, 19), (3, 0, 37)])

@@ -18,6 +18,7 @@ RELATIVE_ERRORS = {
     "int8_per_token_head": 0.008,
     "int4_per_token_head": 0.125,
     "int4_recent_int8": 0.125,
+    "int3_recent_int8": 0.22,
 }
 
 
@@ -36,7 +37,9 @@ def step_and_low(scales):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("width", [16, 80, 96, 512])
 def test_round_trip_stays_within_the_formats_error(name, width):
-    fmt, rows = FORMATS[name], random_rows(width)
+    fmt = FORMATS[name]
+    width += width % fmt.dim_grain
+    rows = random_rows(width)
     codes, scales = encode(rows, fmt)
     assert codes.shape[-1] * codes.element_size() == fmt.code_bytes(width)
     assert (scales is not None) == fmt.scaled
@@ -69,6 +72,13 @@ def test_int4_rotates_and_puts_the_even_dim_in_the_low_nibble():
     )
     assert codes[0].tolist() == [0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 3
     assert [part.item() for part in step_and_low(scales)] == pytest.approx([1.0, 0.0], abs=0.005)
+
+
+def test_three_bit_codes_keep_each_last_piece_in_the_top_bits_of_the_others():
+    codes = torch.tensor([[0xF1, 0, 0, 0, 0x82, 0, 0, 0, 0x0B, 0, 0, 0x80]], dtype=torch.uint8)
+    step_of_one = torch.tensor([0x3F80], dtype=torch.int32)
+    rows = decode(codes, step_of_one, FORMATS["int3_recent_int8"], torch.float32)
+    assert rows.view(4, 8).tolist() == [[1, 7, *[0] * 6], [2, *[0] * 7], [3, *[0] * 7], [4, 3, *[0] * 5, 4]]
 
 
 @pytest.mark.parametrize("width", [64, 256, 512])

@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 import torch
-from support.kernel_rig import DEVICE, Rig, layer_spec, relative_error
+from support.kernel_rig import DEVICE, Rig, layer_spec, relative_error, storable
 
-from snugllm._config.cache_formats import FORMATS
 from snugllm._ops import cpu
 from snugllm._ops.cpu.build import native_library
 from snugllm._ops.cpu.native import NativeOps
@@ -35,8 +34,7 @@ def ops():
 
 
 @on_the_cpu
-@pytest.mark.parametrize("fmt", FORMATS)
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(("layer", "fmt"), storable(LAYERS))
 def test_ragged_batches(ops, layer, fmt):
     rig = Rig(LAYERS[layer], fmt, len(RUNS), 204, torch.float32, norms=layer != "plain")
     assert all(error < 1e-5 for error in rig.attention_errors(ops, RUNS))

@@ -48,7 +48,8 @@ def tokens_a_step(llm):
 @pytest.mark.parametrize(
     ("model", "method", "cache", "least"),
     [(model, "mtp", cache, 4.3) for model in MODELS for cache in (INT8, INT4)]
-    + [(MODELS[0], "ngram", INT8, 1.3), (MODELS[1], "ngram", INT4, 1.3)],
+    + [(MODELS[0], "ngram", INT8, 1.3), (MODELS[1], "ngram", INT4, 1.3)]
+    + [(MODELS[1], "mtp", "int4_recent_int8", 4.3)],
 )
 @pytest.mark.parametrize("device", DEVICES)
 def test_acceptance(device, model, method, cache, least):

@@ -27,15 +27,17 @@ from support.offline_compile import compiling_for
 VARIANTS = [
     (layer_spec(256, 32, 16, window=1024), "int8_per_token_head"),
     (layer_spec(512, 32, 4, k_eq_v=True), "fp8_per_token_head"),
-    (layer_spec(96, 32, 32), "int4_recent_int8"),
+    (layer_spec(96, 32, 32), "int3_recent_int8"),
 ]
 WIDEST = layer_spec(512, 8, 1, pairs=64), "float16"
 
 
-def attend(ops, spec, fmt, dtype):
+def attend(ops, spec, fmt, dtype, with_drafts=False):
     rig = Rig(spec, fmt, 2, 32, dtype)
-    batch = rig.batch([(0, 5, 1), (1, 0, 20)])
-    ops.attend(rig.layer, batch, rig.rope(ops, batch), *rig.projections(batch))
+    mixed = rig.batch([(0, 5, 1), (1, 0, 20)])
+    drafts = replace(rig.batch([(0, 5, 5)]), chunks=(), query_len=5)
+    for batch in [mixed, drafts] if with_drafts else [mixed]:
+        ops.attend(rig.layer, batch, rig.rope(ops, batch), *rig.projections(batch))
 
 
 def launch_everything(gpu, variant):
@@ -45,7 +47,7 @@ def launch_everything(gpu, variant):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
 
-    attend(ops, *VARIANTS[variant], dtype)
+    attend(ops, *VARIANTS[variant], dtype, with_drafts=gpu.hopper)
     attend(ops, *WIDEST, dtype)
     attend(TritonOps(gpu, cuda=False), *WIDEST, dtype)
     row, weight = empty(1, 2816), empty(2816)

@@ -1,5 +1,6 @@
 """One attention layer on a shuffled pool, driven through the kernels and through the float64 reference."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +27,12 @@ def layer_spec(head_dim, q_heads=4, kv_heads=2, window=None, k_eq_v=False, pairs
         tuple(10000 ** (-pair / pairs) for pair in range(pairs)), head_dim // 2 if k_eq_v else pairs
     )
     return LayerSpec(q_heads, kv_heads, head_dim, rope, head_dim**-0.5, 8, window, k_eq_v)
+
+
+def storable(layers):
+    """The name of each layer with that of each format that can hold its heads."""
+    pairs = itertools.product(layers, FORMATS)
+    return [(layer, fmt) for layer, fmt in pairs if layers[layer].head_dim % FORMATS[fmt].dim_grain == 0]
 
 
 def in_random_bases(cache):

@@ -11,8 +11,7 @@ from typing import Any
 from snugllm._cli.flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
 from snugllm._config import hub
-from snugllm._config.cache_formats import FORMAT_CHOICES
-from snugllm._config.format_mix import FormatMix, kind_mixes
+from snugllm._config.format_mix import FormatMix, kind_mixes, single_mixes
 from snugllm._config.media import read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.spec import ModelSpec
@@ -89,7 +88,7 @@ def run(flags: dict[str, Any]) -> int:
         wanted = _wanted_setup(options, Path(outline_dir))
     spec = wanted.whole_spec or wanted.spec
     chosen = _plan(wanted, options, gpu_memory)
-    mixes = [] if one_format else [*map(FormatMix, FORMAT_CHOICES), *kind_mixes(spec)]
+    mixes = [] if one_format else [*single_mixes(spec), *kind_mixes(spec)]
     layouts = {_layout(options, spec, wanted.spec, mix) for mix in mixes} - {wanted.layout}
     plans = [chosen, *(_plan(replace(wanted, layout=layout), options, gpu_memory) for layout in layouts)]
     plans.sort(key=lambda plan: (-plan.capacity.bytes_per_token, plan.capacity.kv_cache_dtype))

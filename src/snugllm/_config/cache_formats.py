@@ -5,11 +5,11 @@ from typing import Literal
 
 from snugllm._errors import ConfigError
 
-Code = Literal["float32", "bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4"]
+Code = Literal["float32", "bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4", "uint3"]
 
 SCALE_BYTES = 4
 _BITS: dict[Code, int] = {
-    "float32": 32, "bfloat16": 16, "float16": 16, "e4m3": 8, "e5m2": 8, "uint8": 8, "uint4": 4,
+    "float32": 32, "bfloat16": 16, "float16": 16, "e4m3": 8, "e5m2": 8, "uint8": 8, "uint4": 4, "uint3": 3,
 }  # fmt: skip
 
 
@@ -22,9 +22,11 @@ class CacheFormat:
     - Integer codes stand for `code * step + low`. The four bytes hold `step` and then `low`, both bfloat16.
       - With 8 bits, `low` is the row's minimum rounded down and `step` is `(max - low) / 255` rounded up,
         so no code is clipped.
-      - With 4 bits, the codes come from a grid over the middle `INT4_COVER` of the row's range. Then `step`
+      - With fewer, the codes come from a grid over the middle `COVERS[bits]` of the row's range. Then `step`
         and `low` are fitted to them, so that the error has no mean and no part along the row itself.
         The even dim is a byte's low nibble.
+      - With 3 bits, every 32 dims are first laid out so, in four pieces of 4 bytes. Then the last piece moves
+        into the others' spare bits: bit k of each of its nibbles becomes the top bit of that in piece k.
 
     Scales and steps are at least `MIN_SCALE`, so that a row of zeros divides safely.
 
@@ -54,7 +56,12 @@ class CacheFormat:
     @property
     def calibrated(self) -> bool:
         """Whether each head gets a basis of its own. A float's error is relative, and no basis lowers it."""
-        return self.code in ("uint8", "uint4")
+        return self.code.startswith("uint")
+
+    @property
+    def dim_grain(self) -> int:
+        """A row's width is a multiple of this."""
+        return 32 if self.bits == 3 else 16
 
     @property
     def scale_bytes(self) -> int:
@@ -66,7 +73,7 @@ class CacheFormat:
 
 MIN_SCALE = 2.0**-60
 SINK_TOKENS = 16  # most heads rest much of their attention on the first few. This is one tile of the kernels
-INT4_COVER = 0.94  # a finer grid for all values is worth clipping the two extremes by half a step
+COVERS = {4: 0.94, 3: 0.78}  # by bits: a finer grid for all values is worth clipping the extremes
 
 FORMATS = {
     fmt.name: fmt
@@ -80,15 +87,19 @@ FORMATS = {
         CacheFormat("int8_per_token_head", "uint8", scaled=True),
         CacheFormat("int4_per_token_head", "uint4", scaled=True, rotated=True),
         CacheFormat("int4_recent_int8", "uint4", scaled=True, rotated=True, recent_tokens=32),
+        CacheFormat("int3_recent_int8", "uint3", scaled=True, rotated=True, recent_tokens=32),
     )
 }
 
 # A float32 cache comes only from "auto" with a float32 model.
 FORMAT_CHOICES = ("auto", "fp8", *(name for name in FORMATS if name != "float32"))
 # vLLM's TurboQuant formats, and the nearest of ours to each.
-STAND_INS = dict.fromkeys(
-    ("turboquant_k8v4", "turboquant_4bit_nc", "turboquant_k3v4_nc", "turboquant_3bit_nc"), "int4_recent_int8"
-)
+STAND_INS = {
+    "turboquant_k8v4": "int4_recent_int8",
+    "turboquant_4bit_nc": "int4_recent_int8",
+    "turboquant_k3v4_nc": "int3_recent_int8",
+    "turboquant_3bit_nc": "int3_recent_int8",
+}
 ACCEPTED_FORMATS = (*FORMAT_CHOICES, *STAND_INS)
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from snugllm._config.cache_formats import CacheFormat, cache_format
+from snugllm._config.cache_formats import FORMAT_CHOICES, CacheFormat, cache_format
 from snugllm._config.model.spec import ModelSpec
 from snugllm._errors import ConfigError
 
@@ -57,6 +57,13 @@ class FormatMix:
             if any(alias in self.skip_layers for alias in aliases):
                 names[index if layer.kv_source is None else layer.kv_source] = "auto"
         return tuple(cache_format(name, model_dtype) for name in names)
+
+
+def single_mixes(spec: ModelSpec) -> list[FormatMix]:
+    """Each format that can hold this model's heads, for all its layers."""
+    grains = {name: cache_format(name, "float32").dim_grain for name in FORMAT_CHOICES}
+    fitting = (name for name in grains if all(layer.head_dim % grains[name] == 0 for layer in spec.layers))
+    return [FormatMix(name) for name in fitting]
 
 
 def kind_mixes(spec: ModelSpec) -> list[FormatMix]:

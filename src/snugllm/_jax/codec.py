@@ -6,7 +6,7 @@ import torch
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from snugllm._config.cache_formats import INT4_COVER, MIN_SCALE, CacheFormat
+from snugllm._config.cache_formats import COVERS, MIN_SCALE, CacheFormat
 from snugllm._jax.programs import product
 from snugllm._ops.reference import basis
 
@@ -66,9 +66,9 @@ def _fit_int8(rows: Array) -> tuple[Array, Array, Array]:
 
 def _fit_int4(rows: Array) -> tuple[Array, Array, Array]:
     least = rows.min(-1, keepdims=True)
-    span = rows.max(-1, keepdims=True) - least
-    unit = jnp.maximum(span * (INT4_COVER / 15), MIN_SCALE)
-    exact = (rows - least - span * (1 - INT4_COVER) / 2) / unit
+    extent = rows.max(-1, keepdims=True) - least
+    unit = jnp.maximum(extent * (COVERS[4] / 15), MIN_SCALE)
+    exact = (rows - least - extent * (1 - COVERS[4]) / 2) / unit
     codes = exact.round().clip(0, 15)
     exact -= exact.mean(-1, keepdims=True)
     gain = ((exact * exact).sum(-1, keepdims=True) + 1) / ((exact * codes).sum(-1, keepdims=True) + 1)

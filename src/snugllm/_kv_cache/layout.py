@@ -115,7 +115,7 @@ class CacheLayout:
 
     def padding(self, group: GroupLayout) -> float:
         """The share of one of this group's slabs that holds nothing."""
-        return 1 - group.slab_tokens * group.bytes_per_token / self.slab_bytes
+        return (self.slab_bytes - group.slab_tokens * group.bytes_per_token) / self.slab_bytes
 
     def slabs_in(self, budget_bytes: int) -> int:
         """The size of a pool with this budget, the null slab included."""
@@ -170,8 +170,13 @@ def _geometry(layer: LayerSpec, fmt: CacheFormat, compact_rows: bool) -> GroupLa
         raise ConfigError(
             f"Head size {layer.head_dim} is not supported. Use a model whose heads are a multiple of 16."
         )
+    if layer.head_dim % fmt.dim_grain:
+        raise ConfigError(
+            f"{fmt.name} needs heads of a multiple of {fmt.dim_grain} dims, and this model's have "
+            f"{layer.head_dim}. Use another kv_cache_dtype, such as int4_recent_int8."
+        )
     turned = 2 * layer.rope.pairs
-    compact = compact_rows and layer.k_eq_v and turned > 0 and turned % 16 == 0
+    compact = compact_rows and layer.k_eq_v and turned > 0 and turned % fmt.dim_grain == 0
     return GroupLayout(
         (), layer.kv_heads, turned if compact else layer.head_dim, layer.head_dim, layer.window, fmt
     )

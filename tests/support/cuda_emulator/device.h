@@ -148,6 +148,11 @@ static void copy_async(char* target, const char* source, bool real) {
   memset(target, 255, 16);
   threads[current].copies.add([=] { real ? memcpy(target, source, 16) : memset(target, 0, 16); });
 }
+static void copy_four_async(char* target, const char* source) {
+  if ((size_t(target) | size_t(source)) % 4) abort();
+  memset(target, 255, 4);
+  threads[current].copies.add([=] { memcpy(target, source, 4); });
+}
 static void commit_copies() { threads[current].copies.commit(); }
 template <int PENDING> static void await_copies() { threads[current].copies.finish(PENDING); }
 

@@ -26,6 +26,7 @@ _KERNEL_FORMATS = [
     "fp8_per_token_head",
     "int4_per_token_head",
     "int4_recent_int8",
+    "int3_recent_int8",
 ]
 _WEIGHTS = ["w4a16", "fp8", "bfloat16"]
 _ROWS = [1, 5, 16, 40, 64, 128, 256, 2048]

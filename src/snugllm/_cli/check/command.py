@@ -16,7 +16,7 @@ from snugllm._cli.flags import FORMAT_FLAGS, add_engine_flags, read_engine_flags
 from snugllm._cli.parsing import size
 from snugllm._config import hub
 from snugllm._config.cache_formats import FORMATS
-from snugllm._config.format_mix import FormatMix, kind_mixes
+from snugllm._config.format_mix import FormatMix, kind_mixes, single_mixes
 from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions, resolve_formats, resolve_max_model_len
 from snugllm._engine.startup import plan_setup
@@ -141,8 +141,9 @@ def _tokenizer(options: EngineOptions) -> Tokenizer:
 
 def _usual_mixes(setup: RunnerSetup) -> list[FormatMix]:
     """Every format that is smaller than the model's dtype, from the largest down."""
-    *larger, smallest = (FormatMix(f.name) for f in FORMATS.values() if f.bits < FORMATS[setup.dtype].bits)
-    return [*larger, *kind_mixes(setup.spec), smallest]
+    bits = {mix: FORMATS[mix.default].bits for mix in single_mixes(setup.spec) if mix.default in FORMATS}
+    larger = [mix for mix in bits if 8 <= bits[mix] < FORMATS[setup.dtype].bits]
+    return [*larger, *kind_mixes(setup.spec), *(mix for mix in bits if bits[mix] < 8)]
 
 
 def _as_json(report: Report) -> dict[str, Any]:

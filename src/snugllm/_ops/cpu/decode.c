@@ -6,7 +6,7 @@
 #include "lanes.h"
 
 enum { TILE = LANES, ONE_AS_BITS = 0x3F800000 };  // a tile never straddles two slabs
-enum Code { FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4 };  // in the order of cache_formats.py
+enum Code { FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2, UINT8, UINT4, UINT3 };  // in the order of cache_formats.py
 
 // One side of a LayerCache. Strides are in bytes.
 typedef struct {
@@ -33,6 +33,20 @@ static const uint8_t *codes_at(const Side *side, int64_t slab, int64_t head, int
     return side->codes + slab * side->slab + head * side->head + token * side->token;
 }
 
+// A row of 3-bit codes, with a nibble for each.
+static const uint8_t *unfolded(const uint8_t *codes, int64_t dims, uint32_t *nibbles) {
+    for (int64_t group = 0; group < dims / 32; group++) {
+        const uint32_t *pieces = (const uint32_t *)codes + 3 * group;
+        uint32_t last = 0;
+        for (int k = 0; k < 3; k++) {
+            nibbles[4 * group + k] = pieces[k] & 0x77777777;
+            last |= (pieces[k] >> 3 & 0x11111111) << k;
+        }
+        nibbles[4 * group + 3] = last;
+    }
+    return (const uint8_t *)nibbles;
+}
+
 // A row's values: in place if they are float32, or else unpacked into `room`. CacheFormat defines the codes.
 __attribute__((noinline)) static const Lanes *read_row(
     const Cache *cache, const Side *side, int64_t slab, int64_t head, int64_t token, float *restrict room
@@ -45,6 +59,7 @@ __attribute__((noinline)) static const Lanes *read_row(
     const uint32_t scale = side->scales ? scales[token] : ONE_AS_BITS;
     const float step = float_of_bits(scale << 16), low = float_of_bits(scale & 0xFFFF0000);
     const int64_t dims = side->dims;
+    uint32_t nibbles[dims / 8];
     switch (cache->code) {
     case BFLOAT16:
         for (int64_t d = 0; d < dims; d++) room[d] = float_of_bits((uint32_t)halves[d] << 16);
@@ -59,6 +74,8 @@ __attribute__((noinline)) static const Lanes *read_row(
     case UINT8:
         for (int64_t d = 0; d < dims; d++) room[d] = codes[d] * step + low;
         break;
+    case UINT3:
+        codes = unfolded(codes, dims, nibbles);  // and on, as 4 bits
     case UINT4:
         for (int64_t d = 0; d < dims / 2; d++) {
             room[2 * d] = (codes[d] & 15) * step + low;

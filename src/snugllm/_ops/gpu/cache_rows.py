@@ -11,7 +11,7 @@ import triton.language as tl
 from snugllm._config import cache_formats
 from snugllm._kv_cache import layout
 from snugllm._kv_cache.layout import GroupLayout
-from snugllm._ops.gpu.codec import decode, encode, step_and_low
+from snugllm._ops.gpu.codec import decode, encode, fold, step_and_low, unfold
 from snugllm._ops.gpu.info import padded, rounded
 from snugllm._ops.layer_cache import LayerCache
 
@@ -28,6 +28,7 @@ class RowLayout:
     scaled: tl.constexpr
     rotated: tl.constexpr
     recent_tokens: tl.constexpr
+    bits: tl.constexpr
     planes: tl.constexpr
     key_dim: tl.constexpr
     value_dim: tl.constexpr
@@ -39,11 +40,11 @@ class RowLayout:
 @functools.cache
 def _row_layout(group: GroupLayout, slab_words: int) -> RowLayout:
     fmt = group.format
-    planes = max(1, 16 // fmt.bits)
-    head_words = group.slab_tokens * (group.key_dim + group.value_dim) // planes
+    planes = min(16 // fmt.bits, 4)
+    head_words = group.slab_tokens * fmt.code_bytes(group.key_dim + group.value_dim) // 2
     shape = (group.key_dim, group.value_dim, group.slab_tokens, slab_words, head_words)
     return RowLayout(
-        *map(tl.constexpr, (fmt.code, fmt.scaled, fmt.rotated, fmt.recent_tokens, planes, *shape))
+        *map(tl.constexpr, (fmt.code, fmt.scaled, fmt.rotated, fmt.recent_tokens, fmt.bits, planes, *shape))
     )
 
 
@@ -80,14 +81,22 @@ def locate(slot_table, positions, live, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _word_pointers(codes, at, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr):
-    """Pointers [rows, at least LEAST words] to one side of located rows, and the mask to use with them."""
-    KEY_WORDS: tl.constexpr = ROWS.key_dim // ROWS.planes
-    WORDS: tl.constexpr = ROWS.value_dim // ROWS.planes if SIDE == VALUES else KEY_WORDS
+def _code_pointers(codes, at, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr):
+    """Pointers [rows, at least LEAST words] to one side of located rows, and the mask to use with them.
+
+    With 3 bits they point at the first of each three pieces: see `fold`.
+    """
+    DIM: tl.constexpr = ROWS.value_dim if SIDE == VALUES else ROWS.key_dim
+    WORDS: tl.constexpr = DIM // ROWS.planes
     slabs, places = at
-    words = tl.arange(0, padded(WORDS, LEAST))
-    starts = slabs + (head * ROWS.head_words + places * WORDS + SIDE * ROWS.slab_tokens * KEY_WORDS)
-    return codes + starts[:, None] + words[None, :], live[:, None] & (words[None, :] < WORDS)
+    within_head = places * (DIM * ROWS.bits // 16) + SIDE * ROWS.slab_tokens * ROWS.key_dim * ROWS.bits // 16
+    rows = codes + (slabs + (head * ROWS.head_words + within_head))
+    if ROWS.bits == 3:
+        groups = tl.arange(0, padded(WORDS, LEAST) // 8)[None, :]
+        return rows.to(tl.pointer_type(tl.int32))[:, None] + groups * 3, live[:, None] & (groups < WORDS // 8)
+    else:
+        words = tl.arange(0, padded(WORDS, LEAST))[None, :]
+        return rows[:, None] + words, live[:, None] & (words < WORDS)
 
 
 @triton.jit
@@ -100,8 +109,12 @@ def _scale_pointers(scales, at, head, SIDE: tl.constexpr, ROWS: tl.constexpr):
 @triton.jit
 def load_side(codes, scales, at, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr, LEAST: tl.constexpr):
     """One side of some rows as (words, step, low): a value is `code * step + low`. Dead rows are zeros."""
-    pointers, mask = _word_pointers(codes, at, head, live, SIDE, ROWS, LEAST)
+    pointers, mask = _code_pointers(codes, at, head, live, SIDE, ROWS, LEAST)
     words = tl.load(pointers, mask=mask, other=0)
+    if ROWS.bits == 3:
+        words = unfold(
+            words, tl.load(pointers + 1, mask=mask, other=0), tl.load(pointers + 2, mask=mask, other=0)
+        )
     if ROWS.scaled:
         step, low = step_and_low(
             tl.load(_scale_pointers(scales, at, head, SIDE, ROWS), mask=live, other=0), ROWS
@@ -129,11 +142,13 @@ def write_rows(keys, values, codes, scales, at, heads, live, ROWS: tl.constexpr)
 
 @triton.jit
 def _write_side(x, codes, scales, at, heads, live, DIM: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr):
-    pointers, mask = _word_pointers(codes, at, heads, live, SIDE, ROWS, 1)
+    pointers, mask = _code_pointers(codes, at, heads, live, SIDE, ROWS, 1)
     if ROWS.planes == 1:
         tl.store(pointers, rounded(x, codes.dtype.element_ty), mask=mask)
     else:
         words, scale_bits = encode(x, DIM, ROWS)
-        tl.store(pointers, words, mask=mask)
+        pieces = fold(words) if ROWS.bits == 3 else (words,)
+        for piece in tl.static_range(len(pieces)):
+            tl.store(pointers + piece, pieces[piece], mask=mask)
         if ROWS.scaled:
             tl.store(_scale_pointers(scales, at, heads, SIDE, ROWS), scale_bits, mask=live)

@@ -10,6 +10,8 @@ makes *plane* j:
 Masking a plane out of a word gives bits that already are a float16, proportional to the code: an integer
 is a subnormal, and an fp8 is a float16 with a short mantissa. So nothing is converted, and since words and
 planes have one shape, the tensor cores can take planes straight from registers.
+
+Codes of 3 bits are *unfolded* into words of 4-bit codes as they are loaded.
 """
 
 import triton
@@ -19,19 +21,23 @@ from snugllm._config import cache_formats as formats
 from snugllm._ops.gpu.info import rounded
 
 MIN_SCALE = tl.constexpr(formats.MIN_SCALE)
-_INT4_COVER = tl.constexpr(formats.INT4_COVER)
 _HIGH_HALF = tl.constexpr(-0x10000)  # the bits of a float32 that make a bfloat16
 
 
 @triton.constexpr_function
 def is_integer(code):
-    return code in ("uint8", "uint4")
+    return code.startswith("uint")
+
+
+@triton.constexpr_function
+def _cover(bits):
+    return formats.COVERS[bits]
 
 
 @triton.constexpr_function
 def plane_unit(code, plane):
     """A code's value, divided by the float16 that `plane_of` makes of it."""
-    if code == "uint4":
+    if code in ("uint4", "uint3"):
         return 2.0**20 if plane % 2 else 2.0**24
     return {"uint8": 2.0**24, "e4m3": 2.0**8}.get(code, 1.0)
 
@@ -43,7 +49,7 @@ def plane_of(words, ROWS: tl.constexpr, PLANE: tl.constexpr):
         return words
     else:
         bits = words.to(tl.uint16, bitcast=True)
-        if ROWS.code == "uint4":
+        if ROWS.planes == 4:
             bits = bits >> (PLANE // 2 * 8) & (0xF << PLANE % 2 * 4)
         elif ROWS.code == "uint8":
             bits = bits >> (PLANE * 8) & 0xFF
@@ -87,8 +93,8 @@ def in_dim_order(planes):
 @triton.jit
 def encode(x, DIM: tl.constexpr, ROWS: tl.constexpr):
     """Float32 rows as words and int32 scales, in a format of 8 bits or fewer."""
-    if ROWS.code == "uint4":
-        codes, scales = _int4_codes(x, DIM)
+    if ROWS.planes == 4:
+        codes, scales = _nibble_codes(x, DIM, ROWS.bits)
     elif ROWS.code == "uint8":
         codes, scales = _int8_codes(x, DIM)
     else:
@@ -96,6 +102,29 @@ def encode(x, DIM: tl.constexpr, ROWS: tl.constexpr):
     by_word = tl.reshape(codes, (x.shape[0], x.shape[1] // ROWS.planes, ROWS.planes))
     shifts = tl.arange(0, ROWS.planes) * (16 // ROWS.planes)
     return tl.sum(by_word << shifts[None, None, :], 2).to(tl.int16), scales
+
+
+@triton.jit
+def _alternate(x):
+    """The even columns, and the odd."""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def fold(words):
+    """Words of 3-bit codes as the three int32 pieces [rows, groups] that hold each 32 dims."""
+    low, high = _alternate(words.to(tl.int32))
+    even, odd = _alternate(low | high << 16)
+    a, c = _alternate(even)
+    b, last = _alternate(odd)
+    return a | (last & 0x11111111) << 3, b | (last & 0x22222222) << 2, c | (last & 0x44444444) << 1
+
+
+@triton.jit
+def unfold(a, b, c):
+    last = a >> 3 & 0x11111111 | b >> 2 & 0x22222222 | c >> 1 & 0x44444444
+    pieces = in_dim_order((a & 0x77777777, b & 0x77777777, c & 0x77777777, last))
+    return tl.interleave(pieces.to(tl.int16), (pieces >> 16).to(tl.int16))
 
 
 @triton.jit
@@ -124,15 +153,17 @@ def _int8_codes(x, DIM: tl.constexpr):
 
 
 @triton.jit
-def _int4_codes(x, DIM: tl.constexpr):
+def _nibble_codes(x, DIM: tl.constexpr, BITS: tl.constexpr):
     """The reference's fit, arranged so that its sums come in two rounds, with no waits within a round."""
+    COVER: tl.constexpr = _cover(BITS)
+    TOP: tl.constexpr = 2.0**BITS - 1
     real = tl.arange(0, x.shape[1])[None, :] < DIM
     least, most = _extremes(x, DIM)
     mean = tl.sum(tl.where(real, x, 0.0), 1) / DIM
-    unit = tl.maximum((most - least) * (_INT4_COVER / 15), MIN_SCALE)
+    unit = tl.maximum((most - least) * (COVER / TOP), MIN_SCALE)
     per_unit = (1 / unit)[:, None]
-    exact = (x - (least + (most - least) * ((1 - _INT4_COVER) / 2))[:, None]) * per_unit
-    codes = _nearest_integer(tl.where(real, tl.minimum(tl.maximum(exact, 0.0), 15.0), 0.0))
+    exact = (x - (least + (most - least) * ((1 - COVER) / 2))[:, None]) * per_unit
+    codes = _nearest_integer(tl.where(real, tl.minimum(tl.maximum(exact, 0.0), TOP), 0.0))
 
     centred, levels = tl.where(real, (x - mean[:, None]) * per_unit, 0.0), codes.to(tl.float32)
     mean_level = tl.sum(levels, 1) / DIM

@@ -19,6 +19,10 @@ DEVICE void copy_async(char* target, const char* source, bool real) {
                :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
 }
 
+DEVICE void copy_four_async(char* target, const char* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(shared_address(target)), "l"(source) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
@@ -28,6 +32,7 @@ DEVICE void copy_async(char* target, const char* source, bool real) {
   *(uint4*)target = real ? __ldg((const uint4*)source) : uint4{};
 }
 
+DEVICE void copy_four_async(char* target, const char* source) { *(unsigned*)target = __ldg((const unsigned*)source); }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
 #endif

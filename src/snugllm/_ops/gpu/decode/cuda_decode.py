@@ -12,33 +12,38 @@ from snugllm._ops.gpu.decode.kv_splits import KvSplits, Partials, empty_partials
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
-_SHARED_FILES = "tiles.cu", "job.cu", "products.cu"
-_CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4")  # in the order of the kernels' enum
+_WARP_FILES = "tiles.cu", "job.cu", "products.cu", "warp.cu"
+_WIDE_FILES = "../prefill/hopper.cuh", "../packed/wgmma.cuh", "tiles.cu", "job.cu", "products.cu", "wide.cu"
+_CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4", "uint3")  # as in the kernels' enum
 _RESERVED_PER_BLOCK = 1024  # shared memory that the driver takes
 
 _WARP_DIMS = 256  # the most of a head that one warp's registers hold, beside its queries
 _WARPS_PER_SM = 12  # leaves each thread 168 registers
 
-_WIDE_TEAM = 4
-_WIDE_COLUMN_TILES = 5  # what the registers hold of the widest heads
-_WIDE_ROWS = 5  # a token and the usual four drafts. More take further blocks
-_LEAST_WIDE_COLUMNS = 25  # three blocks of warp.cu are still the faster
+_WIDE_COLUMNS = 40  # a token and the usual four drafts, for 8 heads. More take further blocks
+_LEAST_WIDE_COLUMNS = 17  # two blocks of warp.cu are still the faster
 
 
 class Shape(NamedTuple):
     """How a kernel's block is organised."""
 
-    file: str
+    files: tuple[str, ...]
     column_tiles: int
     team: int
+    warp_dims: int  # of the sums that one warp holds
     warps: int
     stages: int
     shared_bytes: int
     blocks_per_sm: int
 
 
+def _tile_row_bytes(fmt: CacheFormat, dims: int) -> int:
+    """In shared memory, a 3-bit code has a nibble."""
+    return dims * max(fmt.bits, 4) // 8
+
+
 def _stage_bytes(group: GroupLayout, fmt: CacheFormat, team: int) -> int:
-    return TOKEN_GRAIN * (fmt.code_bytes(group.key_dim + group.value_dim) // team + 8)
+    return TOKEN_GRAIN * (_tile_row_bytes(fmt, group.key_dim + group.value_dim) // team + 8)
 
 
 def _by_dim_bytes(group: GroupLayout, team: int) -> int:
@@ -46,8 +51,10 @@ def _by_dim_bytes(group: GroupLayout, team: int) -> int:
 
 
 def _divides(group: GroupLayout, team: int) -> bool:
-    """Whether each member's share of a row is whole copies of 16 bytes."""
-    return all(group.format.code_bytes(dim) % (16 * team) == 0 for dim in (group.key_dim, group.value_dim))
+    """Whether each member's share of a row is whole units of 16 bytes."""
+    return all(
+        _tile_row_bytes(group.format, dim) % (16 * team) == 0 for dim in (group.key_dim, group.value_dim)
+    )
 
 
 def _blocks_that_fit(gpu: GpuInfo, shared_bytes: int) -> int:
@@ -61,30 +68,28 @@ def warp_shape(gpu: GpuInfo, group: GroupLayout) -> Shape:
     precise = _stage_bytes(group, fmt.precise, team) if fmt.recent_tokens else 0
     ring = max(stages * _stage_bytes(group, fmt, team), precise, _by_dim_bytes(group, team))
     team_bytes = team * cdiv(ring + team * 512 + 64, 128) * 128  # the kernel's WarpMemory
-    widest = 6 if group.value_dim == _WARP_DIMS or (team > 1 and fmt.bits == 4) else 4
+    widest = 6 if group.value_dim == _WARP_DIMS or (team > 1 and fmt.bits <= 4) else 4
     teams = next(n for n in (6, 4, 3, 2, 1) if n <= widest and _blocks_that_fit(gpu, n * team_bytes))
     blocks = min(_blocks_that_fit(gpu, teams * team_bytes), _WARPS_PER_SM // (teams * team))
-    return Shape("warp.cu", 1, team, teams * team, stages, teams * team_bytes, blocks)
+    return Shape(
+        _WARP_FILES, 1, team, group.value_dim // team, teams * team, stages, teams * team_bytes, blocks
+    )
 
 
-def wide_shape(gpu: GpuInfo, group: GroupLayout, query_group: int) -> Shape | None:
+def wide_shape(gpu: GpuInfo, group: GroupLayout) -> Shape | None:
     """The deepest ring that fits, if any does. A window is too short to repay the kernel's slow start."""
-    if group.window is not None:
+    if not gpu.hopper or group.window is not None or group.key_dim % 64 or group.value_dim % 256:
         return None
-    fmt, tiles = group.format, min(cdiv(_WIDE_ROWS * query_group, 8), _WIDE_COLUMN_TILES)
-    blocks = 2 if tiles * group.value_dim <= 768 else 1  # then 128 registers a thread are enough
-    traded = tiles * ((2 * _WIDE_TEAM + 1) * 512 + 64) + 128
-    scratch = _WIDE_TEAM * _by_dim_bytes(group, _WIDE_TEAM) if fmt.recent_tokens else 0
-    for stages in range(8, 5 if fmt.recent_tokens else 2, -1):
-        ring = cdiv(stages * _stage_bytes(group, fmt, _WIDE_TEAM), 128) * 128
-        shared_bytes = cdiv(_WIDE_TEAM * ring + traded + scratch, 128) * 128  # the kernel's Memory
-        if (
-            gpu.capability >= 80
-            and _divides(group, _WIDE_TEAM)
-            and _blocks_that_fit(gpu, shared_bytes) >= blocks
-        ):
-            return Shape("wide.cu", tiles, _WIDE_TEAM, 2 * _WIDE_TEAM, stages, shared_bytes, blocks)
-    return None
+    fmt = group.format
+    round_bytes = 4 * _stage_bytes(group, fmt.precise if fmt.recent_tokens else fmt, 1)
+    panels = (group.key_dim + group.value_dim * group.compact) // 64 + 2
+    other_bytes = (
+        panels * _WIDE_COLUMNS * 128 + 3072 + (4 * _by_dim_bytes(group, 4) if fmt.recent_tokens else 0)
+    )
+    stages = min((gpu.shared_memory - other_bytes - 1024) // round_bytes, 4)
+    shared_bytes = cdiv(stages * round_bytes + other_bytes, 1024) * 1024  # the kernel's Memory
+    shape = Shape(_WIDE_FILES, _WIDE_COLUMNS // 8, 1, group.value_dim // 4, 12, stages, shared_bytes, 1)
+    return shape if stages >= 2 else None
 
 
 class CudaDecode:
@@ -98,7 +103,7 @@ class CudaDecode:
     def __init__(self, gpu: GpuInfo, cache: LayerCache, query_group: int) -> None:
         self._gpu, self._kv_heads, self._query_group = gpu, cache.group.kv_heads, query_group
         self._warp = warp_shape(gpu, cache.group)
-        self._wide = wide_shape(gpu, cache.group, query_group) or self._warp
+        self._wide = wide_shape(gpu, cache.group) or self._warp
         self._kernels = {shape: _kernel(gpu, cache, query_group, shape) for shape in (self._warp, self._wide)}
 
     def target_splits(self, query_len: int) -> int:
@@ -142,11 +147,12 @@ def _kernel(gpu: GpuInfo, cache: LayerCache, query_group: int, shape: Shape) -> 
         "GROUP": query_group,
         "COLUMN_TILES": shape.column_tiles,
         "TEAM": shape.team,
+        "WARP_DIMS": shape.warp_dims,
         "THREADS": shape.warps * 32,
         "STAGES": shape.stages,
         "BLOCKS_PER_SM": shape.blocks_per_sm,
         "SHARED_BYTES": shape.shared_bytes,
     }
-    files = [Path(__file__).with_name(name) for name in (*_SHARED_FILES, shape.file)]
+    files = [Path(__file__).parent / name for name in shape.files]
     source = nvrtc.source_of(files, constants)
     return nvrtc.CudaKernel(gpu, source, "attend_splits", shape.warps * 32, shape.shared_bytes)

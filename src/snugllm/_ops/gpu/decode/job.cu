@@ -47,7 +47,7 @@ struct Job {
 //
 //     tokens     | sinks |   . . . . . . . . . . .   |  RECENT  | the run
 //     UINT8      |=======|                           |==================|      as if the two lay side by side
-//     UINT4              |===================================|
+//     CODE               |===================================|
 //
 // They overlap because each row has recent tokens of its own.
 template <Code C> struct Pass {
@@ -84,11 +84,26 @@ template <Code C> struct Pass {
       const int place = position(at) % TOKENS;
       const char* key_rows = cache.codes + base + place * Keys<C>::ROW_BYTES;
       const char* value_rows = cache.codes + base + TOKENS * Keys<C>::ROW_BYTES + place * Values<C>::ROW_BYTES;
-      keys.copy(stage.keys, key_rows + member * Keys<C>::BYTES, end - at, lane);
-      values.copy(stage.values, value_rows + member * Values<C>::BYTES, end - at, lane);
+      keys.copy(stage.keys, key_rows + member * Keys<C>::SHARE_BYTES, end - at, lane);
+      values.copy(stage.values, value_rows + member * Values<C>::SHARE_BYTES, end - at, lane);
       if (SCALED && lane < 8) copy_async((char*)stage.scales + lane * 16, cache.scales + base + place * 4, true);
     }
     commit_copies();
+  }
+
+  // Readies a tile whose copies have landed.
+  __device__ __forceinline__ void unfold(Stage<C>& stage, int lane) const {
+    if (C == UINT3) {
+      keys.unfold(stage.keys, lane);
+      values.unfold(stage.values, lane);
+    }
+    __syncwarp();
+  }
+
+  // Whether every row of the run reads all of a tile in this pass. Most tiles need no mask.
+  __device__ __forceinline__ bool wholly_visible(const Job& job, int at) const {
+    const bool in_windows = !WINDOW || at >= job.position + job.query_len - WINDOW;
+    return !PRECISE && in_windows && at + TILE <= min(end, job.position + 1 - RECENT);
   }
 
   // Whether the row at position `own` reads a token in this pass.

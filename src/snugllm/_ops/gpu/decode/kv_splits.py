@@ -23,7 +23,7 @@ _MIN_GRAINS = tl.constexpr(4)  # a shorter split costs more to merge than it sav
 _BLOCK = tl.constexpr(256)
 SPLIT_FIELDS = tl.constexpr(8)
 # The most partials per row, on average; then how many a merge reads at once, and with how many warps.
-_MERGE_SHAPES = ((4, 4, 1), (24, 16, 4), (float("inf"), 64, 8))
+_MERGE_SHAPES = ((8, 8, 1), (24, 16, 2), (float("inf"), 32, 4))
 
 
 class KvSplits(NamedTuple):
@@ -123,8 +123,10 @@ def _merge_splits(
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(DIM))
     run, row_in_run = row // query_len, row % query_len
     basis = None if bases is None else load_head_basis(bases, head // GROUP, DIM)
+    # The plan was settled before the kernel in heads.py let the next one start.
+    first = tl.load(by_run + 2 * run, cache_modifier=".cg") * PARTS
+    count = tl.load(by_run + 2 * run + 1, cache_modifier=".cg") * PARTS
     await_inputs(PDL)
-    first, count = tl.load(by_run + 2 * run) * PARTS, tl.load(by_run + 2 * run + 1) * PARTS
     peak, total, sums = -1e30, 0.0, tl.zeros((1, padded(DIM)), tl.float32)
     for base in range(0, count, BLOCK):
         index = base + tl.arange(0, BLOCK)[:, None]

@@ -1,162 +1,312 @@
-// Attends for many columns at once: a token and its drafts, for all the heads that share a KV head.
+// Attends for 40 columns at once, on Hopper: a token and its drafts, for all the heads that share a KV head.
 //
-// With warp.cu, every 8 columns would fetch and mask the same codes again. Here the block is one team that does so
-// once. Its registers hold the queries and the sums only if no warp holds both, so the warps have two roles:
+// With warp.cu, every 8 columns would fetch and mask the same codes again. Here a plane is masked once, for a
+// warpgroup product whose second operand has all the columns, in shared memory. Tiles come in *rounds* of four:
 //
-//     4 scorers   | copy, score tile 1 | copy, score tile 2  | copy, score tile 3  |      each a quarter of the dims
-//     4 summers                        | softmax 1 | sums 1  | softmax 2 | sums 2  |
-//
-// Summers divide the softmax by columns, and the sums by dims. All that they trade goes through shared memory, as
-// the lanes hold it.
+//     copiers    | round 3, 4 ...   each warp one tile
+//     scorers    | round 2          each warp one tile: its scores, and its weights under peaks that all four share
+//     summers    | round 1          each warp a quarter of the dims, for all four tiles
 
-constexpr int OWNED = (COLUMN_TILES + TEAM - 1) / TEAM;  // tiles of columns in one summer's softmax
-constexpr int PRECISE_STAGES = RECENT ? STAGES / 2 : STAGES;
-constexpr int SCORED_BARRIER = 1, WEIGHED_BARRIER = 2;
+constexpr int COLUMNS = 8 * COLUMN_TILES, ROUND = 4 * TILE;
+constexpr int BATCH = 4;  // products that are started together, while the next ones' planes are masked
+constexpr int SCORERS_BARRIER = 1, FINISH_BARRIER = 2;
 
-static_assert(THREADS == 2 * TEAM * 32, "each share of the dims has a scorer and a summer");
-static_assert(PRECISE_STAGES >= 3, "one tile is summed, one scored, and one on its way");
+static_assert(THREADS == 3 * 128, "each role is a warpgroup");
+static_assert(TEAM == 1 && WARP_DIMS * 4 == VALUE_DIM, "a scorer reads whole rows, and a summer a quarter");
+static_assert(KEY_DIM % 64 == 0 && WARP_DIMS % 64 == 0, "products come in whole batches");
+static_assert(STAGES >= 2, "one round is on its way while another is worked on");
 
-struct alignas(16) Weighed { unsigned weights[2]; float decays[2]; };
-struct alignas(16) Finished { float lows[2], shares[2]; };
+// The second operand of four products: a row of 64 words for each column, swizzled as a `descriptor` says.
+struct alignas(1024) Panel {
+  char rows[COLUMNS][128];
+
+  __device__ __forceinline__ char* unit(int column, int product, int half) { return &rows[column][((2 * product + half) ^ column % 8) * 16]; }
+};
+
+// A product's second operand, counted from that of a first panel's first.
+DEVICE unsigned first_operand(const Panel& panel) { return opaque(shared_address(&panel) / 16); }
+DEVICE constexpr unsigned operand_offset(int product) { return product / 4 * sizeof(Panel) / 16 + product % 4 * 2; }
+
+union alignas(128) Tile {
+  Stage<CODE> main;
+  Stage<PRECISE_CODE> precise;
+
+  template <Code C> __device__ __forceinline__ Stage<C>& as() { return *(Stage<C>*)this; }
+};
 
 struct Memory {
-  union alignas(128) {
-    Stage<CODE> main[STAGES];
-    Stage<PRECISE_CODE> precise[PRECISE_STAGES];
-  } rings[TEAM];
-  float4 scores[2][TEAM][COLUMN_TILES][32];  // by the tile's parity
-  Weighed weighed[COLUMN_TILES][32];
-  Finished finished[COLUMN_TILES][4];
-  alignas(16) char scratch[RECENT ? TEAM * sizeof(ByDim) : 16];
+  Panel queries[QUERY_DIM / 64];
+  Panel weights[2];  // by the round's parity, as are `decays` and `outgrown`
+  Tile ring[STAGES][4];
+  float decays[2][COLUMNS];
+  alignas(16) int outgrown[2][4];                        // by scorer
+  alignas(16) float tops[COLUMNS][4], totals[COLUMNS][4], lows[COLUMNS][4];  // likewise
+  alignas(16) char between_passes[RECENT ? 4 * sizeof(ByDim) : 16];
+  Barrier filled[STAGES], drained[STAGES], weighed[2], summed[2];
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_decode.py reserves too little shared memory");
 
-template <Code C, int DEPTH>
-DEVICE void score_tiles(const Job& job, Memory& memory, Stage<C> (&ring)[DEPTH], int member, int lane) {
-  constexpr int AHEAD = DEPTH - 2;  // the summers are one tile behind
-  const Pass<C> pass(job, lane);
-  if (pass.begin >= pass.end) return;
-  int slabs[AHEAD + 1];
-#pragma unroll
-  for (int stage = 0; stage <= AHEAD; stage++) slabs[stage] = pass.slab(pass.begin + stage * TILE);
-  await_inputs();
-#pragma unroll
-  for (int stage = 0; stage < AHEAD; stage++) pass.copy(ring[stage], pass.begin + stage * TILE, slabs[stage], job, member, lane);
-  int next_slab = slabs[AHEAD];
-  const Scorer<C, COLUMN_TILES> scorer(job, member, lane);
-
-  for (int at = pass.begin, current = 0; at < pass.end; at += TILE, current = current + 1 < DEPTH ? current + 1 : 0) {
-    pass.copy(ring[current < 2 ? current + AHEAD : current - 2], at + AHEAD * TILE, next_slab, job, member, lane);
-    next_slab = pass.slab(at + (AHEAD + 1) * TILE);
-    await_copies<AHEAD>();
-    __syncwarp();
-    float scores[COLUMN_TILES][4] = {};
-    scorer.score(scores, pass, ring[current], lane);
-#pragma unroll
-    for (int n = 0; n < COLUMN_TILES; n++)
-      memory.scores[unsigned(at) / TILE % 2][member][n][lane] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
-    sync_threads(SCORED_BARRIER, THREADS);
-  }
-}
-
-struct Summer {
+struct Role {
   const Job& job;
   Memory& memory;
-  const int member, lane;
-  Softmax<OWNED> softmax;
+  const int warp, lane;  // within the warpgroup
+  unsigned round;        // counts on through both passes
 
-  __device__ __forceinline__ int owned_tile(int n) const { return member * OWNED + n; }
+  __device__ __forceinline__ int stage() const { return round % STAGES; }
+  __device__ __forceinline__ int lap() const { return round / STAGES % 2; }
+  __device__ __forceinline__ int parity() const { return round % 2; }
 
-  template <Code C> __device__ __forceinline__ void weigh(const Pass<C>& pass, const Stage<C>& stage, int at) {
-    float scores[OWNED][4], decays[OWNED][2];
-#pragma unroll
-    for (int n = 0; n < OWNED; n++) {
-      decays[n][0] = decays[n][1] = 1;
-#pragma unroll
-      for (int scorer = 0; scorer < TEAM; scorer++) {
-        const float4 part = memory.scores[unsigned(at) / TILE % 2][scorer][min(owned_tile(n), COLUMN_TILES - 1)][lane];
-        const float parts[4] = {part.x, part.y, part.z, part.w};
-#pragma unroll
-        for (int i = 0; i < 4; i++) scores[n][i] = scorer ? scores[n][i] + parts[i] : parts[i];
-      }
-    }
-    unsigned weights[OWNED][2];
-    softmax.weigh(weights, scores, job, pass, stage, at, lane, [&](int n, int h, float by) { decays[n][h] = by; });
-#pragma unroll
-    for (int n = 0; n < OWNED; n++)
-      if (owned_tile(n) < COLUMN_TILES)
-        memory.weighed[owned_tile(n)][lane] = {{weights[n][0], weights[n][1]}, {decays[n][0], decays[n][1]}};
+  __device__ __forceinline__ bool any_outgrown() const {
+    const int4 votes = *(const int4*)memory.outgrown[parity()];
+    return votes.x | votes.y | votes.z | votes.w;
   }
+};
 
-  template <Code C, int DEPTH> __device__ __forceinline__ void sum_tiles(Sums<C, COLUMN_TILES>& sums, const Stage<C> (&ring)[DEPTH]) {
+DEVICE float sum_of_four(const float (&x)[4]) { return x[0] + x[1] + x[2] + x[3]; }
+
+// Runs PRODUCTS products. `prepare(planes, first)` masks a batch's planes, and `start(plane, index)` starts one product.
+template <int PRODUCTS, class Prepare, class Start> DEVICE void in_batches(Prepare prepare, Start start) {
+#pragma unroll
+  for (int first = 0; first < PRODUCTS; first += BATCH) {
+    Operand planes[BATCH];
+    prepare(planes, first);
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) pin_operand(planes[i]);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) start(planes[i], first + i);
+    commit_products();
+    await_products<1>();
+  }
+  await_products<0>();
+}
+
+struct Copier : Role {
+  template <Code C> __device__ __forceinline__ void run() {
     const Pass<C> pass(job, lane);
-    for (int at = pass.begin, current = 0; at < pass.end; at += TILE, current = current + 1 < DEPTH ? current + 1 : 0) {
-      sync_threads(SCORED_BARRIER, THREADS);
-      if (owned_tile(0) < COLUMN_TILES) weigh(pass, ring[current], at);
-      sync_threads(WEIGHED_BARRIER, TEAM * 32);
+    // A round's spare tiles repeat the last one. They get no weight, but must hold no NaN.
+    const auto own_tile = [&](int first) { return min(first + warp * TILE, (pass.end - 1) & -TILE); };
+    if (pass.begin >= pass.end) return;
+    int slab = pass.slab(own_tile(pass.begin));
+    await_inputs();
+    for (int first = pass.begin; first < pass.end; first += ROUND, round++) {
+      memory.drained[stage()].wait(lap() ^ 1);
+      pass.copy(memory.ring[stage()][warp].template as<C>(), own_tile(first), slab, job, 0, lane);
+      arrive_after_copies(memory.filled[stage()]);
+      slab = pass.slab(own_tile(first + ROUND));
+    }
+  }
+};
 
-      unsigned weights[COLUMN_TILES][2];
-      float least_decay = 1;
+struct Scorer : Role {
+  Softmax softmax;
+
+  // Lays the queries out by step and plane, the keys' dims and then the values'.
+  template <Code C> __device__ __forceinline__ void load_queries() {
+    constexpr int P = PLANES<C>, UNITS = QUERY_DIM / P / 8;
+    struct alignas(16) Words { unsigned short dims[8][P]; };
+    sync_threads(SCORERS_BARRIER, 128);
 #pragma unroll
-      for (int n = 0; n < COLUMN_TILES; n++) {
-        const Weighed weighed = memory.weighed[n][lane];
-        weights[n][0] = weighed.weights[0];
-        weights[n][1] = weighed.weights[1];
-        least_decay = fminf(least_decay, fminf(weighed.decays[0], weighed.decays[1]));
-      }
-      if (__any_sync(ALL_LANES, least_decay < 1)) {
+    for (int first = 0; first < COLUMNS * UNITS; first += 128) {
+      const int index = min(first + warp * 32 + lane, COLUMNS * UNITS - 1), column = index / UNITS, unit = index % UNITS;
+      const Words words = ((const Words*)job.query(column))[unit];
 #pragma unroll
-        for (int i = 0; i < 2 * COLUMN_TILES; i++) sums.decay(i / 2, i % 2, memory.weighed[i / 2][lane].decays[i % 2]);
+      for (int p = 0; p < P; p++) {
+        const auto pair = [&](int word) { return words.dims[word][p] | unsigned(words.dims[word + 1][p]) << 16; };
+        const int product = unit / 2 * P + p;
+        *(uint4*)memory.queries[product / 4].unit(column, product % 4, unit % 2) = {pair(0), pair(2), pair(4), pair(6)};
       }
-      sums.add(weights, pass, ring[current], lane);
+    }
+    publish_writes();
+    sync_threads(SCORERS_BARRIER, 128);
+  }
+
+  // One side's products, for the queries' dims from FIRST_DIM.
+  template <int FIRST_DIM, int DIM, int CHAINS, class Prepare>
+  __device__ __forceinline__ void multiply(Result (&dots)[CHAINS], Prepare prepare) {
+#pragma unroll
+    for (int chain = 0; chain < CHAINS; chain++) pin_sums(dots[chain]);
+    const unsigned queries = first_operand(memory.queries[FIRST_DIM / 64]);
+    in_batches<DIM / 16>(prepare, [&](const Operand& plane, int product) {
+      product_by_tokens<BFLOAT, false>(dots[product % CHAINS], plane, queries + operand_offset(product));
+    });
+#pragma unroll
+    for (int chain = 0; chain < CHAINS; chain++) pin_sums(dots[chain]);
+  }
+
+  template <int FIRST_DIM, int DIM> __device__ __forceinline__ void sum_dims(ByColumn& sums) {
+    Result totals[1] = {};
+    multiply<FIRST_DIM, DIM>(totals, [](Operand (&planes)[BATCH], int) {
+#pragma unroll
+      for (int i = 0; i < 4 * BATCH; i++) planes[i / 4][i % 4] = ONES;
+    });
+#pragma unroll
+    for (int own = 0; own < OWN_COLUMNS; own++) sums[own] = totals[0][element_of(own, 0)];
+  }
+
+  template <int FIRST_DIM, Code C, int DIM>
+  __device__ __forceinline__ void score(Result& scores, const Side<C, DIM>& side, const char* tile, const unsigned* scale_bits,
+                                        const ByColumn& query_sums) {
+    constexpr int P = PLANES<C>;
+    Result dots[P == 4 ? 2 : 1] = {};  // planes of different units need chains of their own
+    multiply<FIRST_DIM, DIM>(dots, [&](Operand (&planes)[BATCH], int first) {
+      unsigned words[BATCH / P][4];
+#pragma unroll
+      for (int i = 0; i < BATCH / P; i++) load_matrices<false>(words[i], side.fragment(tile, first / P + i, lane));
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) scored_operand<C>(planes[i], words[i / P], i % P);
+    });
+    add_scores<C>(scores, dots, query_sums, scale_bits, lane);
+  }
+
+  __device__ __forceinline__ void raise_shared_peaks() {
+    softmax.find_peaks();
+#pragma unroll
+    for (int own = 0; own < OWN_COLUMNS && lane < 4; own++) memory.tops[column_of(own, lane)][warp] = softmax.tops[own];
+    sync_threads(SCORERS_BARRIER, 128);
+#pragma unroll
+    for (int own = 0; own < OWN_COLUMNS; own++) {
+      const float4 tops = *(const float4*)memory.tops[column_of(own, lane)];
+      softmax.tops[own] = fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
+      const float decay = softmax.raise(own);
+      if (warp == 0 && lane < 4) memory.decays[parity()][column_of(own, lane)] = decay;
     }
   }
 
-  __device__ __forceinline__ void write(const Sums<CODE, COLUMN_TILES>& sums) {
+  __device__ __forceinline__ void hand_on_weights(const Result& scores, bool outgrown) {
+    memory.summed[parity()].wait(round / 2 % 2 ^ 1);
+    memory.outgrown[parity()][warp] = __any_sync(ALL_LANES, outgrown);
+    sync_threads(SCORERS_BARRIER, 128);
+    if (any_outgrown()) raise_shared_peaks();
+    unsigned weights[COLUMN_TILES][2];
+    softmax.weigh(weights, scores);
+#pragma unroll
+    for (int i = 0; i < 2 * COLUMN_TILES; i++)
+      ((unsigned*)memory.weights[parity()].unit(i / 2 * 8 + lane / 4, warp, i % 2))[lane % 4] = weights[i / 2][i % 2];
+    publish_writes();
+    __syncwarp();
+    memory.weighed[parity()].arrive_if(lane == 0);
+  }
+
+  template <Code C> __device__ __forceinline__ void run() {
+    const Pass<C> pass(job, lane);
+    if (pass.begin >= pass.end) return;
+    load_queries<C>();
+    ByColumn key_sums, value_sums;
+    if (INTEGER) sum_dims<0, KEY_DIM>(key_sums);
+    if (INTEGER && COMPACT) sum_dims<KEY_DIM, VALUE_DIM>(value_sums);
+    for (int first = pass.begin; first < pass.end; first += ROUND, round++) {
+      memory.filled[stage()].wait(lap());
+      Stage<C>& tile = memory.ring[stage()][warp].template as<C>();
+      pass.unfold(tile, lane);
+      Result scores = {};
+      score<0>(scores, pass.keys, tile.keys, tile.scales[0], key_sums);
+      if (COMPACT) score<KEY_DIM>(scores, pass.values, tile.values, tile.scales[1], value_sums);
+      hand_on_weights(scores, softmax.mask(scores, job, pass, tile, first + warp * TILE, lane));
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
     softmax.finish();
 #pragma unroll
-    for (int i = 0; i < 2 * OWNED; i++) {
-      const int n = i / 2, h = i % 2, column = owned_tile(n) * 8 + lane * 2 + h;
-      if (lane >= 4 || column >= job.columns()) continue;
-      memory.finished[owned_tile(n)][lane].lows[h] = softmax.lows[n][h];
-      memory.finished[owned_tile(n)][lane].shares[h] = 1 / softmax.totals[n][h];
-      job.log_sums[job.output(column)] = softmax.peaks[n][h] + fast_log2(softmax.totals[n][h]);
+    for (int own = 0; own < OWN_COLUMNS && lane < 4; own++) {
+      memory.totals[column_of(own, lane)][warp] = softmax.totals[own];
+      memory.lows[column_of(own, lane)][warp] = softmax.lows[own];
     }
-    sync_threads(WEIGHED_BARRIER, TEAM * 32);
+    sync_threads(FINISH_BARRIER, 2 * 128);
 #pragma unroll
-    for (int i = 0; i < 2 * COLUMN_TILES; i++) {
-      const int n = i / 2, h = i % 2, column = n * 8 + lane % 4 * 2 + h;
+    for (int own = 0; own < OWN_COLUMNS && warp == 0 && lane < 4; own++) {
+      const int column = column_of(own, lane);
+      if (column < job.columns()) job.log_sums[job.output(column)] = softmax.peaks[own] + fast_log2(sum_of_four(memory.totals[column]));
+    }
+  }
+};
+
+struct Summer : Role {
+  template <Code C> __device__ __forceinline__ void add_round(Sums<C>& sums, const Pass<C>& pass) {
+    constexpr int P = PLANES<C>, STEPS = Sums<C>::STEPS, PER_TILE = STEPS * P;
+#pragma unroll
+    for (int i = 0; i < PER_TILE; i++) pin_sums(sums.parts[i / P][i % P]);
+    const auto prepare = [&](Operand (&planes)[BATCH], int first) {
+      const char* tile = memory.ring[stage()][first / PER_TILE].template as<C>().values;
+      unsigned words[BATCH / P][4];
+#pragma unroll
+      for (int i = 0; i < BATCH / P; i++)
+        load_matrices<true>(words[i], pass.values.fragment(tile, warp * STEPS + first % PER_TILE / P + i, lane));
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) summed_operand<C>(planes[i], words[i / P], i % P);
+    };
+    const unsigned weights = first_operand(memory.weights[parity()]);
+    in_batches<4 * PER_TILE>(prepare, [&](const Operand& plane, int product) {
+      product_by_tokens<BFLOAT, false>(sums.parts[product / P % STEPS][product % P], plane, weights + operand_offset(product / PER_TILE));
+    });
+#pragma unroll
+    for (int i = 0; i < PER_TILE; i++) pin_sums(sums.parts[i / P][i % P]);
+  }
+
+  template <Code C> __device__ __forceinline__ void run(Sums<C>& sums) {
+    const Pass<C> pass(job, lane);
+    for (int first = pass.begin; first < pass.end; first += ROUND, round++) {
+      memory.weighed[parity()].wait(round / 2 % 2);
+      if (any_outgrown()) {
+#pragma unroll
+        for (int own = 0; own < OWN_COLUMNS; own++) sums.decay(own, memory.decays[parity()][column_of(own, lane)]);
+      }
+      add_round(sums, pass);
+      memory.drained[stage()].arrive_if(lane == 0);
+      memory.summed[parity()].arrive_if(lane == 0);
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Sums<CODE>& sums) {
+    sync_threads(FINISH_BARRIER, 2 * 128);
+#pragma unroll
+    for (int own = 0; own < OWN_COLUMNS; own++) {
+      const int column = column_of(own, lane);
       if (column >= job.columns()) continue;
-      const Finished& finished = memory.finished[n][lane % 4];
-      float* means = job.means + job.output(column) * VALUE_DIM + member * WARP_DIMS;
-      sums.write(means, n, h, finished.lows[h], finished.shares[h], lane);
+      float* means = job.means + job.output(column) * VALUE_DIM + warp * WARP_DIMS;
+      sums.write(means, own, sum_of_four(memory.lows[column]), 1 / sum_of_four(memory.totals[column]), lane);
     }
   }
 };
 
 DEVICE void attend(const Job& job) {
-  const int lane = threadIdx.x % 32;
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that all lanes agree
-  const int member = warp % TEAM;
   Memory& memory = *(Memory*)shared_memory;
-  auto& rings = memory.rings[member];
-  if (warp < TEAM) {
-    if (RECENT) {
-      score_tiles(job, memory, rings.precise, member, lane);
-      sync_threads(SCORED_BARRIER, THREADS);  // until the summers have left the ring
-    }
-    score_tiles(job, memory, rings.main, member, lane);
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that all lanes agree
+  if (threadIdx.x < STAGES) {
+    memory.filled[threadIdx.x].expect_threads(128);
+    memory.drained[threadIdx.x].expect_threads(4);  // one of each warp, as below
+  }
+  if (threadIdx.x < 2) {
+    memory.weighed[threadIdx.x].expect_threads(4);
+    memory.summed[threadIdx.x].expect_threads(4);
+  }
+  __syncthreads();
+  const Role role{job, memory, warp % 4, int(threadIdx.x % 32), 0};
+  if (warp / 4 == 0) {
+    shrink_registers<48>();
+    Copier copier{role};
+    if (RECENT) copier.run<PRECISE_CODE>();
+    copier.run<CODE>();
+    await_copies<0>();
+  } else if (warp / 4 == 1) {
+    grow_registers<224>();
+    Scorer scorer{role};
+    await_inputs();
+    if (RECENT) scorer.run<PRECISE_CODE>();
+    scorer.run<CODE>();
+    scorer.finish();
   } else {
-    Summer summer{job, memory, member, lane, {job, member * OWNED, lane}};
-    Sums<CODE, COLUMN_TILES> sums;
+    grow_registers<232>();
+    Summer summer{role};
+    Sums<CODE> sums;
     await_inputs();
     if (RECENT) {
-      Sums<PRECISE_CODE, COLUMN_TILES> precise_sums;
-      summer.sum_tiles(precise_sums, rings.precise);
-      sync_threads(SCORED_BARRIER, THREADS);
-      sums.resume(precise_sums, ((ByDim*)memory.scratch)[member], lane);
+      Sums<PRECISE_CODE> precise_sums;
+      summer.run(precise_sums);
+      sums.resume(precise_sums, ((ByDim*)memory.between_passes)[role.warp], role.lane);
     }
-    summer.sum_tiles(sums, rings.main);
-    summer.write(sums);
+    summer.run(sums);
+    summer.finish(sums);
   }
 }

@@ -15,12 +15,14 @@ template <int COUNT> DEVICE void pin_sums(float (&c)[COUNT]) {
 DEVICE void pin_operand(unsigned (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
 
 #define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_40 NAMES_32 ", %16, %17, %18, %19"
+#define NAMES_48 NAMES_40 ", %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
 #define SUMS_32 SUMS(0), SUMS(8)
+#define SUMS_40 SUMS_32, "+f"(c[16]), "+f"(c[17]), "+f"(c[18]), "+f"(c[19])
 #define SUMS_48 SUMS_32, SUMS(16)
 #define SUMS_64 SUMS_48, SUMS(24)
 #define SUMS_96 SUMS_64, SUMS(32), SUMS(40)
@@ -39,6 +41,7 @@ DEVICE void pin_operand(unsigned (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a
   }
 
 PRODUCT_BY_TOKENS(32, "{%16, %17, %18, %19}, %20")
+PRODUCT_BY_TOKENS(40, "{%20, %21, %22, %23}, %24")
 PRODUCT_BY_TOKENS(48, "{%24, %25, %26, %27}, %28")
 PRODUCT_BY_TOKENS(64, "{%32, %33, %34, %35}, %36")
 PRODUCT_BY_TOKENS(96, "{%48, %49, %50, %51}, %52")
