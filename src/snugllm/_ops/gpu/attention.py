@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
 from snugllm._ops.gpu.decode.kv_splits import merge_splits, plan_splits
 from snugllm._ops.gpu.decode.triton_decode import TritonDecode
@@ -31,7 +30,7 @@ class Attention:
             else TritonDecode(gpu, group, self._query_group)
         )
         self.prefill: CudaPrefill | TritonPrefill = (
-            CudaPrefill(gpu, spec, operand_dtype(group), dtype)
+            CudaPrefill(gpu, layer, dtype)
             if cuda and CudaPrefill.supports(gpu, spec)
             else TritonPrefill(gpu, spec)
         )
@@ -73,5 +72,5 @@ class Attention:
 
         scratch = queries.new_empty(capacity * elements)
         for work in batch.once(self.prefill, plan):
-            unpack(self._gpu, layer, work, scratch)
+            unpack(self._gpu, layer, work, scratch, self.prefill.compact)
             self.prefill(queries, scratch, work, out)

@@ -22,15 +22,19 @@ from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounde
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.layer_cache import AttentionLayer
 
-_WARP_ELEMENTS = 512
-_FEW_ROWS = 512  # up to here latency counts, and a program of one warp needs no barrier
+# A program is one warp, which needs no barrier. With few rows latency counts, and so it takes fewer elements.
+_FEW_ROWS = 512
+_FEW_ELEMENTS, _MANY_ELEMENTS = 512, 1024
 
 
 class Queries(NamedTuple):
-    """A batch's queries, normalised and turned."""
+    """A batch's queries, normalised and turned.
 
-    # [decode rows, heads, dims], in the basis of the stored codes. For a compact row: the turned dims,
-    # which meet the stored part of K, and then the others times K's norm weight, which meet V.
+    For a compact row, the dims that rope leaves alone are multiplied by K's norm weight, so that they meet V.
+    """
+
+    # [decode rows, heads, dims], in the basis of the stored codes. For a compact row, the turned dims come
+    # first, and then a whole head with zeros in their place.
     stored_basis: Tensor
     plain: Tensor  # [other rows, heads, head dim]
 
@@ -46,8 +50,14 @@ def _load_heads(heads, live, weight, eps, NORM: tl.constexpr, DIM: tl.constexpr)
         factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)
         x *= factor[:, None]
     if weight is not None:
-        x *= tl.load(weight + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
+        x = _weighted(x, weight, DIM)
     return x, factor
+
+
+@triton.jit
+def _weighted(x, weight, DIM: tl.constexpr):
+    dims = tl.arange(0, padded(DIM))
+    return x * tl.load(weight + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -101,7 +111,9 @@ def _prepare_heads(
             live = head < Q_HEADS
             source = q + row * q_stride + head * DIM
             if row >= decode_rows:
-                x, _ = _finished(source, live, query_norm, rope, eps, DIM, PAIRS, DISTANCE)
+                x, turns = _finished(source, live, query_norm, rope, eps, DIM, PAIRS, DISTANCE)
+                if ROWS.key_dim < DIM:
+                    x = tl.where(turns, x, _weighted(x, key_norm, DIM))
                 _store_heads(x, plain + ((row - decode_rows) * Q_HEADS + head) * DIM, live, DIM)
             else:
                 _move_queries(
@@ -165,9 +177,9 @@ def _move_queries(
     if COMPACT:
         value_basis = None if value_bases is None else load_basis(value_bases, kv_head, live, DIM)
         whole, turns = _finished(source, live, query_norm, rope, eps, DIM, PAIRS, DISTANCE)
-        dims = tl.arange(0, padded(DIM))
-        weight = tl.load(key_norm + dims, mask=dims < DIM, other=0.0).to(tl.float32)
-        still = to_stored(tl.where(turns, 0.0, whole * weight[None, :]), value_basis, DIM, ROWS.rotated, True)
+        still = to_stored(
+            tl.where(turns, 0.0, _weighted(whole, key_norm, DIM)), value_basis, DIM, ROWS.rotated, True
+        )
         _store_heads(still, target + ROWS.key_dim, live, DIM)
     _store_heads(to_stored(query, key_basis, ROWS.key_dim, ROWS.rotated, True), target, live, ROWS.key_dim)
 
@@ -206,8 +218,8 @@ def prepare_heads(
         rope.new_empty((batch.decode_rows, q_heads, stored_dim), dtype=dtype),
         rope.new_empty((rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
     )
-    warps = 1 if rows <= _FEW_ROWS else 4
-    most_heads = max(1, warps * _WARP_ELEMENTS // next_power_of_2(spec.head_dim))
+    elements = _FEW_ELEMENTS if rows <= _FEW_ROWS else _MANY_ELEMENTS
+    most_heads = max(1, elements // next_power_of_2(spec.head_dim))
     q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
     kv_tiles = cdiv(kv_heads, kv_tile) * (1 if layer.cache.precise is None else 2)
@@ -217,7 +229,7 @@ def prepare_heads(
         rope, batch.slots, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
         layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,
         GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile, VALUE_NORM=layer.value_norm,
-        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
+        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=1,
     )  # fmt: skip
     return queries
 

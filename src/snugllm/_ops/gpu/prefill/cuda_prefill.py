@@ -1,4 +1,4 @@
-"""Shapes and launches the CUDA C++ flash kernels: hopper.cu for SM 9.0, and turing.cu for SM 7.5."""
+"""Shapes and launches the CUDA C++ flash kernels: hopper.cu or compact.cu on Hopper, and turing.cu."""
 
 from pathlib import Path
 
@@ -7,9 +7,13 @@ from torch import Tensor
 
 from snugllm._config.model.spec import LayerSpec
 from snugllm._ops.gpu import nvrtc
+from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.gpu.prefill.scratch import DevicePass
+from snugllm._ops.layer_cache import AttentionLayer
 
+_HOPPER_FILES = "hopper.cuh", "../packed/wgmma.cuh", "softmax.cu", "ring.cu"
+_COMPACT_SHAPE = 512, 64, 256  # Gemma 4's global heads: their dims, rope's pairs, and the distance in a pair
 _PANEL_BYTES = 8192
 _VALUE_PANELS = 4  # what the registers hold. A wider head is split, and each part scores all of K
 _BARRIER_BYTES = 1024
@@ -20,11 +24,10 @@ def _panels_and_parts(spec: LayerSpec) -> tuple[int, int]:
     return panels, cdiv(panels, _VALUE_PANELS)
 
 
-def _hopper_ring(gpu: GpuInfo, panels: int, parts: int) -> dict[str, int]:
-    """The ring takes all the shared memory that the queries leave."""
-    slot_panels = 1 if panels // parts % 2 else 2
-    slots = ((gpu.shared_memory - _BARRIER_BYTES) // _PANEL_BYTES - 2 * panels) // slot_panels
-    shared_bytes = (2 * panels + slots * slot_panels) * _PANEL_BYTES + _BARRIER_BYTES
+def _ring(gpu: GpuInfo, slot_panels: int, other_bytes: int) -> dict[str, int]:
+    """Hopper's ring takes all the shared memory that is left."""
+    slots = (gpu.shared_memory - _BARRIER_BYTES - other_bytes) // (slot_panels * _PANEL_BYTES)
+    shared_bytes = slots * slot_panels * _PANEL_BYTES + other_bytes + _BARRIER_BYTES
     return {"SLOT_PANELS": slot_panels, "SLOTS": slots, "SHARED_BYTES": shared_bytes}
 
 
@@ -36,17 +39,23 @@ class CudaPrefill:
         panels, parts = _panels_and_parts(spec)
         return gpu.capability in (75, 90) and parts <= 2 and panels % parts == 0
 
-    def __init__(self, gpu: GpuInfo, spec: LayerSpec, operands: torch.dtype, results: torch.dtype) -> None:
+    def __init__(self, gpu: GpuInfo, layer: AttentionLayer, results: torch.dtype) -> None:
+        spec, group = layer.spec, layer.cache.group
         self._gpu, self._spec = gpu, spec
         panels, self._parts = _panels_and_parts(spec)
-        if gpu.hopper:
-            self.item_queries, threads, files = 128, 384, ["hopper.cuh", "softmax.cu", "hopper.cu"]
-            constants = _hopper_ring(gpu, panels, self._parts)
+        shape = spec.head_dim, spec.rope.pairs, spec.rope.pair_distance
+        self.compact = gpu.hopper and group.compact and shape == _COMPACT_SHAPE
+        if self.compact:
+            self.item_queries, threads, files = 64, 512, [*_HOPPER_FILES, "compact.cu"]
+            constants = _ring(gpu, 2, 5 * _PANEL_BYTES + 2048)
+        elif gpu.hopper:
+            self.item_queries, threads, files = 128, 384, [*_HOPPER_FILES, "hopper.cu"]
+            constants = _ring(gpu, 1 if panels // self._parts % 2 else 2, 2 * panels * _PANEL_BYTES)
         else:
             self.item_queries, threads, files = 64, 128, ["softmax.cu", "turing.cu"]
             constants = {"SHARED_BYTES": 2 * _PANEL_BYTES}
         constants |= {
-            "BFLOAT": operands == torch.bfloat16,
+            "BFLOAT": operand_dtype(group) == torch.bfloat16,
             "BFLOAT_OUT": results == torch.bfloat16,
             "DIM": spec.head_dim,
             "Q_HEADS": spec.q_heads,
@@ -55,12 +64,14 @@ class CudaPrefill:
             "PARTS": self._parts,
             "QUERIES": self.item_queries,
         }
-        source = nvrtc.source_of([Path(__file__).with_name(name) for name in files], constants)
+        source = nvrtc.source_of([Path(__file__).parent / name for name in files], constants)
         self._kernel = nvrtc.CudaKernel(gpu, source, "attend_items", threads, constants["SHARED_BYTES"])
 
     def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
         jobs = len(work.items) * len(work.heads) * self._parts
-        blocks = min(jobs, self._gpu.multiprocessors) if self._gpu.hopper else jobs
+        blocks = jobs // self._parts if self.compact else jobs
+        if self._gpu.hopper:
+            blocks = min(blocks, self._gpu.multiprocessors)
         self._kernel(
             blocks, queries, scratch, work.items, work.lookahead, out, work.heads.start, len(work.heads),
             len(work.tiles), jobs, self._spec.score_scale * LOG2_E,

@@ -7,9 +7,8 @@
 //     warpgroup 0   | sums 1, scores 2 | softmax 2        | sums 2, scores 3 | softmax 3        |
 //     warpgroup 1   | softmax 1        | sums 1, scores 2 | softmax 2        | sums 2, scores 3 |
 //
-// It follows softmax.cu. cuda_prefill.py supplies the constants in capitals that are not defined.
+// It follows softmax.cu and ring.cu. cuda_prefill.py supplies the constants in capitals that are not defined.
 
-constexpr int SLOT_BYTES = SLOT_PANELS * PANEL_BYTES;
 constexpr int KEY_SLOTS = PANELS / SLOT_PANELS, VALUE_SLOTS = VALUE_PANELS / SLOT_PANELS;
 constexpr int TURN_BARRIER = 1, QUERY_BARRIER = 3;  // two named barriers each, one for either warpgroup
 
@@ -19,40 +18,25 @@ static_assert(SLOTS >= KEY_SLOTS + VALUE_SLOTS, "the ring holds all that one tur
 
 struct Memory {
   char queries[2][PANELS][PANEL_BYTES];
-  char ring[SLOTS][SLOT_BYTES];
-  Barrier filled[SLOTS], drained[SLOTS];
+  Ring ring;
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
-
-// A place in the ring. The parity tells one lap from the next.
-struct Cursor {
-  int slot = 0, parity = 0;
-
-  __device__ __forceinline__ void advance() {
-    if (++slot == SLOTS) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-};
 
 DEVICE void stream_panels(Memory& memory, const Job& job, const char* head, Cursor& cursor) {
 #pragma unroll 1
   for (int tile = job.first_tile; tile < job.end_tile; tile++) {
 #pragma unroll 1
-    for (int slot = 0; slot < KEY_SLOTS + VALUE_SLOTS; slot++, cursor.advance()) {
+    for (int slot = 0; slot < KEY_SLOTS + VALUE_SLOTS; slot++) {
       const int skipped = slot < KEY_SLOTS ? 0 : job.part * VALUE_SLOTS;
-      memory.drained[cursor.slot].wait(cursor.parity ^ 1);
-      memory.filled[cursor.slot].copy(memory.ring[cursor.slot],
-                                      head + (long long)tile * TILE_BYTES + (slot + skipped) * SLOT_BYTES, SLOT_BYTES);
+      memory.ring.fill(cursor, head + (long long)tile * TILE_BYTES + (slot + skipped) * SLOT_BYTES);
     }
   }
 }
 
 // One warpgroup.
-struct Reader : Softmax {
+struct Reader : Flash {
   Memory& memory;
-  const int side, thread;
+  const int side;
   Cursor cursor;
   int held;  // the slot whose products were committed last
 
@@ -61,26 +45,13 @@ struct Reader : Softmax {
 
   __device__ __forceinline__ void request_queries(const Job& job, const unsigned short* queries) const {
 #pragma unroll
-    for (int row = thread / 8; row < 64; row += 16) {
-      const unsigned short* source = queries + job.offset(side * 64 + row) + thread % 8 * 8;
-#pragma unroll
-      for (int panel = 0; panel < PANELS; panel++)
-        if (panel * 64 + thread % 8 * 8 < DIM)
-          copy_async(memory.queries[side][panel] + row * 128 + (thread ^ row) % 8 * 16, (const char*)(source + panel * 64), true);
-    }
+    for (int panel = 0; panel < PANELS; panel++) request_query_panel(memory.queries[side][panel], job, queries, side * 64, panel);
     commit_copies();
-  }
-
-  // Waits for the next slot, and gives its address in the units of a descriptor.
-  __device__ __forceinline__ unsigned open_slot() {
-    memory.filled[cursor.slot].wait(cursor.parity);
-    begin_products();
-    return shared_address(memory.ring[cursor.slot]) / 16;
   }
 
   template <int PENDING> __device__ __forceinline__ void release_held() {
     await_products<PENDING>();
-    memory.drained[held].arrive_if(thread % 32 == 0);
+    memory.ring.release(held);
   }
 
   // A slot is released one slot late, so that the tensor cores always have products queued.
@@ -95,10 +66,10 @@ struct Reader : Softmax {
     const unsigned queries = opaque(shared_address(memory.queries[side]) / 16);
 #pragma unroll
     for (int slot = 0; slot < KEY_SLOTS; slot++) {
-      const unsigned keys = open_slot();
+      const unsigned keys = memory.ring.await(cursor);
 #pragma unroll
       for (int step = 0; step < SLOT_PANELS * 4; step++) {
-        const int units = step / 4 * (PANEL_BYTES / 16) + step % 4 * 2;
+        const int units = step / 4 * PANEL_UNITS + step % 4 * 2;
         if (slot * SLOT_PANELS * 64 + step * 16 < DIM)
           product_by_rows<BFLOAT>(scores, queries + slot * (SLOT_BYTES / 16) + units, keys + units, slot + step > 0);
       }
@@ -109,12 +80,12 @@ struct Reader : Softmax {
   __device__ __forceinline__ void start_sums() {
 #pragma unroll
     for (int slot = 0; slot < VALUE_SLOTS; slot++) {
-      const unsigned values = open_slot();
+      const unsigned values = memory.ring.await(cursor);
 #pragma unroll
       for (int step = 0; step < TILE / 16; step++) {
 #pragma unroll
         for (int panel = 0; panel < SLOT_PANELS; panel++)
-          product_by_columns<BFLOAT>(sums[slot * SLOT_PANELS + panel], weights[step], values + panel * (PANEL_BYTES / 16) + step * 128);
+          product_by_columns<BFLOAT>(sums[slot * SLOT_PANELS + panel], weights[step], values + panel * PANEL_UNITS + step * 128);
       }
       close_slot(slot == 0);
     }
@@ -160,12 +131,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
              unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   Memory& memory = *(Memory*)shared_memory;
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  if (threadIdx.x < SLOTS) {
-    memory.filled[threadIdx.x].expect_threads(1);   // the one that copies
-    memory.drained[threadIdx.x].expect_threads(8);  // one of each reading warp
-  }
-  publish_writes();
-  __syncthreads();
+  memory.ring.open(8);
   await_inputs();
   if (warpgroup == 2) {
     shrink_registers<40>();
@@ -178,7 +144,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     grow_registers<232>();
     queries += first_head * GROUP * DIM;
     out += first_head * GROUP * DIM;
-    Reader reader{{}, memory, warpgroup, int(threadIdx.x % 128)};
+    Reader reader{{}, memory, warpgroup};
     if (warpgroup == 1) reader.pass_turn();
     reader.request_queries(Job(items, blockIdx.x, heads), queries);
     for (int index = blockIdx.x; index < jobs; index += gridDim.x) {

@@ -3,7 +3,10 @@
     [kv head][tile][key panels | value panels][token][64 dims]
 
 Within a token's 128 bytes, each 16-byte unit is at its index XOR the token's. That is Hopper's 128-byte
-swizzle, so a panel reaches shared memory in one plain bulk copy. Keys are whole, in the model's basis.
+swizzle, so a panel reaches shared memory in one plain bulk copy. Rows are in the model's basis.
+
+Where rope leaves a compact row's key alone, that key is V: its norm's weight has gone into the queries. For a
+kernel that knows this, the key panels hold only the turned dims, side by side.
 """
 
 from typing import NamedTuple
@@ -48,10 +51,10 @@ def offsets_in_tile(tokens, dims):
 
 @triton.jit(do_not_specialize=["first_head"])
 def _unpack(
-    tiles, scratch, key_norm, key_bases, value_bases, first_head, codes, scales, table, table_stride,
+    tiles, scratch, key_bases, value_bases, first_head, codes, scales, table, table_stride,
     precise_codes, precise_scales, precise_table, precise_table_stride, ROWS: tl.constexpr,
     PRECISE_ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
-    PDL: tl.constexpr,
+    ONLY_TURNED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     PER_TILE: tl.constexpr = TILE // TOKENS
@@ -78,28 +81,24 @@ def _unpack(
     dtype: tl.constexpr = scratch.dtype.element_ty
     target = scratch + offsets_in_tile(tokens[:, None], dims)
     tl.store(target + tile_elements(DIM) // 2, rounded(value, dtype), mask=dims < DIM)
-    if ROWS.key_dim < DIM:
-        weight = tl.load(key_norm + dims, mask=dims < DIM, other=0.0).to(tl.float32)
+    stored = tl.arange(0, padded(ROWS.key_dim))[None, :]
+    key_dims = stored
+    if ROWS.key_dim < DIM and not ONLY_TURNED:
         still = (dims < DIM) & (dims >= PAIRS) & ((dims < DISTANCE) | (dims >= DISTANCE + PAIRS))
-        tl.store(target, rounded(value * weight, dtype), mask=still)
-        stored = tl.arange(0, padded(ROWS.key_dim))[None, :]
-        turned = stored // PAIRS * DISTANCE + stored % PAIRS
-        tl.store(
-            scratch + offsets_in_tile(tokens[:, None], turned),
-            rounded(key, dtype),
-            mask=stored < ROWS.key_dim,
-        )
-    else:
-        tl.store(target, rounded(key, dtype), mask=dims < DIM)
+        tl.store(target, rounded(value, dtype), mask=still)
+        key_dims = stored // PAIRS * DISTANCE + stored % PAIRS
+    tl.store(
+        scratch + offsets_in_tile(tokens[:, None], key_dims), rounded(key, dtype), mask=stored < ROWS.key_dim
+    )
 
 
-def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor) -> None:
+def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor, only_turned: bool) -> None:
     """Tokens past a context's end become zeros. All that is recent to any row of a chunk is precise."""
     spec = layer.spec
     tokens = min(_PROGRAM_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
     launch(
         gpu, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
-        layer.key_norm, layer.cache.key_basis, layer.cache.value_basis, work.heads.start,
+        layer.cache.key_basis, layer.cache.value_basis, work.heads.start,
         **cache_arguments(layer.cache), TOKENS=tokens, PAIRS=spec.rope.pairs,
-        DISTANCE=spec.rope.pair_distance,
+        DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned,
     )  # fmt: skip

@@ -7,7 +7,7 @@
 //
 // A head whose sums overflow the registers is done in PARTS, each of which scores all of K.
 
-constexpr int TILE = 64, PANEL_BYTES = TILE * 128;
+constexpr int TILE = 64, PANEL_BYTES = TILE * 128, PANEL_UNITS = PANEL_BYTES / 16;
 constexpr int PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
 constexpr int TILE_BYTES = 2 * PANELS * PANEL_BYTES;
 constexpr unsigned ALL_LANES = 0xffffffff;
@@ -46,16 +46,17 @@ DEVICE float over_quad(float x, bool sum) {
   return x;
 }
 
-// A warp holds 16 queries, and each thread parts of two: `query()` and `query() + 8`.
+// A warp holds 16 queries, and each thread parts of two: this one, and the one 8 further on.
+//
+// Its results are 16 x 64, as eight of `mma`'s side by side. Element i is query `i / 2 % 2`, and the column
+// `i / 4 * 8 + i % 2` from this thread's first.
+DEVICE int query() { return threadIdx.x / 32 % (QUERIES / 16) * 16 + threadIdx.x % 32 / 4; }
+
 struct Softmax {
-  // 16 x 64 results, each as eight of `mma`'s side by side. Element i is query `i / 2 % 2`, and the column
-  // `i / 4 * 8 + i % 2` from this thread's first.
-  float scores[32], sums[VALUE_PANELS][32];
+  float scores[32];
   unsigned weights[TILE / 16][4];
   float peaks[2], totals[2];
   int ahead[2];  // see `Chunk.lookahead`
-
-  __device__ __forceinline__ int query() const { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
   __device__ __forceinline__ void begin(const Job& job, const int* lookahead) {
 #pragma unroll
@@ -64,8 +65,6 @@ struct Softmax {
       totals[q] = 0;
       ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
     }
-#pragma unroll
-    for (int i = 0; i < VALUE_PANELS * 32; i++) sums[i / 32][i % 32] = 0;
   }
 
   // Hides the tokens that lie after a query, or behind its window. Most tiles have none.
@@ -83,26 +82,25 @@ struct Softmax {
     }
   }
 
-  __device__ __forceinline__ void raise_peaks(const float (&tops)[2], float score_scale) {
+  template <class Decay> __device__ __forceinline__ void raise_peaks(const float (&tops)[2], float score_scale, Decay decay) {
 #pragma unroll
     for (int q = 0; q < 2; q++) {
       const float peak = fmaxf(over_quad(tops[q], false) * score_scale, peaks[q]);
-      const float decay = fast_exp2(peaks[q] - peak);
+      const float factor = fast_exp2(peaks[q] - peak);
       peaks[q] = peak;
-      totals[q] *= decay;
-#pragma unroll
-      for (int i = 0; i < VALUE_PANELS * 16; i++) sums[i / 16][i % 16 / 2 * 4 + q * 2 + i % 2] *= decay;
+      totals[q] *= factor;
+      decay(q, factor);
     }
   }
 
-  // Turns `scores` into `weights`.
-  __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale) {
+  // Turns `scores` into `weights`. Where a query's peak rises, it calls `decay(q, factor)`.
+  template <class Decay> __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale, Decay decay) {
     mask(job, tile);
     float tops[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < 32; i++) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], scores[i]);
     const bool outgrown = tops[0] * score_scale > peaks[0] + PEAK_SLACK || tops[1] * score_scale > peaks[1] + PEAK_SLACK;
-    if (__any_sync(ALL_LANES, outgrown)) raise_peaks(tops, score_scale);
+    if (__any_sync(ALL_LANES, outgrown)) raise_peaks(tops, score_scale, decay);
 #pragma unroll
     for (int pair = 0; pair < 16; pair++) {
       const float low = fast_exp2(scores[2 * pair] * score_scale - peaks[pair % 2]);
@@ -112,10 +110,26 @@ struct Softmax {
     }
   }
 
-  __device__ __forceinline__ void write(const Job& job, unsigned short* out) const {
+  __device__ __forceinline__ float share(int q) const { return 1 / over_quad(totals[q], true); }
+};
+
+// The weighted sums of one part of V's dims.
+struct Sums {
+  float sums[VALUE_PANELS][32];
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int i = 0; i < VALUE_PANELS * 32; i++) sums[i / 32][i % 32] = 0;
+  }
+
+  __device__ __forceinline__ void decay(int q, float factor) {
+#pragma unroll
+    for (int i = 0; i < VALUE_PANELS * 16; i++) sums[i / 16][i % 16 / 2 * 4 + q * 2 + i % 2] *= factor;
+  }
+
+  __device__ __forceinline__ void write(const Job& job, unsigned short* out, const float (&shares)[2]) const {
 #pragma unroll
     for (int q = 0; q < 2; q++) {
-      const float share = 1 / over_quad(totals[q], true);
       const int first_dim = job.part * VALUE_PANELS * 64 + threadIdx.x % 4 * 8;
       unsigned short* target = out + job.offset(query() + 8 * q) + first_dim;
       const bool real = job.first_query + query() + 8 * q < job.length * GROUP;
@@ -125,7 +139,7 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           const float* pair = &sums[run / 2][run % 2 * 16 + i * 4 + q * 2];
-          words[i] = pack<BFLOAT_OUT>(pair[0] * share, pair[1] * share);
+          words[i] = pack<BFLOAT_OUT>(pair[0] * shares[q], pair[1] * shares[q]);
         }
         transpose_quad(words);
         if (real && first_dim + run * 32 < DIM) *(uint4*)(target + run * 32) = {words[0], words[1], words[2], words[3]};
@@ -144,4 +158,18 @@ struct Softmax {
       words[low + bit] = upper ? words[low + bit] : received;
     }
   }
+};
+
+// Both in the same registers.
+struct Flash : Softmax, Sums {
+  __device__ __forceinline__ void begin(const Job& job, const int* lookahead) {
+    Softmax::begin(job, lookahead);
+    clear();
+  }
+
+  __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale) {
+    Softmax::exponentiate(job, tile, score_scale, [&](int q, float factor) { decay(q, factor); });
+  }
+
+  __device__ __forceinline__ void write(const Job& job, unsigned short* out) const { Sums::write(job, out, {share(0), share(1)}); }
 };

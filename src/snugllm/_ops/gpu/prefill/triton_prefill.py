@@ -60,6 +60,8 @@ def _attend_items(
 class TritonPrefill:
     """The Triton kernel, with the largest tiles that the GPU's shared memory holds."""
 
+    compact = False  # it reads whole keys
+
     def __init__(self, gpu: GpuInfo, spec: LayerSpec) -> None:
         self._gpu, self._spec = gpu, spec
         dims = next_power_of_2(spec.head_dim)

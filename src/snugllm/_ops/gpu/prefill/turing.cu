@@ -3,7 +3,7 @@
 // With 64 KiB of shared memory, a block holds only the panel it works on and the next. Queries come from the
 // caches again for every tile. It follows softmax.cu, and cuda_prefill.py supplies the constants in capitals.
 
-constexpr int THREADS = QUERIES * 2, PANEL_UNITS = PANEL_BYTES / 16;
+constexpr int THREADS = QUERIES * 2;
 
 static_assert(QUERIES % 16 == 0, "each warp takes 16 queries");
 static_assert(PANEL_UNITS % THREADS == 0, "all threads copy as much of a panel");
@@ -31,7 +31,7 @@ struct Panels {
 using Quarter = float[4];
 
 // A lane takes 16 bytes of both sides at a time: a sum does not care which dims meet in which product.
-DEVICE void add_scores(Softmax& softmax, const unsigned short* const (&queries)[2], const char* keys, int first_dim) {
+DEVICE void add_scores(Flash& flash, const unsigned short* const (&queries)[2], const char* keys, int first_dim) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int half = 0; half < 2; half++) {
@@ -42,22 +42,22 @@ DEVICE void add_scores(Softmax& softmax, const unsigned short* const (&queries)[
 #pragma unroll
     for (int run = 0; run < 8; run++) {
       const uint4 key = real ? *(const uint4*)(keys + (run * 8 + lane / 4) * 128 + (unit ^ lane / 4) * 16) : uint4{};
-      Quarter& scores = *(Quarter*)&softmax.scores[run * 4];
+      Quarter& scores = *(Quarter*)&flash.scores[run * 4];
       mma<BFLOAT>(scores, {upper.x, lower.x, upper.y, lower.y}, {key.x, key.y});
       mma<BFLOAT>(scores, {upper.z, lower.z, upper.w, lower.w}, {key.z, key.w});
     }
   }
 }
 
-DEVICE void add_sums(Softmax& softmax, const char* values, int panel) {
+DEVICE void add_sums(Flash& flash, const char* values, int panel) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 16; i++) {
     const int step = i / 4, run = i % 4 * 2;
     unsigned value[4];
     load_matrices<true>(value, values + (step * 16 + lane % 16) * 128 + (run + lane / 16 ^ lane % 8) * 16);
-    mma<BFLOAT>(*(Quarter*)&softmax.sums[panel][run * 4], softmax.weights[step], {value[0], value[1]});
-    mma<BFLOAT>(*(Quarter*)&softmax.sums[panel][run * 4 + 4], softmax.weights[step], {value[2], value[3]});
+    mma<BFLOAT>(*(Quarter*)&flash.sums[panel][run * 4], flash.weights[step], {value[0], value[1]});
+    mma<BFLOAT>(*(Quarter*)&flash.sums[panel][run * 4 + 4], flash.weights[step], {value[2], value[3]});
   }
 }
 
@@ -66,31 +66,31 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
              unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   await_inputs();
   const Job job(items, blockIdx.x, heads);
-  Softmax softmax;
-  softmax.begin(job, lookahead);
+  Flash flash;
+  flash.begin(job, lookahead);
   queries += first_head * GROUP * DIM;
-  const unsigned short* const own[2] = {queries + job.offset(softmax.query()), queries + job.offset(softmax.query() + 8)};
+  const unsigned short* const own[2] = {queries + job.offset(query()), queries + job.offset(query() + 8)};
   const char* keys = scratch + ((long long)job.head * tile_count + job.first_tile) * TILE_BYTES;
   Panels panels;
   panels.request(keys);
   for (int tile = job.first_tile; tile < job.end_tile; tile++, keys += TILE_BYTES) {
     const char* values = keys + (PANELS + job.part * VALUE_PANELS) * PANEL_BYTES;
 #pragma unroll
-    for (int i = 0; i < 32; i++) softmax.scores[i] = 0;
+    for (int i = 0; i < 32; i++) flash.scores[i] = 0;
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++) {
       const char* current = panels.receive();
       panels.request(panel + 1 < PANELS ? keys + (panel + 1) * PANEL_BYTES : values);
-      add_scores(softmax, own, current, panel * 64);
+      add_scores(flash, own, current, panel * 64);
     }
-    softmax.exponentiate(job, tile, score_scale);
+    flash.exponentiate(job, tile, score_scale);
 #pragma unroll
     for (int panel = 0; panel < VALUE_PANELS; panel++) {
       const char* current = panels.receive();
       if (panel + 1 < VALUE_PANELS) panels.request(values + (panel + 1) * PANEL_BYTES);
       else if (tile + 1 < job.end_tile) panels.request(keys + TILE_BYTES);
-      add_sums(softmax, current, panel);
+      add_sums(flash, current, panel);
     }
   }
-  softmax.write(job, out + first_head * GROUP * DIM);
+  flash.write(job, out + first_head * GROUP * DIM);
 }
