@@ -13,9 +13,8 @@ from support.random_models import save_random_model
 
 from snugllm._cli import main
 from snugllm._config import hub
-from snugllm._config.model.reader import read_spec
-from snugllm._config.peft import CONFIG_FILE, WEIGHTS_FILE
 from snugllm._errors import ConfigError
+from snugllm._frontend.adapters.peft import CONFIG_FILE, WEIGHTS_FILE
 
 UP = "base_model.model.model.layers.1.mlp.up_proj"
 TOWER = "base_model.model.model.vision_tower.encoder.layers.0.mlp.up_proj.linear"
@@ -32,7 +31,7 @@ def changed(tuned, toy_model, tmp_path):
         (tmp_path / CONFIG_FILE).write_text(json.dumps(settings), "utf-8-sig")
         stored = load_file(tuned.a / WEIGHTS_FILE) | (tensors or {})
         save_file({rename(n): t for n, t in stored.items() if t is not None}, tmp_path / WEIGHTS_FILE)
-        return read_adapter(tmp_path, read_spec(toy_model), **options)
+        return read_adapter(tmp_path, toy_model, **options)
 
     return read
 
@@ -74,8 +73,8 @@ def test_the_digest_follows_the_name_the_scale_and_the_weights(changed):
         ({"r": 8}, {}, "rank 4, but adapter_config.json says 8"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern .* regular expressions"),
         ({}, {"base_model.model.model.embed_tokens.lora_embedding_A": torch.ones(4, 8)}, "lora_embedding_A"),
-        ({}, pair("base_model.model.lm_head"), "changes lm_head"),
-        ({}, pair(TOWER), "vision_tower.* set language_model_only"),
+        ({}, pair("base_model.model.lm_head"), "changes 'lm_head'"),
+        ({}, pair(TOWER), "has no 'model.vision_tower"),
         ({}, pair(UP.replace(".1.", ".7.")), "no 'model.layers.7.mlp.up_proj'"),
         ({}, pair(UP), r"\[8, 4\] by \[4, 8\], where this model's is \[96, 64\]"),
         ({}, {f"{UP}.lora_B.weight": None}, "lacks lora_A or lora_B"),
@@ -108,7 +107,7 @@ def test_a_bad_file(tuned, toy_model, tmp_path, file, data, message):
     path = shutil.copytree(tuned.a, tmp_path / "a") / file
     path.unlink() if data is None else path.write_bytes(data)
     with pytest.raises(ConfigError, match=message):
-        read_adapter(path.parent, read_spec(toy_model))
+        read_adapter(path.parent, toy_model)
 
 
 def test_a_name_on_the_hub(tuned, toy_model, monkeypatch):
@@ -118,14 +117,14 @@ def test_a_name_on_the_hub(tuned, toy_model, monkeypatch):
         return tuned.a
 
     monkeypatch.setattr(hub, "fetch_files", fetch_files)
-    assert len(read_adapter("owner/tuned", read_spec(toy_model)).updates) == 14
+    assert len(read_adapter("owner/tuned", toy_model).updates) == 14
 
 
 def test_adapters_on_experts_are_refused(tmp_path):
     base = save_random_model(tmp_path, "gemma4-26b")
     save_adapter(tmp_path / "a", base, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-    with pytest.raises(ConfigError, match=r"changes model\.layers\.0\.experts"):
-        read_adapter(tmp_path / "a", read_spec(tmp_path))
+    with pytest.raises(ConfigError, match=r"changes 'model\.layers\.0\.experts"):
+        read_adapter(tmp_path / "a", tmp_path)
 
 
 def test_plan_counts_what_the_engine_holds(toy_model, capsys):

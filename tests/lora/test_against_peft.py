@@ -45,7 +45,7 @@ def test_over_quantized_weights(tmp_path, name):
     save_random_model(tmp_path, "llama", intermediate_size=256)
     base = export(tmp_path, tmp_path / "out", FORMATS[name])
     with open_engine(tmp_path / "out", "cpu", **LORA) as engine:
-        assert_a_mix_is_like_peft(engine, base, tmp_path)
+        assert_a_mix_is_like_peft(engine, base, tmp_path / "out")
 
 
 def test_split_among_ranks(tmp_path):
@@ -83,7 +83,7 @@ def test_over_gguf(tmp_path, shape):
         tmp_path / "model.gguf", *convert(base, lambda _, size: None if size[-1] % 32 else next(kinds))
     )
     with open_engine(file, "cpu", **LORA) as engine:
-        assert_a_mix_is_like_peft(engine, base, tmp_path)
+        assert_a_mix_is_like_peft(engine, base, file)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_settings(tmp_path, settings):
     base = save_random_model(tmp_path, "gemma4-12b")
     oracle = save_adapter(tmp_path / "adapter", base, **settings)
     with open_engine(tmp_path, "cpu", enable_lora=True) as engine:
-        adapter = read_adapter(tmp_path / "adapter", engine.spec)
+        adapter = read_adapter(tmp_path / "adapter", tmp_path)
         answers = generate(engine, [random_tokens(40)], 4, [adapter])
     assert_like_the_oracle(answers, oracle, "cpu")
     assert logprob_errors(answers[0], base).max() > 0.05
@@ -119,6 +119,6 @@ def test_in_float16_with_norms_that_need_headroom(tmp_path):
     oracle = save_adapter(tmp_path / "adapter", base, strength=0.1)
     save_adapter(tmp_path / "huge", base, strength=1e7)
     with open_engine(tmp_path, "cpu", dtype="float16", **LORA) as engine:
-        adapters = [read_adapter(tmp_path / name, engine.spec) for name in ("adapter", "huge")]
+        adapters = [read_adapter(tmp_path / name, tmp_path) for name in ("adapter", "huge")]
         answers = generate(engine, [random_tokens(20)] * 2, 3, adapters)
     assert logprob_errors(answers[0], oracle).max() < 0.06

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.adapters import save_adapter
 from support.drafters import ALWAYS, save_random_drafter
 from support.engines import DTYPES, TOLERANCES
 from support.media_models import AUDIO, IMAGE, RATE, SHAPES, media_logprobs, picture, sound
@@ -10,6 +11,7 @@ from support.random_models import WINDOW
 from snugllm import LLM, SamplingParams
 from snugllm._kv_cache.capacity import budget_for
 from snugllm._models.towers import Towers
+from snugllm.lora.request import LoRARequest
 
 GREEDY = SamplingParams(
     temperature=0, max_tokens=6, logprobs=4, ignore_eos=True, logit_bias={IMAGE: -100, AUDIO: -100}
@@ -69,6 +71,16 @@ def mixed_batch(shape):
             prompt("<|audio|> goes with <|image|><|audio|>", [picture(3)], [sound(), sound(1, 0.1)])
         )
     return prompts
+
+
+@pytest.mark.parametrize("shape", ["e2b", "12b"])
+def test_an_adapter_on_every_linear_layer_reaches_the_towers(models, device, tmp_path, shape):
+    model, prompts = models(shape), mixed_batch(shape)[-1:] * 2
+    tuned = type(model)(model.folder, save_adapter(tmp_path, model.oracle))
+    requests = [LoRARequest("tuned", 1, tmp_path), None]
+    outputs = open_llm(model, device, enable_lora=True).generate(prompts, GREEDY, lora_request=requests)
+    for oracle, given, output in zip((tuned, model), prompts, outputs, strict=True):
+        assert errors(oracle, given, output).max() < TOLERANCES[device]
 
 
 def test_drafts_go_on_from_images(models, device, tmp_path):

@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support.engines import assert_like_the_oracle, generate, open_engine
 from support.exporters import load_oracle
+from support.libraries import import_offline
 from support.logits import worst_error
 from support.model_driver import ModelDriver
 from support.random_models import random_tokens, save_random_model
@@ -18,7 +19,7 @@ from snugllm._ops.reference.packed import dequantize
 from snugllm._weights.checkpoint import Checkpoint
 from snugllm._weights.cutting import cut_plain
 
-bnb = pytest.importorskip("bitsandbytes")
+bnb = import_offline("bitsandbytes")
 
 TOLERANCE = 1e-4
 CPU = torch.device("cpu")

@@ -10,9 +10,9 @@ from snugllm._config.options import EngineOptions, PromptOptions
 from snugllm._config.vllm_options import read_options
 from snugllm._engine.engine import Engine
 from snugllm._errors import RequestError
+from snugllm._frontend.adapters.local import LocalAdapters
 from snugllm._frontend.grammar.local import LocalGrammars, grammar_of
 from snugllm._frontend.input_processor import InputProcessor, TextFiles
-from snugllm._frontend.local_adapters import LocalAdapters
 from snugllm._frontend.media import parts
 from snugllm._frontend.output.reply_parser import ReplyFormat
 from snugllm._frontend.output.request_output import LocalRequest
@@ -41,7 +41,7 @@ class LocalModel:
             settings, files, self._engine.spec, limits.max_model_len, media=limits.media
         )
         self._grammars = LocalGrammars(files)
-        self._adapters = LocalAdapters(settings, self._engine.spec)
+        self._adapters = LocalAdapters(settings)
         self._request_numbers = itertools.count()
 
     def get_tokenizer(self) -> Tokenizer:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from snugllm._config.media import MediaSpec
 from snugllm._errors import ConfigError
 from snugllm._ops.host_memory import empty_in_host
 from snugllm._ops.transfer import upload
-from snugllm._step import MediaKind, TowerInputs
+from snugllm._step import Adapter, MediaKind, TowerInputs, Update
+from snugllm._weights.adapted_linear import factors_of
 from snugllm._weights.files import Entry
 from snugllm._weights.mobile_towers import MobileModules
 from snugllm._weights.sources import open_towers, tower_entries
@@ -54,6 +56,7 @@ class Towers:
     ) -> None:
         self._spec, self._device, self._dtype = spec, device, dtype
         self._modules = build_modules(spec, hidden_size)
+        self._linear_layers = linear_layers(self._modules)  # before any is wrapped, which changes its name
         shapes = {name: tuple(tensor.shape) for name, tensor in self._modules.state_dict().items()}
 
         def placed(name: str, tensor: Tensor) -> Tensor:
@@ -67,9 +70,8 @@ class Towers:
         # Assigning leaves the rope's frequencies, which no checkpoint holds, in float32.
         self._modules.load_state_dict({name: placed(name, tensor) for name, tensor in tensors}, assign=True)
         self._modules.to(device)
-        for module in self._modules.modules() if in_host else ():
-            if isinstance(module, nn.Linear):
-                module.forward = partial(_fetch_and_multiply, module.weight, module.bias)  # type: ignore[method-assign]
+        for module in self._linear_layers.values() if in_host else ():
+            module.forward = partial(_fetch_and_multiply, module.weight, module.bias)  # type: ignore[method-assign]
         tower: Any = getattr(self._modules, "vision_tower", None)
         for layer in tower.encoder.layers if tower else ():
             layer.mlp = _InPieces(layer.mlp)
@@ -102,10 +104,13 @@ class Towers:
         )
         return torch.float32 if wide and self._dtype is torch.float16 else self._dtype
 
-    def __call__(self, kind: MediaKind, inputs: TowerInputs) -> Tensor:
-        """[tokens, hidden]"""
+    def __call__(self, kind: MediaKind, inputs: TowerInputs, adapter: Adapter | None = None) -> Tensor:
+        """[tokens, hidden]. An adapter's few factors for the towers come from the host each time."""
         batch = [upload(np.require(array, requirements=("C", "W")), self._device)[None] for array in inputs]
-        with sdpa_kernel(_ATTENTION):
+        with sdpa_kernel(_ATTENTION), ExitStack() as hooks:
+            for name, layer in self._linear_layers.items():
+                if adapter and (update := adapter.updates.get(name)):
+                    hooks.enter_context(layer.register_forward_hook(partial(_add_update, update)))
             features: Tensor = self._see(*batch) if kind == "image" else self._hear(*batch)
         return features.to(self._dtype)
 
@@ -147,6 +152,18 @@ class _InPieces(nn.Module):
 def _fetch_and_multiply(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """A product reads its weights many times over, so those in the host are first copied to the device."""
     return nn.functional.linear(x, weight.clone(), bias)
+
+
+def _add_update(update: Update, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    a, b = factors_of(update, output.device)
+    return output.add_(inputs[0].float() @ a.T @ b.T)
+
+
+def linear_layers(modules: nn.Module) -> dict[str, nn.Linear]:
+    """By the names that adapters give them."""
+    return {
+        name: layer for name, layer in modules.named_modules(prefix="model") if isinstance(layer, nn.Linear)
+    }
 
 
 def build_modules(spec: MediaSpec, hidden_size: int) -> nn.ModuleDict:

@@ -9,9 +9,10 @@ from torch import Tensor
 from snugllm._config.media import MAX_TOKENS
 from snugllm._models.towers import Towers
 from snugllm._ops.batch import InputBatch
+from snugllm._runner.adapters import SlotAdapters
 from snugllm._runner.forward import chunks_of, short_chunks
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._step import Media, Step
+from snugllm._step import Adapter, Media, Step
 
 
 class MediaRows:
@@ -40,7 +41,7 @@ class MediaRows:
         for kind in self._spec.modalities:
             self.towers(kind, self.towers.blank(kind, MAX_TOKENS[kind]))
 
-    def add_to(self, batch: InputBatch, step: Step) -> InputBatch:
+    def add_to(self, batch: InputBatch, step: Step, adapters: SlotAdapters | None) -> InputBatch:
         """The step's loaded batch, with its features."""
         # Decode rows come first, so from the first chunk with media on, even short ones stay chunks.
         first = min(step.media[0][0], short_chunks(step))
@@ -50,16 +51,17 @@ class MediaRows:
             start, end = max(item.start, chunk.start), min(item.end, chunk.start + chunk.length)
             row = chunk.first_row + start - chunk.start
             batch.token_ids[row : row + end - start] = self._spec.pad_token_id  # for the per-layer embeddings
-            features.append((row, self._features(item)[start - item.start : end - item.start]))
+            whole = self._features(item, adapters.for_towers(chunk.slot) if adapters else None)
+            features.append((row, whole[start - item.start : end - item.start]))
             if self._spec.modalities[item.kind].bidirectional:
                 chunks[index] = chunk._replace(blocks=(*chunk.blocks, (start, end)))
         return replace(batch, chunks=tuple(chunks.values()), features=tuple(features))
 
-    def _features(self, item: Media) -> Tensor:
-        recent = self._recent
-        if item.digest not in recent:
+    def _features(self, item: Media, adapter: Adapter | None) -> Tensor:
+        recent, key = self._recent, item.digest + (adapter.digest if adapter else b"")
+        if key not in recent:
             while sum(map(len, recent.values())) + item.length > self._most_tokens:
                 recent.popitem(last=False)
-            recent[item.digest] = self.towers(item.kind, item.inputs)
-        recent.move_to_end(item.digest)
-        return recent[item.digest]
+            recent[key] = self.towers(item.kind, item.inputs, adapter)
+        recent.move_to_end(key)
+        return recent[key]

@@ -241,7 +241,7 @@ class TorchRunner:
     def _load_eagerly(self, step: Step, wanted: Ints | None) -> tuple[Work, Work]:
         batch = self.forward.load(step, self.pool.caches)
         if step.media and self.media:
-            batch = self.media.add_to(batch, step)
+            batch = self.media.add_to(batch, step, self.forward.adapters)
         if wanted is not None:
             batch = replace(batch, logit_rows=upload(wanted, self._device))
         return partial(self.forward.draft, batch), partial(self.forward.run, batch)

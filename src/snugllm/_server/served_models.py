@@ -6,11 +6,9 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snugllm._config import hub
-from snugllm._config.model.reader import read_spec
 from snugllm._config.options import EngineOptions
-from snugllm._config.peft import AdapterReader
 from snugllm._errors import ConfigError, UnknownModelError
+from snugllm._frontend.adapters.peft import AdapterReader
 from snugllm._server import limits
 from snugllm._server.options import ServerOptions
 from snugllm._step import Adapter
@@ -36,8 +34,7 @@ class ServedModels:
         updating = os.environ.get(UPDATING_VARIABLE, "").strip().lower() in ("1", "true")
         self.may_change = options.enable_lora and updating
         if options.enable_lora:
-            folder = hub.fetch(self.root, options.revision, what="config", download_dir=options.download_dir)
-            self._reader = AdapterReader(options, read_spec(folder))
+            self._reader = AdapterReader(options)
         for name, path, parent in map(_module, server.lora_modules):
             self.load(name, path, parent=parent)
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from snugllm._config.lora import LoraLimits
@@ -77,7 +76,7 @@ class AdaptedLinear(Linear):
         b.clamp_(torch.finfo(b.dtype).min, torch.finfo(b.dtype).max)
 
     def _factors(self, update: Update, cut: Cut | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        a, b = _widened(update.a, device), _widened(update.b, device) * update.scale
+        a, b = factors_of(update, device)
         if cut:
             a, b = (cut_plain(a, cut), b) if cut.side == "columns" else (a, cut_plain(b, cut))
         rows, columns, _ = self.rearrangement
@@ -129,6 +128,8 @@ class AdapterPlaces:
         return is_simple and is_small and not linear.ops.copies_weights
 
 
-def _widened(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array).to(device)
-    return (tensor.view(torch.bfloat16) if tensor.dtype is torch.int16 else tensor).float()
+def factors_of(update: Update, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Its a, and its b times its scale, in float32."""
+    tensors = (torch.from_numpy(array).to(device) for array in (update.a, update.b))
+    a, b = ((t.view(torch.bfloat16) if t.dtype is torch.int16 else t).float() for t in tensors)
+    return a, b * update.scale

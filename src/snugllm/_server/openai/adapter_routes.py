@@ -7,8 +7,8 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from snugllm._config.peft import MissingAdapterError
 from snugllm._errors import ConfigError, NotFoundError, RequestError
+from snugllm._frontend.adapters.peft import MissingAdapterError
 from snugllm._server.fields import Body
 from snugllm._server.served_models import UPDATING_VARIABLE, ServedModels
 

@@ -4,10 +4,9 @@ import reprlib
 import threading
 from dataclasses import replace
 
-from snugllm._config.model.spec import ModelSpec
 from snugllm._config.options import EngineOptions
-from snugllm._config.peft import AdapterReader
 from snugllm._errors import ConfigError, RequestError
+from snugllm._frontend.adapters.peft import AdapterReader
 from snugllm._step import Adapter
 from snugllm.lora.request import LoRARequest
 
@@ -17,8 +16,8 @@ _LEAST_KEPT = 8
 class LocalAdapters:
     """Keeps the last few in memory, since a training loop asks for a new one at each of its steps."""
 
-    def __init__(self, options: EngineOptions, spec: ModelSpec) -> None:
-        self._reader = AdapterReader(options, spec) if options.enable_lora else None
+    def __init__(self, options: EngineOptions) -> None:
+        self._reader = AdapterReader(options) if options.enable_lora else None
         self._most = max(options.max_loras, _LEAST_KEPT)
         self._kept: dict[LoRARequest, Adapter] = {}  # the least recently used first
         self._lock = threading.Lock()

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from snugllm._config import hub
 from snugllm._config.lora import adaptable
+from snugllm._config.media import read_media_spec
 from snugllm._config.model.fields import Fields
+from snugllm._config.model.reader import read_spec
 from snugllm._config.model.shards import refuse_lfs_pointer
-from snugllm._config.model.spec import ModelSpec
-from snugllm._config.model.tensors import needed_tensors, spare_tensors
+from snugllm._config.model.tensors import Shapes, needed_tensors, spare_tensors
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
-from snugllm._step import Adapter, Update
+from snugllm._step import Adapter, MediaKind, Update
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 MAX_FILE_BYTES = 2**33
@@ -30,7 +31,10 @@ _DTYPES = {"BF16": "<i2", "F16": "<f2", "F32": "<f4"}
 _BFLOAT_EXPONENT = 0x7F80
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _TEXT_MODEL = re.compile(r"^(model\.language_model\.|language_model\.model\.|(?=layers\.))")
-_TOWER = re.compile(r"(model\.)?(vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio)\.")
+_TOWERS: dict[MediaKind, tuple[str, ...]] = {
+    "image": ("model.vision_tower.", "model.embed_vision."),
+    "audio": ("model.audio_tower.", "model.embed_audio."),
+}
 # Each of these makes an adapter more than a sum of `b @ a` over the base model.
 _VARIANTS = (
     "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "alora_invocation_tokens",
@@ -45,10 +49,13 @@ class MissingAdapterError(ConfigError):
 
 
 class AdapterReader:
-    def __init__(self, options: EngineOptions, spec: ModelSpec) -> None:
-        self._options = options
-        self._shapes = adaptable(needed_tensors(spec))
-        self._unread = adaptable(spare_tensors(spec))  # the keys and values of KV-shared layers
+    def __init__(self, options: EngineOptions) -> None:
+        folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
+        self._options, self._spec, self._media = options, read_spec(folder), read_media_spec(folder, options)
+        self._shapes = adaptable(needed_tensors(self._spec))
+        # These never run: the keys and values of KV-shared layers, and towers that are off.
+        off = _TOWERS if options.language_model_only else self._media.refusals
+        self._idle = *adaptable(spare_tensors(self._spec)), *(name for kind in off for name in _TOWERS[kind])
 
     def read(self, name: str, path: str) -> Adapter:
         """`path` is a folder, or a name on the hub."""
@@ -69,19 +76,36 @@ class AdapterReader:
     def _updates(
         self, config: Fields, factors: Mapping[str, Mapping[str, NDArray[Any]]]
     ) -> dict[str, Update]:
-        updates: dict[str, Update] = {}
-        for theirs, pair in factors.items():
-            module, a, b = _TEXT_MODEL.sub("model.", theirs), pair["A"], pair["B"]
-            if module in updates:
-                raise ConfigError(f"It has {module} under two names. Save it again.")
-            if module in self._shapes:
-                self._check_shapes(theirs, self._shapes[module], a.shape, b.shape)
-                updates[module] = Update(a, b, _scale(config, theirs, rank=len(a)))
-            elif b.any() and module not in self._unread:  # a B that was never trained changes nothing
-                self._check_unused(theirs)
+        modules = {theirs: _TEXT_MODEL.sub("model.", theirs) for theirs in factors}
+        if len(set(modules.values())) < len(modules):
+            raise ConfigError("It has a module under two names. Save it again.")
+        # Training on text leaves a tower's B at zero, which changes nothing.
+        live = {
+            theirs: module
+            for theirs, module in modules.items()
+            if module in self._shapes or (factors[theirs]["B"].any() and not module.startswith(self._idle))
+        }
+        shapes = (
+            self._shapes if self._shapes.keys() >= set(live.values()) else self._shapes | self._tower_shapes()
+        )
+        updates = {}
+        for theirs, module in live.items():
+            if module not in shapes:
+                raise _no_such_layer(theirs)
+            a, b = factors[theirs]["A"], factors[theirs]["B"]
+            self._check_shapes(theirs, shapes[module], a.shape, b.shape)
+            updates[module] = Update(a, b, _scale(config, theirs, rank=len(a)))
         if not updates:
             raise ConfigError("It adapts none of this model's linear layers. Use it with its own base model.")
         return updates
+
+    def _tower_shapes(self) -> Shapes:
+        if not self._media.modalities:
+            return {}
+        from snugllm._models.towers import build_modules, linear_layers
+
+        layers = linear_layers(build_modules(self._media, self._spec.hidden_size))
+        return {name: tuple(layer.weight.shape) for name, layer in layers.items()}
 
     def _check_shapes(
         self, module: str, weight: tuple[int, ...], a: tuple[int, ...], b: tuple[int, ...]
@@ -94,17 +118,11 @@ class AdapterReader:
         if a[0] > (most := self._options.max_lora_rank):
             raise ConfigError(f"Its {module} has rank {a[0]}, but max_lora_rank is {most}. Raise that.")
 
-    def _check_unused(self, module: str) -> None:
-        if _TOWER.match(module):
-            if not self._options.language_model_only:
-                raise ConfigError(
-                    f"It changes {module:.200}, and the image and audio towers take no adapters. "
-                    f"To serve text alone, set language_model_only. {_MERGE.replace('Merge', 'Or merge')}"
-                )
-        elif re.search(r"\.(experts|altup)\b|lm_head", module):
-            raise ConfigError(f"It changes {module:.200}, which takes no adapters. {_MERGE}")
-        else:
-            raise ConfigError(f"This model has no {module!r:.200}. Use the adapter with its own base model.")
+
+def _no_such_layer(module: str) -> ConfigError:
+    if re.search(r"\.(experts|altup)\b|lm_head|conv", module):
+        return ConfigError(f"It changes {module!r:.200}, which takes no adapters. {_MERGE}")
+    return ConfigError(f"This model has no {module!r:.200}. Use the adapter with its own base model.")
 
 
 def _fetch(path: str, download_dir: str | None) -> Path:

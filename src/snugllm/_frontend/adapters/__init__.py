@@ -1,0 +1,1 @@
+"""LoRA adapters, from their files to what the engine takes."""
