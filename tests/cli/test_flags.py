@@ -366,6 +366,16 @@ def test_a_second_config_file_does_not_drop_the_key_of_the_first(served, config,
     assert server == ServerOptions(port=1, api_key="k")
 
 
+def test_variables_that_only_vllm_reads_are_named(served, monkeypatch, caplog):
+    caplog.set_level("INFO", "snugllm")
+    for name in "VLLM_APIKEY", "VLLM_API_KEY":
+        monkeypatch.setenv(name, "hidden")
+
+    served("a/b")
+
+    assert "VLLM_APIKEY" in caplog.text and "VLLM_API_KEY" not in caplog.text and "hidden" not in caplog.text
+
+
 def test_key_can_come_from_vllms_variable(served, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "hidden\n")
 

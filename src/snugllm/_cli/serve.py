@@ -6,8 +6,8 @@ from typing import Any
 from snugllm._cli.config_file import read_config
 from snugllm._cli.flags import add_engine_flags, add_option_flags, add_vllm_flags, with_model
 from snugllm._cli.parsing import flag
-from snugllm._config.api_key import key_from_environment
 from snugllm._config.declaration import declared
+from snugllm._config.environment import key_from_environment, note_unread_variables
 from snugllm._config.options import EngineOptions
 from snugllm._config.vllm_options import read_options
 from snugllm._errors import ConfigError
@@ -33,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: dict[str, Any]) -> int:
     options, server = _read(flags.pop("faults"), _with_config_files(flags))
     options.export_token()
+    note_unread_variables()
     if options.node_rank:
         return serve_as_follower(options, server)
     return serve(options, server)

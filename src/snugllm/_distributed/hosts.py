@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from snugllm._config.api_key import key_from_environment
+from snugllm._config.environment import key_from_environment
 from snugllm._distributed.fingerprint import fingerprint
 from snugllm._distributed.rank_messages import WIRE, Challenge, Hello, Welcome
 from snugllm._errors import ConfigError

@@ -5,6 +5,7 @@ import os
 
 from snugllm._config.options import EngineOptions
 from snugllm._engine.grammar.matcher import Vocabulary
+from snugllm._engine.host_tier_size import check_replicas
 from snugllm._errors import ConfigError
 from snugllm._process import ChildProcess, usable_cores
 from snugllm._server.engine_messages import WIRE, Grammars, Ready, Start
@@ -60,6 +61,7 @@ def _wait_until_ready(child: ChildProcess) -> Ready:
 def replica_environments(options: EngineOptions, replicas: int) -> list[dict[str, str]]:
     if replicas == 1:
         return [dict(os.environ)]
+    check_replicas(options, replicas)
     ranks = options.tensor_parallel_size
     shared = {"OMP_NUM_THREADS": str(max(usable_cores() // (replicas * ranks), 1)), **os.environ}
     gpus = [] if options.device == "cpu" else _visible_gpus()

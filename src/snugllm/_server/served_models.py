@@ -2,10 +2,10 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from snugllm._config.environment import UPDATING_VARIABLE, is_on
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError, UnknownModelError
 from snugllm._frontend.adapters.peft import AdapterReader
@@ -14,8 +14,6 @@ from snugllm._server.options import ServerOptions
 from snugllm._step import Adapter
 
 logger = logging.getLogger(__name__)
-
-UPDATING_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 class ServedAdapter(NamedTuple):
@@ -31,8 +29,7 @@ class ServedModels:
         self.root = options.model
         self.base_names: Sequence[str] = server.served_model_name or (options.model,)
         self.adapters: dict[str, ServedAdapter] = {}
-        updating = os.environ.get(UPDATING_VARIABLE, "").strip().lower() in ("1", "true")
-        self.may_change = options.enable_lora and updating
+        self.may_change = options.enable_lora and is_on(UPDATING_VARIABLE)
         if options.enable_lora:
             self._reader = AdapterReader(options)
         for name, path, parent in map(_module, server.lora_modules):

@@ -7,10 +7,11 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
+from snugllm._config.environment import UPDATING_VARIABLE
 from snugllm._errors import ConfigError, NotFoundError, RequestError
 from snugllm._frontend.adapters.peft import MissingAdapterError
 from snugllm._server.fields import Body
-from snugllm._server.served_models import UPDATING_VARIABLE, ServedModels
+from snugllm._server.served_models import ServedModels
 
 logger = logging.getLogger(__name__)
 

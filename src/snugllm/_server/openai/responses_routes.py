@@ -1,23 +1,21 @@
 """The routes of OpenAI's Responses API, which Codex speaks."""
 
-import os
-
 from fastapi import FastAPI, Request, Response
 
+from snugllm._config.environment import STORE_VARIABLE, is_on
 from snugllm._errors import RequestError
 from snugllm._server.bodies import claim_of
 from snugllm._server.json_text import Json
 from snugllm._server.openai.responses_body import ResponsesBody
 from snugllm._server.openai.responses_reply import ResponsesTranslator
-from snugllm._server.openai.responses_store import STORE_VARIABLE, ResponseStore
+from snugllm._server.openai.responses_store import ResponseStore
 from snugllm._server.responder import Responder, run_for, work_of_chat
 
 _COPIES = 8  # of a stored conversation, which is parsed and rendered as a body is
 
 
 def add_responses_routes(app: FastAPI, responder: Responder) -> None:
-    stores = os.environ.get(STORE_VARIABLE, "").strip().lower() in ("1", "true")
-    prompts, store = responder.prompts, ResponseStore(stores)
+    prompts, store = responder.prompts, ResponseStore(is_on(STORE_VARIABLE))
 
     @app.post("/v1/responses")
     async def create_response(body: ResponsesBody, request: Request) -> Response:

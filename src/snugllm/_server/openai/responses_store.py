@@ -5,12 +5,12 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
+from snugllm._config.environment import STORE_VARIABLE
 from snugllm._errors import NotFoundError, TooLargeError
 from snugllm._server.bounded_json import parse
 from snugllm._server.json_text import Json
 from snugllm._server.limits import MAX_BODY_BYTES
 
-STORE_VARIABLE = "VLLM_ENABLE_RESPONSES_API_STORE"
 MOST_BYTES = 2**28
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_[0-9]+")
