@@ -19,6 +19,7 @@ from snugllm._config.offload import NO_OFFLOAD, Offload
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import format_bytes, longest_request
+from snugllm._kv_cache.layout import TOKEN_GRAIN
 from snugllm._runner.accounting import Accountant
 from snugllm._runner.budget import Budget, GpuMemory
 from snugllm._runner.protocol import RunnerSetup
@@ -45,7 +46,7 @@ class Fitter:
         """With its budget. Its `max_model_len` is the longest that fits, up to the one wanted."""
         setup = self._choose()
         budget = self._budget(replace(setup, max_model_len=2))
-        if not self._holds(replace(setup, kv_cache_memory_bytes=None), 2):
+        if not self._holds(replace(setup, kv_cache_memory_bytes=None), min(setup.max_model_len, TOKEN_GRAIN)):
             raise ConfigError(
                 f"Nothing is left for the cache. The engine may use {format_bytes(self._usable)} of the GPU, "
                 f"and needs: {budget.describe()}. Raise gpu_memory_utilization, tensor_parallel_size or "
@@ -65,8 +66,13 @@ class Fitter:
     def _longest(self, setup: RunnerSetup) -> int:
         """A longer context also takes more scratch memory, and so leaves a smaller cache."""
         lengths, layout = range(1, setup.max_model_len + 1), setup.layout
-        length = bisect_right(lengths, False, key=lambda length: not self._holds(setup, length))
-        return longest_request(layout, layout.slabs_per_request(length) + 1, setup.max_model_len)
+
+        def filling_slabs(length: int) -> int:
+            return longest_request(layout, layout.slabs_per_request(length) + 1, setup.max_model_len)
+
+        return filling_slabs(
+            bisect_right(lengths, False, key=lambda n: not self._holds(setup, filling_slabs(n)))
+        )
 
     def _choose(self) -> RunnerSetup:
         wanted, asked = self._wanted, self._options.cpu_offload_gb
