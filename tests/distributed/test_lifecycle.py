@@ -235,8 +235,11 @@ def test_host_that_restarts_while_host_0_waits_joins_again(toy_model, port):
         link.close()
 
 
-def test_interface_is_found_by_its_address():
-    assert (interface_of("127.0.0.1"), interface_of("::2")) == ("lo", None)
+def test_interface_is_found_by_its_address(tmp_path, monkeypatch):
+    (tmp_path / "table").write_text("fd000000000000000000000000000007 04 40 00 82     eth1\n")
+    monkeypatch.setattr("snugllm._distributed.processes._IPV6_TABLE", tmp_path / "table")
+
+    assert list(map(interface_of, ["127.0.0.1", "fd00::7", "::2"])) == ["lo", "eth1", None]
 
 
 def test_more_ranks_than_gpus_are_refused(toy_model, monkeypatch):

@@ -8,6 +8,7 @@ import socket
 import struct
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from snugllm._distributed.rank_messages import WIRE, Place
 from snugllm._process import ChildProcess, usable_cores
@@ -15,6 +16,7 @@ from snugllm._runner.protocol import RunnerSetup
 
 _MAIN = "snugllm._distributed.rank_main"
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
+_IPV6_TABLE = Path("/proc/net/if_inet6")
 
 
 def start_ranks(setup: RunnerSetup, own_address: str) -> list[ChildProcess]:
@@ -51,6 +53,9 @@ def _environment(own_address: str, local_ranks: int) -> dict[str, str]:
 
 
 def interface_of(address: str) -> str | None:
+    if (parsed := ipaddress.ip_address(address)).version == 6:
+        rows = map(str.split, _IPV6_TABLE.read_text().splitlines()) if _IPV6_TABLE.exists() else ()
+        return next((row[-1] for row in rows if row[0] == parsed.packed.hex()), None)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
