@@ -107,6 +107,10 @@ def choose_expert_shape(gpu: GpuInfo, problem: Problem, rows: int, pairs: int) -
 
 
 def _fitted(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> FusedShape:
+    # The shapes were tuned without high bits. A stage fewer costs less than a block fewer on each SM.
+    blocks = min(gpu.shared_memory // shape.shared_bytes(replace(problem, high_width=0)), 4)
+    while shape.stages > 2 and shape.shared_bytes(problem) * blocks > gpu.shared_memory:
+        shape = replace(shape, stages=shape.stages - 1)
     while shape.shared_bytes(problem) > gpu.shared_memory:
         if shape.stages > 2:
             shape = replace(shape, stages=shape.stages - 1)
