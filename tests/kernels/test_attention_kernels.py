@@ -1,12 +1,15 @@
 """Attention kernels against float64 arithmetic on the same stored codes."""
 
 import itertools
+import operator
 from dataclasses import replace
 
 import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
 
+from snugllm._ops.batch import InputBatch
+from snugllm._ops.gpu.decode.kv_splits import Demand, plan_splits
 from snugllm._ops.gpu.ops import TritonOps
 
 RECENT, THREE_BITS = "int4_recent_int8", "int3_recent_int8"
@@ -80,6 +83,22 @@ def test_a_token_and_its_drafts_each_see_what_they_would_alone(ops, spec, fmt, q
     runs = [(slot, start, query_len) for slot, start in enumerate(DRAFT_STARTS)]
     errors = Rig(spec, fmt, len(runs), max(DRAFT_STARTS) + query_len).attention_errors(ops, runs, drafts=True)
     assert all(error < BOUND for error in errors), errors
+
+
+@pytest.mark.parametrize("edge_grains", [0, 4, 20])
+@pytest.mark.parametrize("window", [None, 300])
+def test_kv_splits_cover_each_context_once(gpu, window, edge_grains):
+    starts = [0, 14, 90, 2000, 700]
+    positions = torch.tensor(
+        [start + row for start in starts for row in range(3)], dtype=torch.int32, device=DEVICE
+    )
+    batch = InputBatch(positions, positions * 0, positions, query_len=3)
+    plan = plan_splits(gpu, batch, window, Demand(24, edge_grains))
+    for start, (first, count) in zip(starts, plan.by_run.tolist(), strict=True):
+        begins, ends = plan.splits[first : first + count, 2:4].T.tolist()
+        assert (begins[0], ends[-1]) == (max(start + 1 - (window or 9999), 0), start + 3)
+        assert begins[1:] == ends[:-1] and all(map(operator.lt, begins, ends))
+    assert count > 1 and not plan.splits[first + count :, 3].any()
 
 
 def test_contexts_that_overflow_the_scratch_take_several_passes(gpu):

@@ -46,8 +46,8 @@ class Attention:
         spec, group = layer.spec, layer.cache.group
         # The plan goes first: the decode kernel reads it while the heads are still being prepared.
         if batch.decode_rows:
-            shape = group.window, self.decode.target_splits(batch.query_len)
-            plan = batch.once(self.decode, lambda: plan_splits(self._gpu, batch, *shape))
+            demand = self.decode.demand(batch.decode_rows // batch.query_len, batch.query_len)
+            plan = batch.once(self.decode, lambda: plan_splits(self._gpu, batch, group.window, demand))
         queries = prepare_heads(self._gpu, layer, batch, rope, q, kv)
         out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:

@@ -8,7 +8,7 @@ from torch import Tensor
 from snugllm._config.cache_formats import SINK_TOKENS, CacheFormat
 from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.decode.kv_splits import KvSplits, Partials, empty_partials
+from snugllm._ops.gpu.decode.kv_splits import Demand, KvSplits, Partials, empty_partials
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
@@ -22,6 +22,9 @@ _WARPS_PER_SM = 12  # leaves each thread 168 registers
 
 _WIDE_COLUMNS = 40  # a token and the usual four drafts, for 8 heads. More take further blocks
 _LEAST_WIDE_COLUMNS = 17  # two blocks of warp.cu are still the faster
+
+# What a split's precise copies cost each kernel, in tiles of other tokens.
+_EDGE_TILES = {_WARP_FILES: 4, _WIDE_FILES: 20}
 
 
 class Shape(NamedTuple):
@@ -101,30 +104,33 @@ class CudaDecode:
         return gpu.capability >= 75 and group.format.code in _CODES and team <= 2 and _divides(group, team)
 
     def __init__(self, gpu: GpuInfo, cache: LayerCache, query_group: int) -> None:
-        self._gpu, self._kv_heads, self._query_group = gpu, cache.group.kv_heads, query_group
+        self._gpu, self._group, self._query_group = gpu, cache.group, query_group
         self._warp = warp_shape(gpu, cache.group)
         self._wide = wide_shape(gpu, cache.group) or self._warp
         self._kernels = {shape: _kernel(gpu, cache, query_group, shape) for shape in (self._warp, self._wide)}
 
-    def target_splits(self, query_len: int) -> int:
-        resident_blocks = self._shape(query_len).blocks_per_sm * self._gpu.multiprocessors
-        return max(1, resident_blocks // self._blocks_per_split(query_len))
+    def demand(self, runs: int, query_len: int) -> Demand:
+        shape = self._shape(runs, query_len)
+        splits = shape.blocks_per_sm * self._gpu.multiprocessors // self._blocks_per_split(shape, query_len)
+        return Demand(max(splits, 1), _EDGE_TILES[shape.files] if self._group.format.recent_tokens else 0)
 
     def __call__(self, layer: AttentionLayer, queries: Tensor, plan: KvSplits) -> Partials:
         cache, partials = layer.cache, empty_partials(plan, layer)
-        self._kernels[self._shape(plan.query_len)](
-            len(plan.splits) * self._blocks_per_split(plan.query_len), queries, plan.splits, *partials,
+        shape = self._shape(len(plan.by_run), plan.query_len)
+        self._kernels[shape](
+            len(plan.splits) * self._blocks_per_split(shape, plan.query_len), queries, plan.splits, *partials,
             plan.query_len, *_rows(cache), *_rows(cache.precise or cache),
             cache.keys.stride(0) * cache.keys.element_size(), layer.spec.score_scale * LOG2_E,
         )  # fmt: skip
         return partials
 
-    def _shape(self, query_len: int) -> Shape:
-        wide = query_len > 1 and query_len * self._query_group >= _LEAST_WIDE_COLUMNS
-        return self._wide if wide else self._warp
+    def _shape(self, runs: int, query_len: int) -> Shape:
+        """A lone KV head is too little work to repay wide.cu's slow start, in contexts of up to 32k."""
+        many_columns = query_len > 1 and query_len * self._query_group >= _LEAST_WIDE_COLUMNS
+        return self._wide if many_columns and runs * self._group.kv_heads > 1 else self._warp
 
-    def _blocks_per_split(self, query_len: int) -> int:
-        return self._kv_heads * cdiv(query_len * self._query_group, 8 * self._shape(query_len).column_tiles)
+    def _blocks_per_split(self, shape: Shape, query_len: int) -> int:
+        return self._group.kv_heads * cdiv(query_len * self._query_group, 8 * shape.column_tiles)
 
 
 def _rows(cache: LayerCache) -> tuple[nvrtc.Argument, ...]:

@@ -26,6 +26,15 @@ SPLIT_FIELDS = tl.constexpr(8)
 _MERGE_SHAPES = ((8, 8, 1), (24, 16, 2), (float("inf"), 32, 4))
 
 
+class Demand(NamedTuple):
+    """What a kernel asks of the plan."""
+
+    splits: int  # about this many in all fill the GPU
+    edge_grains: int = (
+        0  # what precise copies cost a run's first split and its last, in grains of other tokens
+    )
+
+
 class KvSplits(NamedTuple):
     """Splits begin on a multiple of 16 tokens, but for a run's first, which begins where its window does."""
 
@@ -59,11 +68,20 @@ def _split_count(grains, splits_per_grain):
 
 
 @triton.jit(
-    do_not_specialize=["query_len", "target", "entries"],
+    do_not_specialize=["query_len", "target", "edge", "entries"],
     do_not_specialize_on_alignment=["slots", "positions"],
 )
 def _plan_splits(
-    slots, positions, splits, by_run, query_len, target, entries, WINDOW: tl.constexpr, PDL: tl.constexpr
+    slots,
+    positions,
+    splits,
+    by_run,
+    query_len,
+    target,
+    edge,
+    entries,
+    WINDOW: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     run, runs, block = tl.program_id(0), tl.num_programs(0), tl.arange(0, _BLOCK)
     await_inputs(PDL)
@@ -82,12 +100,15 @@ def _plan_splits(
     count = _split_count(grains, splits_per_grain)
     tl.store(by_run + 2 * run, first_entry)
     tl.store(by_run + 2 * run + 1, count)
+    # The first split and the last give up `edge` grains to the others, and keep at least two.
+    edge = tl.maximum(tl.minimum(edge, grains // count - 2), 0)
+    origin, stretched = first // _GRAIN - edge, grains + 2 * edge
     # The last run also empties the unused entries.
     written = tl.where(run == runs - 1, entries - first_entry, count)
     for base in range(0, written, _BLOCK):
         index = base + block
-        start = (first // _GRAIN + index * grains // count) * _GRAIN
-        end = (first // _GRAIN + (index + 1) * grains // count) * _GRAIN
+        start = (origin + index * stretched // count) * _GRAIN
+        end = (origin + (index + 1) * stretched // count) * _GRAIN
         entry, mask = splits + SPLIT_FIELDS * (first_entry + index), index < written
         tl.store(entry, run, mask=mask)
         tl.store(entry + 1, slot, mask=mask)
@@ -96,16 +117,16 @@ def _plan_splits(
         tl.store(entry + 4, position, mask=mask)
 
 
-def plan_splits(gpu: GpuInfo, batch: InputBatch, window: int | None, target: int) -> KvSplits:
-    """Cut the runs' contexts into about `target` splits of similar length; at least one a run."""
+def plan_splits(gpu: GpuInfo, batch: InputBatch, window: int | None, demand: Demand) -> KvSplits:
+    """Cut the runs' contexts into splits of similar cost; at least one a run."""
     runs = batch.decode_rows // batch.query_len
-    entries = target + runs - 1
+    entries = demand.splits + runs - 1
     if window is not None:
         most_grains = cdiv(window + batch.query_len - 1, TOKEN_GRAIN) + 1
         entries = min(entries, runs * cdiv(most_grains, _MIN_GRAINS.value))
     splits, by_run = batch.slots.new_empty((entries, SPLIT_FIELDS.value)), batch.slots.new_empty((runs, 2))
     plan = KvSplits(splits, by_run, batch.query_len)
-    launch(gpu, _plan_splits, (runs,), batch.slots, batch.positions, *plan, target, entries, window)
+    launch(gpu, _plan_splits, (runs,), batch.slots, batch.positions, *plan, *demand, entries, window)
     return plan
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from snugllm._kv_cache.layout import GroupLayout
 from snugllm._ops.gpu.cache_rows import KEYS, SINK_TOKENS, VALUES, cache_arguments, load_side, locate
 from snugllm._ops.gpu.codec import MIN_SCALE, is_integer, plane_of, plane_unit
-from snugllm._ops.gpu.decode.kv_splits import SPLIT_FIELDS, KvSplits, Partials, empty_partials
+from snugllm._ops.gpu.decode.kv_splits import SPLIT_FIELDS, Demand, KvSplits, Partials, empty_partials
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv, dot, next_power_of_2, padded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.layer_cache import AttentionLayer
@@ -167,8 +167,9 @@ class TritonDecode:
         if gpu.shared_memory < 128 * 1024:
             self._tile //= 2
 
-    def target_splits(self, query_len: int) -> int:
-        return max(1, 4 * self._gpu.multiprocessors // (self._group.kv_heads * self._column_tiles(query_len)))
+    def demand(self, runs: int, query_len: int) -> Demand:
+        programs_per_split = self._group.kv_heads * self._column_tiles(query_len)
+        return Demand(max(1, 4 * self._gpu.multiprocessors // programs_per_split))
 
     def __call__(self, layer: AttentionLayer, queries: Tensor, plan: KvSplits) -> Partials:
         group, column_tiles = self._group, self._column_tiles(plan.query_len)
