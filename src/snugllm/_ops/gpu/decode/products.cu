@@ -37,7 +37,8 @@ template <Code C> DEVICE void summed_operand(Operand& a, const unsigned (&transp
 // Adds one side's part of the scores, from its products. With two chains, the odd planes' are in the second.
 // Scales apply to this small result, never to the tile.
 template <Code C, int CHAINS>
-DEVICE void add_scores(Result& scores, const Result (&dots)[CHAINS], const ByColumn& query_sums, const unsigned* scale_bits, int lane) {
+DEVICE void add_scores(Result& scores, const Result (&dots)[CHAINS], const ByColumn& query_sums,
+                       const unsigned* scale_bits, int lane) {
   const Scale scales[2] = {scale_of(scale_bits[lane / 4]), scale_of(scale_bits[lane / 4 + 8])};
 #pragma unroll
   for (int i = 0; i < ELEMENTS; i++) {
@@ -67,7 +68,8 @@ struct Softmax {
 
   // Hides what each column must not see of the tile at `at`. Returns whether one has outgrown its peak.
   template <Code C>
-  __device__ __forceinline__ bool mask(Result& scores, const Job& job, const Pass<C>& pass, const Stage<C>& stage, int at, int lane) {
+  __device__ __forceinline__ bool mask(Result& scores, const Job& job, const Pass<C>& pass, const Stage<C>& stage,
+                                       int at, int lane) {
 #pragma unroll
     for (int half = 0; half < 2; half++) scales[half] = scale_of(stage.scales[1][lane / 4 + half * 8]);
 #pragma unroll

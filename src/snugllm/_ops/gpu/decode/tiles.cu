@@ -96,7 +96,8 @@ template <Code C, int DIM> struct Side {
       if (UNITS % 2 && first + lane >= TILE * UNITS) continue;
       if (REGULAR) {
         const int rows = first / UNITS;
-        visit((first_write ^ swizzle(rows) * 16) + first * 16, size_t(unsigned(first_source)) + rows * ROW_BYTES, rows + lane / UNITS);
+        const int target = (first_write ^ swizzle(rows) * 16) + first * 16;
+        visit(target, size_t(unsigned(first_source)) + rows * ROW_BYTES, rows + lane / UNITS);
       } else {
         const int row = (first + lane) / UNITS, unit = (first + lane) % UNITS;
         visit(place(row, unit), size_t(row * ROW_BYTES + unit * UNIT_BYTES), row);

@@ -43,12 +43,14 @@ template <Code C, int DIM> struct Query {
   __device__ __forceinline__ void sum_dims() {
     Result totals[2] = {};
 #pragma unroll
-    for (int i = 0; INTEGER && i < S::STEPS * P; i++) mma<false>(totals[i % 2], {ONES, ONES, ONES, ONES}, parts[i / P][i % P]);
+    for (int i = 0; INTEGER && i < S::STEPS * P; i++)
+      mma<false>(totals[i % 2], {ONES, ONES, ONES, ONES}, parts[i / P][i % P]);
     sums[0] = totals[0][0] + totals[1][0];
     sums[1] = totals[0][1] + totals[1][1];
   }
 
-  __device__ __forceinline__ void score(Result& scores, const S& side, const char* tile, const unsigned* scale_bits, int lane) const {
+  __device__ __forceinline__ void score(Result& scores, const S& side, const char* tile, const unsigned* scale_bits,
+                                        int lane) const {
     Result dots[2] = {};  // two chains, whose products overlap
 #pragma unroll
     for (int step = 0; step < S::STEPS; step++) {
@@ -81,7 +83,8 @@ struct Warp {
   }
 
   template <Code C>
-  __device__ __forceinline__ void add_tile(Sums<C>& sums, Result& scores, const Pass<C>& pass, const Stage<C>& stage, int at) {
+  __device__ __forceinline__ void add_tile(Sums<C>& sums, Result& scores, const Pass<C>& pass, const Stage<C>& stage,
+                                           int at) {
     if (__any_sync(ALL_LANES, softmax.mask(scores, job, pass, stage, at, lane))) {
       softmax.find_peaks();
 #pragma unroll
@@ -113,7 +116,8 @@ struct Warp {
     for (int stage = 0; stage < DEPTH; stage++) slabs[stage] = pass.slab(first + stage * STRIDE);
     await_inputs();
 #pragma unroll
-    for (int stage = 0; stage < DEPTH - 1; stage++) pass.copy(ring[stage], first + stage * STRIDE, slabs[stage], job, member, lane);
+    for (int stage = 0; stage < DEPTH - 1; stage++)
+      pass.copy(ring[stage], first + stage * STRIDE, slabs[stage], job, member, lane);
     if (DEPTH == 1) pass.copy(ring[0], first, slabs[0], job, member, lane);  // under the queries' latency
     int next_slab = slabs[DEPTH - 1];
     Query<C, KEY_DIM> key_query;
@@ -125,7 +129,8 @@ struct Warp {
 
     for (int at = first, current = 0; at < pass.end; at += STRIDE, current = current + 1 < DEPTH ? current + 1 : 0) {
       const int ahead = at + (DEPTH - 1) * STRIDE;
-      if (DEPTH > 1 || at > first) pass.copy(ring[current ? current - 1 : DEPTH - 1], ahead, next_slab, job, member, lane);
+      if (DEPTH > 1 || at > first)
+        pass.copy(ring[current ? current - 1 : DEPTH - 1], ahead, next_slab, job, member, lane);
       next_slab = pass.slab(ahead + STRIDE);
       await_copies<DEPTH - 1>();
       pass.unfold(ring[current], lane);

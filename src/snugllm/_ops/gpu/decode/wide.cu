@@ -20,7 +20,9 @@ static_assert(STAGES >= 2, "one round is on its way while another is worked on")
 struct alignas(1024) Panel {
   char rows[COLUMNS][128];
 
-  __device__ __forceinline__ char* unit(int column, int product, int half) { return &rows[column][((2 * product + half) ^ column % 8) * 16]; }
+  __device__ __forceinline__ char* unit(int column, int product, int half) {
+    return &rows[column][((2 * product + half) ^ column % 8) * 16];
+  }
 };
 
 // A product's second operand, counted from that of a first panel's first.
@@ -39,8 +41,9 @@ struct Memory {
   Panel weights[2];  // by the round's parity, as are `decays` and `outgrown`
   Tile ring[STAGES][4];
   float decays[2][COLUMNS];
-  alignas(16) int outgrown[2][4];                        // by scorer
-  alignas(16) float tops[COLUMNS][4], totals[COLUMNS][4], lows[COLUMNS][4];  // likewise
+  // The last index is the scorer.
+  alignas(16) int outgrown[2][4];
+  alignas(16) float tops[COLUMNS][4], totals[COLUMNS][4], lows[COLUMNS][4];
   alignas(16) char between_passes[RECENT ? 4 * sizeof(ByDim) : 16];
   Barrier filled[STAGES], drained[STAGES], weighed[2], summed[2];
 };
@@ -145,8 +148,8 @@ struct Scorer : Role {
   }
 
   template <int FIRST_DIM, Code C, int DIM>
-  __device__ __forceinline__ void score(Result& scores, const Side<C, DIM>& side, const char* tile, const unsigned* scale_bits,
-                                        const ByColumn& query_sums) {
+  __device__ __forceinline__ void score(Result& scores, const Side<C, DIM>& side, const char* tile,
+                                        const unsigned* scale_bits, const ByColumn& query_sums) {
     constexpr int P = PLANES<C>;
     Result dots[P == 4 ? 2 : 1] = {};  // planes of different units need chains of their own
     multiply<FIRST_DIM, DIM>(dots, [&](Operand (&planes)[BATCH], int first) {
@@ -217,7 +220,8 @@ struct Scorer : Role {
 #pragma unroll
     for (int own = 0; own < OWN_COLUMNS && warp == 0 && lane < 4; own++) {
       const int column = column_of(own, lane);
-      if (column < job.columns()) job.log_sums[job.output(column)] = softmax.peaks[own] + fast_log2(sum_of_four(memory.totals[column]));
+      const float log_sum = softmax.peaks[own] + fast_log2(sum_of_four(memory.totals[column]));
+      if (column < job.columns()) job.log_sums[job.output(column)] = log_sum;
     }
   }
 };
@@ -238,7 +242,8 @@ struct Summer : Role {
     };
     const unsigned weights = first_operand(memory.weights[parity()]);
     in_batches<4 * PER_TILE>(prepare, [&](const Operand& plane, int product) {
-      product_by_tokens<BFLOAT, false>(sums.parts[product / P % STEPS][product % P], plane, weights + operand_offset(product / PER_TILE));
+      Result& part = sums.parts[product / P % STEPS][product % P];
+      product_by_tokens<BFLOAT, false>(part, plane, weights + operand_offset(product / PER_TILE));
     });
 #pragma unroll
     for (int i = 0; i < PER_TILE; i++) pin_sums(sums.parts[i / P][i % P]);

@@ -45,7 +45,8 @@ struct Reader : Flash {
 
   __device__ __forceinline__ void request_queries(const Job& job, const unsigned short* queries) const {
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) request_query_panel(memory.queries[side][panel], job, queries, side * 64, panel);
+    for (int panel = 0; panel < PANELS; panel++)
+      request_query_panel(memory.queries[side][panel], job, queries, side * 64, panel);
     commit_copies();
   }
 
@@ -85,7 +86,8 @@ struct Reader : Flash {
       for (int step = 0; step < TILE / 16; step++) {
 #pragma unroll
         for (int panel = 0; panel < SLOT_PANELS; panel++)
-          product_by_columns<BFLOAT>(sums[slot * SLOT_PANELS + panel], weights[step], values + panel * PANEL_UNITS + step * 128);
+          product_by_columns<BFLOAT>(sums[slot * SLOT_PANELS + panel], weights[step],
+                                     values + panel * PANEL_UNITS + step * 128);
       }
       close_slot(slot == 0);
     }

@@ -49,6 +49,8 @@ struct Ring {
 DEVICE void request_query_panel(char* target, const Job& job, const unsigned short* queries, int first_query, int panel) {
   const int thread = threadIdx.x % 128, dim = panel * 64 + thread % 8 * 8;
 #pragma unroll
-  for (int row = thread / 8; row < 64; row += 16)
-    if (dim < DIM) copy_async(target + row * 128 + (thread ^ row) % 8 * 16, (const char*)(queries + job.offset(first_query + row) + dim), true);
+  for (int row = thread / 8; row < 64; row += 16) {
+    const unsigned short* source = queries + job.offset(first_query + row) + dim;
+    if (dim < DIM) copy_async(target + row * 128 + (thread ^ row) % 8 * 16, (const char*)source, true);
+  }
 }

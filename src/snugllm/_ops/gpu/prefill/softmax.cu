@@ -82,7 +82,8 @@ struct Softmax {
     }
   }
 
-  template <class Decay> __device__ __forceinline__ void raise_peaks(const float (&tops)[2], float score_scale, Decay decay) {
+  template <class Decay>
+  __device__ __forceinline__ void raise_peaks(const float (&tops)[2], float score_scale, Decay decay) {
 #pragma unroll
     for (int q = 0; q < 2; q++) {
       const float peak = fmaxf(over_quad(tops[q], false) * score_scale, peaks[q]);
@@ -94,7 +95,8 @@ struct Softmax {
   }
 
   // Turns `scores` into `weights`. Where a query's peak rises, it calls `decay(q, factor)`.
-  template <class Decay> __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale, Decay decay) {
+  template <class Decay>
+  __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale, Decay decay) {
     mask(job, tile);
     float tops[2] = {scores[0], scores[2]};
 #pragma unroll
@@ -171,5 +173,7 @@ struct Flash : Softmax, Sums {
     Softmax::exponentiate(job, tile, score_scale, [&](int q, float factor) { decay(q, factor); });
   }
 
-  __device__ __forceinline__ void write(const Job& job, unsigned short* out) const { Sums::write(job, out, {share(0), share(1)}); }
+  __device__ __forceinline__ void write(const Job& job, unsigned short* out) const {
+    Sums::write(job, out, {share(0), share(1)});
+  }
 };
