@@ -24,7 +24,7 @@ _WIDE_COLUMNS = 40  # a token and the usual four drafts, for 8 heads. More take 
 _LEAST_WIDE_COLUMNS = 17  # two blocks of warp.cu are still the faster
 
 # What a split's precise copies cost each kernel, in tiles of other tokens.
-_EDGE_TILES = {_WARP_FILES: 4, _WIDE_FILES: 20}
+_EDGE_TILES = {_WARP_FILES: 6, _WIDE_FILES: 20}
 
 
 class Shape(NamedTuple):
