@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from snugllm._distributed.group import Group, HostLeftError
 from snugllm._distributed.hosts import gather_followers, join_leader
 from snugllm._distributed.processes import start_ranks
@@ -55,6 +58,9 @@ class ParallelRunner:
     def drafts(self) -> Ints:
         answer: StepResult = self._ask(Collect(next(_numbers), only_drafts=True))
         return answer.token_ids
+
+    def mask_memory(self, shape: tuple[int, int]) -> NDArray[np.uint8]:
+        return np.empty(shape, np.uint8)
 
     def sample(self, masks: TokenMasks) -> None:
         self.group.send(masks)

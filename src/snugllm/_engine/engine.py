@@ -180,7 +180,7 @@ class Engine:
             if plan.step.drafts:
                 self.runner.sample(masks_through_drafts(matchers, self.runner.drafts(), self.spec.vocab_size))
             else:
-                self.runner.sample(token_masks(matchers, self.spec.vocab_size))
+                self.runner.sample(token_masks(matchers, self.spec.vocab_size, self.runner.mask_memory))
 
     def _discard_steps(self) -> None:
         while self._in_flight:

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
 from snugllm._config.model.split import Share
 from snugllm._errors import ConfigError
@@ -128,6 +129,9 @@ class JaxRunner:
 
     def drafts(self) -> Ints:
         raise AssertionError("Start-up refuses speculation on this runtime.")
+
+    def mask_memory(self, shape: tuple[int, int]) -> NDArray[np.uint8]:
+        return np.empty(shape, np.uint8)
 
     def sample(self, masks: TokenMasks) -> None:
         sample, self._unsampled = self._unsampled, None

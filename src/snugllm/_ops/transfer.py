@@ -7,6 +7,7 @@ from it has finished. So any number of steps may be in flight.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,6 +19,11 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def upload_into(target: Tensor, array: NDArray[Any]) -> None:
     target.copy_(_pinned(array, target.device), non_blocking=True)
+
+
+def staging_bytes(shape: tuple[int, ...], device: torch.device) -> NDArray[np.uint8]:
+    """An array that `upload` sends without a copy. It must not change after that."""
+    return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type != "cpu").numpy()
 
 
 def download(tensor: Tensor) -> Tensor:
@@ -38,4 +44,7 @@ def _pinned(array: NDArray[Any], device: torch.device) -> Tensor:
     host = torch.from_numpy(array)
     if device.type == "cpu":
         return host
+    owner: object = array.base
+    if isinstance(owner, Tensor) and owner.shape == host.shape and owner.is_pinned():  # from `staging_bytes`
+        return owner
     return torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from snugllm._config.lora import LoraLimits
 from snugllm._config.media import MediaSpec
 from snugllm._config.model.spec import ModelSpec
@@ -98,6 +101,9 @@ class Runner(Protocol):
 
     def drafts(self) -> Ints:
         """[requests, drafts] of the last step, which `awaits_masks`. Its forward pass is not waited for."""
+
+    def mask_memory(self, shape: tuple[int, int]) -> NDArray[np.uint8]:
+        """For the `bits` of a step's masks, in memory that the runner reads fastest."""
 
     def sample(self, masks: TokenMasks) -> None:
         """Complete the last step, which `awaits_masks`. This comes before its wait and the next `submit`."""

@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snugllm._config.model.split import Share
@@ -16,7 +17,7 @@ from snugllm._ops.cpu import fastest_ops
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
-from snugllm._ops.transfer import download, fence, upload
+from snugllm._ops.transfer import download, fence, staging_bytes, upload
 from snugllm._runner.calibration import calibrate
 from snugllm._runner.capture import Work
 from snugllm._runner.device import spare_host_bytes
@@ -162,6 +163,10 @@ class TorchRunner:
         return drafts.numpy().copy()
 
     @_on_its_device
+    def mask_memory(self, shape: tuple[int, int]) -> NDArray[np.uint8]:
+        return staging_bytes(shape, self._device)
+
+    @_on_its_device
     def sample(self, masks: TokenMasks) -> None:
         sample, self._unsampled = self._unsampled, None
         assert sample is not None
@@ -216,9 +221,9 @@ class TorchRunner:
 
     def _admit(self, arrivals: tuple[Arrival, ...]) -> None:
         self._latest.admit(arrivals)
-        for arrival in arrivals:
-            self.sampler.admit(arrival)
-            if self.drafter:
+        self.sampler.admit(*arrivals)
+        if self.drafter:
+            for arrival in arrivals:
                 self.drafter.admit(arrival)
 
     def _hidden_states(self, step: Step, wanted: Ints | None) -> Tensor:

@@ -1,5 +1,6 @@
 """The child process: runs the engine for as long as the server's end of the socket is open."""
 
+import gc
 import logging
 import os
 import sys
@@ -49,12 +50,14 @@ def main(server: Channel) -> int:
         engine = Engine(options, partial(start_runner, on_failure=commands.put, keys=start.api_keys))
         config = _cache_config(engine, options)
         server.send(Ready(engine.spec, engine.max_model_len, config, engine.stats(), engine.limits.media))
+        gc.freeze()  # or each full collection would walk torch's modules, and hold up every stream
         _run(engine, commands, server)
     except (ConfigError, RankError) as error:
         cause = str(error)
     except Exception as error:
         logger.exception("The engine failed.")
         cause = f"{type(error).__name__}: {error}"
+    gc.unfreeze()  # at exit, Triton would list what is frozen as leaks
     server.send(Failed(" ".join(cause.split())))
     return 1
 

@@ -1,7 +1,9 @@
 """What each way to sample costs, as a share of greedy decoding's speed."""
 
+import gc
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -59,7 +61,8 @@ def measure(
         rates = {}
         for name, settings in batches.items():
             rate(settings[:streams], min(output_len, 2))
-            rates[name] = rate(settings[:streams], output_len)
+            with _frozen_heap():
+                rates[name] = rate(settings[:streams], output_len)
             share = rates[name] / rates["greedy"]
             yield {
                 "streams": streams,
@@ -67,3 +70,13 @@ def measure(
                 "tokens_per_second": rates[name],
                 "share_of_greedy": share,
             }
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """As in the server's engine. One full collection takes as long as a short run."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

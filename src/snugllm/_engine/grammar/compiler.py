@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from snugllm._engine.grammar.matcher import CompiledGrammar, Vocabulary, describe_failure
 
 _CACHED_GRAMMARS = 64
-_MASK_THREADS = 8
+_MASK_THREADS = 4  # most masks are a copy of the one before, which more threads only slow
 _CLOSERS = '"}],'
 
 

@@ -15,6 +15,8 @@ from snugllm._step import Ints, TokenMasks
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+MaskMemory = Callable[[tuple[int, int]], NDArray[np.uint8]]
+
 # Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
 _SLOW_MASK_SECONDS = 0.02
 _MOST_SLOW_SECONDS = 1.0
@@ -160,12 +162,18 @@ class GrammarMatcher:
             bits[place, thought.opener // 8] |= 1 << thought.opener % 8
 
 
-def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int) -> TokenMasks:
+def _plain_memory(shape: tuple[int, int]) -> NDArray[np.uint8]:
+    return np.empty(shape, np.uint8)
+
+
+def token_masks(
+    matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int, memory: MaskMemory = _plain_memory
+) -> TokenMasks:
     """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask."""
     free = _Phase.UNTRIGGERED, _Phase.RELEASED
     bound = {row: m for row, m in matchers if (m._phase not in free or m._must_close) and not m.error}
     rows, masked = list(bound), list(bound.values())
-    bits = _grammar_masks(masked, -(-vocab_size // 8))
+    bits = _grammar_masks(masked, -(-vocab_size // 8), memory)
     for place, matcher in enumerate(masked):
         matcher._amend(bits, place)
     return TokenMasks(np.array(rows, np.int32), bits, _eos_redirects(masked, bits))
@@ -188,9 +196,11 @@ def _eos_redirects(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) 
     return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, 3)
 
 
-def _grammar_masks(matchers: Sequence[GrammarMatcher], row_bytes: int) -> NDArray[np.uint8]:
+def _grammar_masks(
+    matchers: Sequence[GrammarMatcher], row_bytes: int, memory: MaskMemory
+) -> NDArray[np.uint8]:
     """Written in place, since a large batch's take megabytes. A thought's row is left to `_amend`."""
-    bits = np.empty((len(matchers), matchers[0].compiled.mask_bytes if matchers else row_bytes), np.uint8)
+    bits = memory((len(matchers), matchers[0].compiled.mask_bytes if matchers else row_bytes))
     untimed = []
     for place, matcher in enumerate(matchers):
         if matcher._phase is _Phase.THINKING or matcher._must_close:
@@ -204,8 +214,11 @@ def _grammar_masks(matchers: Sequence[GrammarMatcher], row_bytes: int) -> NDArra
         matchers[0].compiled.fill_masks([(matcher._own_parser(), place) for matcher, place in untimed], bits)
         if monotonic() - start > _SLOW_MASK_SECONDS:
             _time_some([matcher for matcher, _ in untimed])
-    missing = row_bytes - bits.shape[1]  # a model may have more logits than its tokenizer has tokens
-    return np.pad(bits, ((0, 0), (0, missing))) if missing > 0 else np.ascontiguousarray(bits[:, :row_bytes])
+    if (
+        missing := row_bytes - bits.shape[1]
+    ) > 0:  # a model may have more logits than its tokenizer has tokens
+        return np.pad(bits, ((0, 0), (0, missing)))
+    return bits[:, :row_bytes].copy() if missing else bits
 
 
 def _time_some(matchers: list[GrammarMatcher]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from snugllm._frontend.output.events import LogprobRow
 from snugllm._step import Logprobs
@@ -17,14 +18,15 @@ class LogprobRows:
         self.own: list[float] = []  # the logprob of each token itself
         self._spelling = spelling
         self._rows: list[LogprobRow] = []
-        self._unread: deque[Logprobs] = deque()
+        # The fields of each step's `Logprobs` in turn: the garbage collector need not walk arrays.
+        self._unread: deque[Any] = deque()
 
     def __len__(self) -> int:
         return len(self.own)
 
     def add(self, scored: Logprobs) -> None:
         self.own += scored.values[:, 0].tolist()
-        self._unread.append(scored)
+        self._unread.extend((scored.token_ids, scored.values, scored.ranks))
 
     def drop_last(self, count: int) -> None:
         """Only at the sequence's end."""
@@ -32,7 +34,8 @@ class LogprobRows:
 
     def between(self, start: int, end: int) -> list[LogprobRow]:
         while self._unread:
-            self._rows += rows_of(self._unread.popleft(), self._spelling)
+            take = self._unread.popleft
+            self._rows += rows_of(Logprobs(take(), take(), take()), self._spelling)
         return self._rows[start:end]
 
     def take(self) -> list[LogprobRow]:

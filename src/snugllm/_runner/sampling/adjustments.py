@@ -1,6 +1,6 @@
 """What requests change in their logits: biases, bans until min_tokens, and the tallies behind penalties."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -34,13 +34,15 @@ class Adjustments:
         self._banned_until[slot] = arrival.prompt_length + sampling.min_tokens
         self._biased_until[slot] = _FOR_EVER if sampling.logit_bias else self._banned_until[slot]
         self._penalized[slot] = sampling.penalties != NO_PENALTIES
-        if self._penalized[slot]:
-            seen, places = np.unique(arrival.token_ids, return_inverse=True)
-            tallies = 2 * np.bincount(places[arrival.prompt_length :], minlength=len(seen))
-            tallies[places[: arrival.prompt_length]] += 1
-            staged = upload(np.array([seen, tallies], np.int64), self._device)
-            self.tallies[slot].zero_()[staged[0]] = staged[1].short()
         return bool(self._penalized[slot] or sampling.logit_bias or sampling.min_tokens)
+
+    def start_tallies(self, arrivals: Sequence[Arrival]) -> None:
+        """From the tokens that these requests, which have been admitted, have so far."""
+        if not (penalized := [arrival for arrival in arrivals if self._penalized[arrival.slot]]):
+            return
+        staged = upload(np.concatenate(list(map(self._tallied_cells, penalized)), axis=1), self._device)
+        slots = upload(np.array([arrival.slot for arrival in penalized], np.int64), self._device)
+        self.tallies.index_fill_(0, slots, 0).view(-1).index_copy_(0, staged[0], staged[1].short())
 
     def record(self, slots: Ints, token_ids: Tensor) -> None:
         """Count the new tokens of these slots, [slots, 1 + drafts]."""
@@ -65,6 +67,13 @@ class Adjustments:
         added = upload(np.concatenate(amounts), self._device).masked_fill(rows.positions[row] >= end, 0)
         biases = torch.zeros(len(chosen) * self._vocab_size, device=self._device)
         return biases.index_add_(0, cells, added).view(len(chosen), -1)
+
+    def _tallied_cells(self, arrival: Arrival) -> NDArray[np.int64]:
+        """A row of cells in `tallies`, and a row of their values."""
+        seen, places = np.unique(arrival.token_ids, return_inverse=True)
+        tallies = 2 * np.bincount(places[arrival.prompt_length :], minlength=len(seen))
+        tallies[places[: arrival.prompt_length]] += 1
+        return np.array([seen.astype(np.int64) + arrival.slot * self._vocab_size, tallies], np.int64)
 
     def _offsets(self, amounts: Mapping[int, float]) -> _Offsets:
         known = {token: amount for token, amount in amounts.items() if 0 <= token < self._vocab_size}

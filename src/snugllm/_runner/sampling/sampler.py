@@ -12,7 +12,7 @@ from snugllm._ops.interface import USUAL_TOP_K, FullRows, Ops, SamplingTensors
 from snugllm._ops.ranking import argmax, best
 from snugllm._ops.reference.adjust import capped
 from snugllm._ops.reference.sampling import checked
-from snugllm._ops.transfer import upload, upload_into
+from snugllm._ops.transfer import upload
 from snugllm._runner.sampling.adjustments import Adjustments
 from snugllm._runner.sampling.logits import row_slices
 from snugllm._runner.sampling.logprobs import LogprobsReport
@@ -42,7 +42,15 @@ class Sampler:
         self._plain_settings = torch.ones(5, slots + 1, dtype=torch.float64, device=device).view(torch.int64)
         self._no_masks = self._uploaded(_NO_MASKS)
 
-    def admit(self, arrival: Arrival) -> None:
+    def admit(self, *arrivals: Arrival) -> None:
+        """All at once, since each launch costs more than the work on a request."""
+        columns = [self._note_settings(arrival) for arrival in arrivals]
+        staged = upload(np.array(columns, np.int64).T.copy(), self._device)
+        self._plain_settings.index_copy_(1, staged[0], staged[1:])
+        self._adjustments.start_tallies(arrivals)
+
+    def _note_settings(self, arrival: Arrival) -> list[int]:
+        """Returns its slot, and its column of `_plain_settings`."""
         slot, sampling = arrival.slot, arrival.sampling
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else self._vocab_size
         settings = min(sampling.temperature, _MOST_TEMPERATURE), top_k, sampling.top_p, sampling.min_p
@@ -54,8 +62,7 @@ class Sampler:
             _NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         )
         self._plain[slot] = not self._adjustments.admit(arrival) and top_k <= USUAL_TOP_K
-        bits = np.append(np.array(settings, np.float64).view(np.int64), self._seeds[slot])
-        upload_into(self._plain_settings[:, slot], bits)
+        return [slot, *np.array(settings, np.float64).view(np.int64).tolist(), int(self._seeds[slot])]
 
     def sample(
         self, logits: Tensor, rows: SampleRows, masks: TokenMasks | None = None
@@ -65,16 +72,16 @@ class Sampler:
         if masks is not None:
             mask_of_row[masks.rows] = np.arange(len(masks.rows))
         plain = self._plain[rows.slots] & (mask_of_row == _UNMASKED)
+        others = np.flatnonzero(~plain).astype(np.int32)
         if not plain.any():
-            token_ids = torch.empty(len(logits), dtype=torch.int32, device=self._device)
-        elif self.are_greedy(rows.slots[plain]):
-            token_ids = self.sample_greedy(logits)
+            token_ids = self._sample_fully(logits, rows, others, masks, mask_of_row)[1]
         else:
-            token_ids = self.sample_plain(logits, upload(rows.slots, self._device), rows.positions)
-        if not plain.all():
-            self._sample_fully(
-                logits, rows, np.flatnonzero(~plain).astype(np.int32), masks, mask_of_row, token_ids
-            )
+            if self.are_greedy(rows.slots[plain]):
+                token_ids = self.sample_greedy(logits)
+            else:
+                token_ids = self.sample_plain(logits, upload(rows.slots, self._device), rows.positions)
+            if len(others):
+                token_ids.index_copy_(0, *self._sample_fully(logits, rows, others, masks, mask_of_row))
         return token_ids, self._report(logits, rows.slots, token_ids)
 
     def record(self, slots: Ints, token_ids: Tensor) -> None:
@@ -106,17 +113,20 @@ class Sampler:
         chosen: Ints,
         masks: TokenMasks | None,
         mask_of_row: Ints,
-        out: Tensor,
-    ) -> None:
+    ) -> tuple[Tensor, Tensor]:
+        """The chosen rows on the device, and their tokens."""
         slots, own_masks = rows.slots[chosen], mask_of_row[chosen]
         redirects = (masks or _NO_MASKS).eos_redirects[:, 0].searchsorted([own_masks, own_masks + 1])
         indices = np.column_stack([chosen, slots, self._seeds[slots], own_masks, *redirects])
         by_row = rows.positions, rows.earlier_drafts, self._adjustments.tallies
         on_device = self._no_masks if masks is None else self._uploaded(masks)
+        tables = upload(indices, self._device), upload(self._settings[slots], self._device)
+        token_ids = []
         for part in row_slices(len(chosen), self._vocab_size, bytes_per_logit=8):
-            tables = upload(indices[part], self._device), upload(self._settings[slots[part]], self._device)
-            full = FullRows(*tables, *by_row, self._adjustments.biases(rows, chosen[part]), *on_device)
-            out[tables[0][:, 0]] = self._ops.sample(logits, self._cap, full)
+            biases = self._adjustments.biases(rows, chosen[part])
+            full = FullRows(tables[0][part], tables[1][part], *by_row, biases, *on_device)
+            token_ids.append(self._ops.sample(logits, self._cap, full))
+        return tables[0][:, 0], token_ids[0] if len(token_ids) == 1 else torch.cat(token_ids)
 
     def _uploaded(self, masks: TokenMasks) -> tuple[Tensor, Tensor]:
         return upload(masks.bits, self._device), upload(masks.eos_redirects, self._device)
