@@ -42,6 +42,10 @@ def measure(
     llm: LLM, vocab_size: int, all_streams: Sequence[int], input_len: int, output_len: int
 ) -> Iterator[dict[str, Any]]:
     random = np.random.default_rng(0)
+    # A token is spelled out on first use. Real text soon repeats its tokens, but random weights never do.
+    spellings = llm.get_tokenizer().token_bytes(skip_special_tokens=True)
+    for token in range(vocab_size):
+        spellings[token]
 
     def rate(settings: list[dict[str, Any]], tokens: int) -> float:
         token_ids = random.integers(vocab_size, size=(len(settings), input_len)).tolist()

@@ -23,7 +23,7 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, backend: tokenizers.Tokenizer, hidden: frozenset[int] = frozenset()) -> None:
         super().__init__(dict.fromkeys(hidden, b""))
-        self._backend = backend
+        self._backend, self._decoder = backend, backend.decoder
 
     def __missing__(self, token_id: int) -> bytes:
         piece = self._backend.id_to_token(token_id)
@@ -32,7 +32,7 @@ class TokenBytes(dict[int, bytes]):
         return self[token_id]
 
     def _spell(self, piece: str) -> bytes:
-        decoder = self._backend.decoder
+        decoder = self._decoder
         # Decoders strip the space that begins a text, so give the piece something to follow.
         text: str = decoder.decode(["a", piece])[1:] if decoder else f" {piece}"
         if _REPLACEMENT not in text or _REPLACEMENT in piece:
