@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import Activation
-from snugllm._ops.codebooks import codebook
+from snugllm._ops.codebooks import FLOAT_LEVELS, codebook
 from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.packed import ROW_TENSORS, Matrix, PackedMatrix
 
@@ -19,6 +19,8 @@ _LANE_CODES = {
     "iq4": 32,
     "uint4": 32,
     "e2m1": 32,
+    "nf4": 32,
+    "fp4": 32,
     "uint8": 16,
     "e4m3": 16,
     "plain": 8,
@@ -79,6 +81,8 @@ class Problem:
         converts_scales = self.has_scales and self.code != "e2m1" and self.bfloat_scales != self.bfloat
         in_parts = self.high_width or self.has_mins or self.has_block_scales or self.code in (*_NARROW, "iq4")
         codes = "block_codes.cu" if converts_scales or in_parts else "codes.cu"
+        if self.code in FLOAT_LEVELS:
+            codes = "level_codes.cu"
         return [Path(__file__).with_name(name) for name in ("weights.cu", codes)]
 
     def runs_on(self, gpu: GpuInfo) -> bool:
@@ -133,6 +137,13 @@ class Problem:
         fields = asdict(self)
         fields["code_index"] = list(_LANE_CODES).index(fields.pop("code"))
         fields["activation"] = _ACTIVATIONS.index(self.activation)
+        if self.code in FLOAT_LEVELS:
+            levels = torch.tensor(
+                FLOAT_LEVELS[self.code], dtype=torch.bfloat16 if self.bfloat else torch.half
+            )
+            words = levels.view(torch.uint8).view(-1, 2).T.contiguous().view(torch.int32).tolist()
+            for half, own in zip(("low", "high"), words, strict=True):
+                fields |= {f"{half}_{index}": word for index, word in enumerate(own)}
         return {name.upper(): value for name, value in fields.items()}
 
 

@@ -1,10 +1,10 @@
 // All that the product kernels know of a matrix's format (see packed.py): how a tile of it is copied to shared
-// memory. codes.cu or block_codes.cu follows, and says how a lane turns its part of a row into 16-bit floats.
+// memory. A file of codes follows, and says how a lane turns its part of a row into 16-bit floats.
 //
 // problem.py and the kernel's own module supply the constants in capitals that are not defined here. A tile is ROWS
 // by DEPTH weights, and the block's first COPIERS threads copy it.
 
-enum Code { UINT2, IQ3, IQ4, UINT4, E2M1, UINT8, E4M3, PLAIN };
+enum Code { UINT2, IQ3, IQ4, UINT4, E2M1, NF4, FP4, UINT8, E4M3, PLAIN };
 
 constexpr Code CODE = Code(CODE_INDEX);
 constexpr bool NARROW = CODE < IQ4;  // 32 such codes are only 8 bytes, so they are stored and copied like scales
