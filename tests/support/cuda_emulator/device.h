@@ -202,6 +202,7 @@ struct Barrier {
 static void arrive_after_copies(Barrier& barrier) { commit_copies(), await_copies<0>(), barrier.arrive(); }
 
 template <int COUNT> static void pin_sums(float (&)[COUNT]) {}
+template <int BYTES> static void store_if(bool chosen, void* target, uint4 x) { if (chosen) memcpy(target, &x, BYTES); }
 static void pin_operand(unsigned (&)[4]) {}
 
 using Product = float[32];

@@ -75,6 +75,9 @@ def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShap
         shape = _SMALL_FOUR_BIT
     elif (problem.small and tokens <= 16) or (tokens == 1 and problem.matrix_bytes < 2**25):
         return _fitted(gpu, problem, _unsplit_shape(gpu, problem, shape.tokens)), 1
+    elif tokens <= 8 and four_bit and problem.matrix_bytes < 2**25 and _fits_one_wave(gpu, problem):
+        row_tiles = cdiv(problem.rows, 16 * gpu.multiprocessors)
+        return _fitted(gpu, problem, FusedShape(8, row_tiles, 1, 8, 1, 4)), 1
     elif tokens <= 8 and problem.inputs <= 2 * _FOUR_BIT[0].depth(problem):
         shape = _SHORT_ROWS
     shape = _fitted(gpu, problem, shape)
@@ -83,10 +86,15 @@ def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShap
     return shape, 1 if problem.activation else max(splits, 1)
 
 
+def _fits_one_wave(gpu: GpuInfo, problem: Problem) -> bool:
+    """Whether a block of up to three row tiles on each multiprocessor covers the matrix."""
+    return not problem.activation and problem.rows <= 48 * gpu.multiprocessors
+
+
 def _unsplit_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> FusedShape:
     """For a small matrix, adding splits up costs more than they save. So: few rows, and many warps across."""
     four_bit = problem.lane_codes == 32
-    if problem.activation or problem.rows > 48 * gpu.multiprocessors:
+    if not _fits_one_wave(gpu, problem):
         return FusedShape(tokens, 2, 1, 8, 2 if problem.code == "plain" else 1, 3 if four_bit else 4)
     if four_bit:
         return FusedShape(1, 1, 1, 8, 2, 3) if tokens == 1 else FusedShape(tokens, 1, 1, 8, 1, 4)

@@ -93,6 +93,6 @@ def quantized(gpu: GpuInfo, x: Tensor, code: str, stage_inputs: int = 0) -> Quan
     rows, width = x.shape
     padded = cdiv(width, stage_inputs) * stage_inputs if stage_inputs else width
     out = Quantized(x.new_empty((rows, padded), dtype=_DTYPES[code]), x.new_empty(rows, dtype=torch.float32))
-    warps = min(max(next_power_of_2(width) // 2048, 1), 16)
+    warps = min(max(next_power_of_2(width) // 512, 1), 16)
     launch(gpu, _quantize, (rows,), x, *out, width, padded, stage_inputs > 0, warps * 512, num_warps=warps)
     return out

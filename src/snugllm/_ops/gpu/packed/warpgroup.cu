@@ -8,7 +8,7 @@
 //
 // A block stays for the whole product and takes one job after another, so that the ring fills for the next job while
 // the last one's sums are written. A lane's 16 bytes are neighbours in their row, but wgmma deals a row's columns to
-// the four lanes of a quad in turn. So warpgroup.py has shuffled the inputs' columns to match.
+// the four lanes of a quad in turn. So inputs.py has shuffled the inputs' columns to match.
 //
 // With EIGHT_BIT, both operands are e4m3 codes. Two of them pass for a plain 16-bit number, all the way to wgmma.
 //
@@ -198,8 +198,6 @@ template <class Write> DEVICE void for_tokens(const Sums& sums, const RowScales&
   }
 }
 
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T parts[COUNT]; };
-
 DEVICE void write_sums(const Sums& sums, const RowScales& scales, const Outputs& outputs, const Jobs& jobs, const Job& job,
                        const Route* routes, int slot, int lane) {
   slot = opaque(slot), lane = opaque(lane);  // or the addresses below are kept in registers all through the products
@@ -209,21 +207,16 @@ DEVICE void write_sums(const Sums& sums, const RowScales& scales, const Outputs&
     const int width = (ROW_BLOCKS - jobs.whole_blocks) * ROWS;
     float* partial = outputs.partial + job.split * jobs.tokens * width + (job.row_block - jobs.whole_blocks) * ROWS + 2 * slot;
     for_tokens(sums, scales, job, routes, lane, [&](bool real, int token, const float (&y)[2 * ROW_TILES]) {
-      Vector<float, 2 * ROW_TILES> all;
-#pragma unroll
-      for (int i = 0; i < 2 * ROW_TILES; i++) all.parts[i] = y[i];
-      if (real) *(decltype(all)*)(partial + token * width) = all;
+      const float* last = y + 2 * ROW_TILES - 2;
+      store_if<8 * ROW_TILES>(real, partial + token * width, {__float_as_uint(y[0]), __float_as_uint(y[1]), __float_as_uint(last[0]), __float_as_uint(last[1])});
     });
     return;
   }
   for_tokens(sums, scales, job, routes, lane, [&](bool real, int pair, const float (&y)[2 * ROW_TILES]) {
-    unsigned short* target = outputs.out + output + (long long)pair * OUTPUTS;
-    const float *first = y, *last = y + 2 * ROW_TILES - 2;  // the same couple, if there is only one
-    const unsigned gated = narrow(activate(first[0]) * first[1], activate(last[0]) * last[1]);
-    const Vector<unsigned, 2> plain{narrow(first[0], first[1]), narrow(last[0], last[1])};
-    if (real && QUAD_ROWS == 1) *target = gated;
-    if (real && QUAD_ROWS == 2) *(unsigned*)target = ACTIVATION ? gated : plain.parts[0];
-    if (real && QUAD_ROWS == 4) *(Vector<unsigned, 2>*)target = plain;
+    const float* last = y + 2 * ROW_TILES - 2;  // the same couple, if there is only one
+    const uint4 words = ACTIVATION ? uint4{narrow(activate(y[0]) * y[1], activate(last[0]) * last[1])}
+                                   : uint4{narrow(y[0], y[1]), narrow(last[0], last[1])};
+    store_if<2 * QUAD_ROWS>(real, outputs.out + output + (long long)pair * OUTPUTS, words);
   });
 }
 
@@ -268,6 +261,7 @@ DEVICE void multiply_jobs(Memory& memory, Jobs jobs, const Tables& tables, const
       sync_threads(1 + warpgroup, 128);
     }
     write_sums(sums, scales, outputs, jobs, job, routes, slot, lane);
+    __syncwarp();  // only a warp that is known to be together keeps wgmma's descriptors in its own registers
   }
 }
 

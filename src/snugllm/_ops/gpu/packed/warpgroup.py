@@ -43,6 +43,8 @@ def choose_shape(problem: Problem, tokens: int, eight_bit: bool) -> WarpgroupSha
     size = next((size for size in (48, 64, 96) if tokens <= size), 128)
     if problem.small and 64 < tokens <= 256:
         size = 64
+    elif problem.activation and 128 < tokens <= 192:
+        size = 96
     if eight_bit:
         return WarpgroupShape(size, 1, 128, eight_bit)
     four_bit = problem.lane_codes == 32

@@ -5,6 +5,17 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(&barrier)) : "memory");
 }
 
+// Stores the first BYTES of `x`. With an `if`, the compiler would branch around each store and all that leads to it.
+template <int BYTES> DEVICE void store_if(bool chosen, void* target, uint4 x) {
+#define STORE(how) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." how ";}" :: "r"(int(chosen)), "l"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w))
+  if constexpr (BYTES == 2) STORE("b16 [%1], %2");
+  else if constexpr (BYTES == 4) STORE("b32 [%1], %2");
+  else if constexpr (BYTES == 8) STORE("v2.b32 [%1], {%2, %3}");
+  else STORE("v4.b32 [%1], {%2, %3, %4, %5}");
+#undef STORE
+}
+
 // As `pin`, for a result of any width.
 template <int COUNT> DEVICE void pin_sums(float (&c)[COUNT]) {
 #pragma unroll
