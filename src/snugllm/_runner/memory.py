@@ -21,14 +21,24 @@ logger = logging.getLogger(__name__)
 _TOP_LOGPROBS = 20
 
 
-def reserved_bytes() -> int:
-    """What this process's tensors hold of the GPU."""
+def _reserved_bytes() -> int:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()
 
 
-def trim_stacks() -> None:
+def prepare_gpu(setup: RunnerSetup) -> int:
+    """Call this before anything is loaded. Returns what this process's tensors held until now."""
+    if setup.trims_stacks:
+        _trim_stacks()
+    before = _reserved_bytes()
+    # cuBLAS takes its lasting workspace now. Cut from a large free block later, it would trap the rest.
+    square = torch.ones(8, 8, dtype=getattr(torch, setup.dtype), device=setup.device)
+    torch.mm(square, square)
+    return before
+
+
+def _trim_stacks() -> None:
     """CUDA sets aside 1 KiB of stack for every thread that could be resident. Ours need a tenth of it.
 
     From a limit of 0, the driver raises it to what a kernel needs when that is first launched.
@@ -73,7 +83,7 @@ def measure_cache_bytes(
         media.encode_largest()
     transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + MARGIN_BYTES
     transient += gathered_bytes(setup) + (media.most_bytes if media else 0)
-    resident = reserved_bytes() - reserved_before
+    resident = _reserved_bytes() - reserved_before
     if setup.trims_stacks:
         resident += max(_stack_bytes() - TRIMMED_STACK_BYTES, 0)
     left = min(budget.usable - budget.cuda - resident, free_gpu_bytes()) - transient

@@ -77,7 +77,7 @@ class RunnerSetup:
 
     @property
     def trims_stacks(self) -> bool:
-        """See `trim_stacks`. Only a small GPU gains much, and NCCL's kernels need the default."""
+        """Of CUDA's threads. Only a small GPU gains much by it, and NCCL is left with the default."""
         return self.device == "cuda" and self.scratch_bytes <= 2**26 and self.placement.ranks == 1
 
     @property

@@ -27,7 +27,7 @@ from snugllm._runner.graphs import Graphs
 from snugllm._runner.host_slabs import open_host_slabs
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.media import MediaRows
-from snugllm._runner.memory import measure_cache_bytes, reserve_activations, reserved_bytes, trim_stacks
+from snugllm._runner.memory import measure_cache_bytes, prepare_gpu, reserve_activations
 from snugllm._runner.picker import Picker
 from snugllm._runner.pool import Pool
 from snugllm._runner.protocol import RunnerSetup
@@ -66,9 +66,7 @@ class TorchRunner:
         self.gpu = torch.cuda.current_device() if self._device.type == "cuda" else -1  # -1 selects nothing
         dtype = getattr(torch, setup.dtype)
         budget = setup.kv_cache_memory_bytes
-        if setup.trims_stacks:
-            trim_stacks()
-        start = reserved_bytes() if budget is None else 0
+        start = prepare_gpu(setup) if self._device.type == "cuda" else 0
         self._ops = self._choose_ops()
         self._host_slabs = open_host_slabs(setup)
         whole_spec = setup.whole_spec or setup.spec

@@ -28,7 +28,7 @@ from snugllm._ops.interface import Experts
 _MEMORY_TOKENS = 32  # an expert's popularity is its share of about this many recent rows
 _PREFETCH_PAIRS = 4  # for each expert. From here on, a pass leaves out hardly any
 _BLOCK_BYTES = 2**14
-_PREFETCH_PROGRAMS = 16  # enough to fill the link, and few enough to leave the GPU to attention
+_PREFETCH_PROGRAMS = 16  # enough to fill the link
 _SCAN_PAIRS = 1024
 
 
@@ -87,15 +87,16 @@ def _admit(
         tl.store(in_slots + cells, tl.load(homes + picks) - EXPERTS, mask=cells < pairs)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["least", "end"])
 def _gather(
-    target, sources, stack, slots, blocks, TARGETS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
-    BLOCKS: tl.constexpr, BLOCK: tl.constexpr, GRAIN: tl.constexpr, PDL: tl.constexpr,
+    target, sources, least, end, stack, slots, blocks, TARGETS: tl.constexpr, EXPERTS: tl.constexpr,
+    SLOTS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, GRAIN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`target[i] = (stack, then slots)[sources[i]]` where that is not -1. Programs share the blocks."""
+    """`target[i] = (stack, then slots)[sources[i]]`, for sources in [least, end)."""
     places = tl.arange(0, padded(TARGETS))
     await_inputs(PDL)
-    copied = (tl.load(sources + places, mask=places < TARGETS, other=-1) >= 0).to(tl.int32)
+    listed = tl.load(sources + places, mask=places < TARGETS, other=-1)
+    copied = ((listed >= least) & (listed < end)).to(tl.int32)
     copies_until = tl.cumsum(copied)
     for item in range(tl.program_id(0), tl.sum(copied) * BLOCKS, tl.num_programs(0)):
         place = tl.sum((copies_until <= item // BLOCKS).to(tl.int32))
@@ -140,12 +141,23 @@ class _Layer:
             self.sources, self.admitted, in_slots, self.count, self.slot_count, block, num_warps=8,
         )  # fmt: skip
 
-    def gather(self, target: ExpertBuffer, sources: Tensor, stack: ExpertBuffer, programs: int = 0) -> None:
+    def gather(self, target: ExpertBuffer, sources: Tensor, stack: ExpertBuffer) -> None:
+        self._copy(target, sources, range(self.count + self.slot_count), stack)
+
+    def stage_all(self) -> None:
+        """The slow part has few programs, which leaves the rest of the GPU to other work."""
+        self._copy(self.staging, self.homes, range(self.count, self.count + self.slot_count), self.host)
+        self._copy(self.staging, self.homes, range(self.count), self.host, _PREFETCH_PROGRAMS)
+
+    def _copy(
+        self, target: ExpertBuffer, sources: Tensor, only: range, stack: ExpertBuffer, programs: int = 0
+    ) -> None:
         unit = self._unit
         launch(
             self._gpu, _gather, (programs or 2 * self._gpu.multiprocessors,), target.data.view(unit), sources,
-            stack.data.view(unit), self.slots.data.view(unit), self._blocks, len(sources), self.count,
-            self.slot_count, len(self._blocks), _BLOCK_BYTES // unit.itemsize, self._grain // unit.itemsize,
+            only.start, only.stop, stack.data.view(unit), self.slots.data.view(unit), self._blocks,
+            len(sources), self.count, self.slot_count, len(self._blocks), _BLOCK_BYTES // unit.itemsize,
+            self._grain // unit.itemsize,
         )  # fmt: skip
 
 
@@ -194,17 +206,15 @@ class ExpertCache:
 
     def _prefetch(self, layer: _Layer) -> None:
         if self._stream is None:
-            layer.gather(layer.staging, layer.homes, layer.host)
+            layer.stage_all()
         elif torch.cuda.is_current_stream_capturing():
             return  # a decode step has too little other work to hide a copy under
         else:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                layer.gather(layer.staging, layer.homes, layer.host, _PREFETCH_PROGRAMS)
+                layer.stage_all()
         self._prefetching = layer
 
 
 def _reading(experts: Experts, buffer: ExpertBuffer) -> Experts:
-    return replace(
-        experts, gate_up=buffer.gate_up, down=buffer.down, scales=experts.scales[: buffer.down.shape[0]]
-    )
+    return replace(experts, gate_up=buffer.gate_up, down=buffer.down)
