@@ -31,6 +31,7 @@ class SmallerPool:
     """A runner, of whose slabs an engine sees only the first."""
 
     def __init__(self, runner, slabs):
+        assert slabs <= runner.num_slabs, "raise kv_cache_memory_bytes in --options"
         self.submit, self.num_slabs = runner.submit, slabs
 
     def close(self):
@@ -59,12 +60,6 @@ class Bench:
         count = engine.runner.num_slabs // (self.layout.slabs_per_request(SHORT_PROMPT) - 1) + 1
         generate(engine, [self.text(SHORT_PROMPT) for _ in range(count)], 1)
 
-    def timed(self, engine, prompts, tokens):
-        with self.timing():
-            start = time.perf_counter()
-            outputs = generate(engine, prompts, tokens)
-            return time.perf_counter() - start, outputs
-
 
 def report(figure, **values):
     rounded = {k: round(v, 4) if isinstance(v, float) else v for k, v in values.items()}
@@ -80,17 +75,21 @@ def generate(engine, prompts, tokens, **sampling):
     return outputs
 
 
+def timed(engine, prompts, tokens):
+    start = time.perf_counter()
+    outputs = generate(engine, prompts, tokens)
+    return time.perf_counter() - start, outputs
+
+
 def evicted_turn(bench, tokens, repeats=3):
-    """The first turn has nothing to hit, and so shows the tier's cost on a long prompt."""
-    for tier in False, True:
-        engine, prompt = bench.engine(tier, tokens + 1024), bench.text(tokens)
-        bench.flush(engine)
-        report("cold turn", tier=tier, seconds=bench.timed(engine, [prompt], 1)[0])
+    engine, prompt = bench.engine(True, tokens + 1024), bench.text(tokens)
+    report("first turn", seconds=timed(engine, [prompt], 1)[0])
     times = []
     for _ in range(repeats):
         bench.flush(engine)
         prompt, before = prompt + bench.text(NEW_TOKENS), engine.stats()
-        seconds, (output,) = bench.timed(engine, [prompt], 1)
+        with bench.timing():
+            seconds, (output,) = timed(engine, [prompt], 1)
         times.append(seconds)
     loaded = (engine.stats().loaded_slabs - before.loaded_slabs) * before.slab_bytes
     cached = output.cached_tokens / len(prompt)
@@ -98,16 +97,19 @@ def evicted_turn(bench, tokens, repeats=3):
 
 
 def no_hits(bench, requests, repeats):
-    """The pool starts full, so every slab that is taken evicts one."""
-    times = {False: [], True: []}
-    for tier in (False, True) * repeats:
-        engine = bench.engine(tier)
+    """The pool starts full, so each slab taken evicts one. With no hits, two engines can share its memory."""
+    engines, times = {tier: bench.engine(tier) for tier in (False, True)}, {False: [], True: []}
+    for engine in engines.values():
         bench.flush(engine)
-        before = engine.stats()
-        times[tier].append(bench.timed(engine, [bench.text(SHORT_PROMPT) for _ in range(requests)], 64)[0])
-    saved = (engine.stats().saved_slabs - before.saved_slabs) * before.slab_bytes
+    with bench.timing():
+        for tier in (False, True) * repeats:
+            before, prompts = engines[tier].stats(), [bench.text(SHORT_PROMPT) for _ in range(requests)]
+            times[tier].append(timed(engines[tier], prompts, 64)[0])
+    saved = (engines[True].stats().saved_slabs - before.saved_slabs) * before.slab_bytes
     plain, tiered = min(times[False]), min(times[True])
-    report("no hits", without=plain, seconds=tiered, cost=tiered / plain - 1, saved_gib=saved / 2**30)
+    report(
+        "no hits", cost=tiered / plain - 1, saved_gib=saved / 2**30, without=times[False], tier=times[True]
+    )
 
 
 def chats_in_turn(bench, tokens):

@@ -7,6 +7,8 @@ import pytest
 from support.fake_runner import POISON, FakeRunner, expected_output, fake_layout
 from support.simulation import Simulation
 
+from snugllm._step import Adapter
+
 GEMMA = fake_layout((64, 16), (None, 128))
 LAYOUTS = {
     "sliding and global": GEMMA,
@@ -139,6 +141,15 @@ def test_salts_stay_apart_and_a_reset_empties_the_tier():
     sim.tables.index.clear()
     assert sim.scheduler.stats().host_slabs_used == 0
     assert sim.run("after the reset", text(641), salt="b") == 0
+
+
+def test_adapters_stay_apart():
+    sim = crowded(loras=1)
+    sim.run("first", text(641), adapter=Adapter(b"a"))
+    flush(sim)
+    adapters = [None, Adapter(b"b"), Adapter(b"a")]
+    assert [sim.run(str(n), text(641), adapter=adapter) for n, adapter in enumerate(adapters)] == [0, 0, 640]
+    assert sim.scheduler.stats().host_hit_tokens == 640
 
 
 def test_rows_that_gave_nan_are_dropped_from_the_tier():

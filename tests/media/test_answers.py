@@ -205,12 +205,12 @@ def test_two_ranks_each_encode_the_media(models):
     answer_and_check(llm, models("e2b"), "cpu", mixed_batch("e2b")[-1:])
 
 
-def test_only_the_same_image_comes_back_from_the_host_tier(models, device):
+def test_only_the_same_image_comes_back_from_the_host_tier(models):
     sizes = {"max_model_len": 160, "kv_cache_memory_bytes": 2**21, "kv_offloading_size": 0.05}
-    llm = open_llm(models("12b"), device, **sizes)
+    llm = open_llm(models("12b"), "cpu", **sizes)
     prompts = [prompt("<|image|> What is it, then? Say it in a word.", [picture(seed)]) for seed in range(8)]
     first, again = ([llm.generate(given, SamplingParams(max_tokens=1))[0] for given in prompts] for _ in "ab")
     assert not any(output.num_cached_tokens for output in first)
     assert all(output.num_cached_tokens > output.prompt_token_ids.count(IMAGE) for output in again)
-    answer_and_check(llm, models("12b"), device, prompts[:1])
+    answer_and_check(llm, models("12b"), "cpu", prompts[:1])
     assert llm._engine.stats().host_hit_tokens

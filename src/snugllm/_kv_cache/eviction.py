@@ -26,8 +26,9 @@ class LruEviction:
         return len(self.shed)
 
     @property
-    def unsaved(self) -> int:
-        return len(self.kept)
+    def ready(self) -> int:
+        """How many go before the first kept one that is not saved."""
+        return len(self.shed) + len(self.saved)
 
     def add(self, slab: int, kept: bool) -> None:
         (self.kept if kept else self.shed)[slab] = None

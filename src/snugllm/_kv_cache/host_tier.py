@@ -6,7 +6,7 @@ Outside this file, its slabs are numbered from -1 down.
 
 from snugllm._kv_cache.copy_queue import CopyQueue
 from snugllm._kv_cache.eviction import LruEviction
-from snugllm._kv_cache.layout import CacheLayout
+from snugllm._kv_cache.layout import NULL_SLAB, CacheLayout
 from snugllm._kv_cache.prefix import Listing, PrefixIndex
 from snugllm._kv_cache.slabs import SlabPool
 
@@ -29,14 +29,15 @@ class HostTier:
         self._catch_up = max(_CATCH_UP_BYTES // layout.slab_bytes, 1)
 
     def save(self, slab: int, listing: Listing | None) -> bool:
-        """Have the host keep a device slab's rows, if they are worth it. Returns whether it takes a copy."""
-        if listing is None or not listing.kept or not self.pool.free:
-            return False
-        copies = [self.index.slab_of(listing.group, block_hash) for block_hash in listing.hashes]
-        if all(copies):
-            for copy in sorted(set(copies)):
+        """Have the host keep the rows of a kept slab of the device. Returns whether that takes a copy."""
+        assert listing is not None
+        copies = {self.index.slab_of(listing.group, block_hash) for block_hash in listing.hashes}
+        if NULL_SLAB not in copies:
+            for copy in copies:
                 self.pool.share(copy)
                 self.index.release(copy, keep=True)
+            return False
+        if not self.pool.free:  # a hit holds them all
             return False
         copy, _ = self.index.take()
         for block_hash in listing.hashes:
@@ -51,9 +52,11 @@ class HostTier:
         So the copies end before the step does. Its tokens cross the same link, and would queue behind them.
         """
         copies = 2 * taken + self._catch_up
-        while copies and pool.eviction.unsaved and pool.free - pool.eviction.unsaved < self._ahead:
+        for _ in range(min(self._ahead, pool.free) - pool.ready):
             slab = pool.eviction.save_next()
             copies -= self.save(slab, index.listing(slab))
+            if not copies:
+                break
 
     def hold(self, host_slab: int) -> None:
         """Protect a hit's slab from the saves that make room for it, until it is loaded."""

@@ -19,6 +19,11 @@ class SlabPool:
         return len(self.blank) + self.eviction.spare
 
     @property
+    def ready(self) -> int:
+        """Slabs that can be taken before the host tier must save one."""
+        return len(self.blank) + self.eviction.ready
+
+    @property
     def free(self) -> int:
         return len(self.blank) + len(self.eviction)
 

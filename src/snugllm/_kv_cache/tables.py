@@ -183,8 +183,10 @@ class SlabTables:
                 self.index.publish(g, table.chain[index], slab)
 
     def _take(self) -> int:
+        unsaved = self.host.pool.size and not self.pool.ready
         slab, evicted = self.index.take()
-        self.host.save(slab, evicted)
+        if unsaved:
+            self.host.save(slab, evicted)
         return slab
 
     def _take_to_write(self) -> int:
