@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -134,7 +133,8 @@ def test_cpu_offload_gb_frees_that_much(fit, model):
 def test_a_smaller_format_is_named_and_not_taken(fit, caplog):
     setup = fit("31B-w4a16", 24, kv_cache_dtype="auto")
     assert setup.layout.format_name == "bfloat16"
-    assert re.search(rf"--kv-cache-dtype {INT8}.* in place of {setup.max_model_len:,}", caplog.text)
+    promise = f"{fit('31B-w4a16', 24).max_model_len:,} tokens in place of {setup.max_model_len:,}"
+    assert f"--kv-cache-dtype {INT8}, the engine would hold {promise}" in caplog.text
 
 
 def test_memory_that_other_programs_hold_is_left_to_them(fit, caplog):

@@ -47,10 +47,11 @@ class Fitter:
         setup = self._choose()
         budget = self._budget(replace(setup, max_model_len=2))
         if not self._holds(replace(setup, kv_cache_memory_bytes=None), min(setup.max_model_len, TOKEN_GRAIN)):
+            knob = "gpu_memory_utilization" if self._options.cpu_offload_gb is None else "cpu_offload_gb"
             raise ConfigError(
                 f"Nothing is left for the cache. The engine may use {format_bytes(self._usable)} of the GPU, "
-                f"and needs: {budget.describe()}. Raise gpu_memory_utilization, tensor_parallel_size or "
-                "cpu_offload_gb, or use a smaller model."
+                f"and needs: {budget.describe()}. Raise {knob} or tensor_parallel_size, or use a "
+                "smaller model."
             )
         if not self._host_holds(setup.offload):
             raise ConfigError(
@@ -79,7 +80,7 @@ class Fitter:
         if self._gpu.unified:  # the host's memory is the GPU's
             return self._with_step(wanted)
         if asked is not None:
-            return self._with_step(replace(wanted, offload=self._offload_freeing(int(asked * 2**30))))
+            return self._with_step(replace(wanted, offload=self._offload_freeing(asked * 2**30)))
 
         setup = self._with_step(replace(wanted, offload=self._idle_weights()))
         long, short = (min(wanted.max_model_len, length) for length in (_AGENT_CONTEXT, _CHAT_CONTEXT))
@@ -114,7 +115,7 @@ class Fitter:
     def _all_idle(self) -> Offload:
         return Offload(tables=self._accountant.table_bytes > 0, towers=self._accountant.tower_bytes > 0)
 
-    def _offload_freeing(self, size: int) -> Offload:
+    def _offload_freeing(self, size: float) -> Offload:
         """The cheapest that frees this much of the GPU and fits in the host. Failing that, the nearest."""
         choices, freed = list(self._offloads()), self._accountant.freed_bytes
         enough = [offload for offload in choices if freed(offload) >= size] or [max(choices, key=freed)]

@@ -243,27 +243,29 @@ def _fit_to_gpu(options: EngineOptions, wanted: RunnerSetup, gpu: GpuMemory) -> 
         logger.info("In %s of pinned host memory: %s.", format_bytes(budget.in_host), describe_offload(setup))
     if setup.offload.dense_layers:
         logger.warning("Every step reads those layers from the host, which is slow. A smaller model is not.")
-    _suggest_format(options, wanted, setup)
+    _suggest_format(options, wanted, gpu, setup)
     if setup.max_model_len < wanted.max_model_len:
         fit_length(options, layout, layout.slabs_per_request(setup.max_model_len) + 1, wanted.max_model_len)
     # Hosts must agree on the setup. The engine lowers the length again, once all have measured.
     return replace(setup, max_model_len=wanted.max_model_len) if setup.placement.hosts > 1 else setup
 
 
-def _suggest_format(options: EngineOptions, wanted: RunnerSetup, chosen: RunnerSetup) -> None:
+def _suggest_format(options: EngineOptions, wanted: RunnerSetup, gpu: GpuMemory, chosen: RunnerSetup) -> None:
     """A smaller cache changes the answers a little, so it is only ever suggested."""
     if chosen.max_model_len == wanted.max_model_len:
         return
-    for name in _SMALLER_FORMATS:
+    widest = max(group.format.bits for group in wanted.layout.main_groups)
+    for name in (name for name in _SMALLER_FORMATS if FORMATS[name].bits < widest):
         layout = plan_layout(wanted.spec, FORMATS[name], options.compact_kv_rows)
-        assert chosen.budget is not None
-        length = longest_request(layout, layout.slabs_in(chosen.budget.cache), wanted.max_model_len)
-        if length >= _WORTHWHILE_GAIN * chosen.max_model_len:
-            logger.info(
-                "With --kv-cache-dtype %s, this memory would hold about %s tokens in place of %s.",
-                *(name, f"{length:,}", f"{chosen.max_model_len:,}"),
-            )
-            return
+        other = Fitter(replace(wanted, layout=layout), options, gpu).fit()
+        if other.max_model_len >= _WORTHWHILE_GAIN * chosen.max_model_len:
+            gain = f"hold {other.max_model_len:,} tokens in place of {chosen.max_model_len:,}"
+        elif other.offload.dense_layers * _WORTHWHILE_GAIN < chosen.offload.dense_layers:
+            gain = f"offload {other.offload.dense_layers} layers in place of {chosen.offload.dense_layers}"
+        else:
+            continue
+        logger.info("With --kv-cache-dtype %s, the engine would %s.", name, gain)
+        return
 
 
 def _shorten_thread_spinning() -> None:
