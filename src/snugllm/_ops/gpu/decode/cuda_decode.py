@@ -49,10 +49,6 @@ def _stage_bytes(group: GroupLayout, fmt: CacheFormat, team: int) -> int:
     return TOKEN_GRAIN * (_tile_row_bytes(fmt, group.key_dim + group.value_dim) // team + 8)
 
 
-def _by_dim_bytes(group: GroupLayout, team: int) -> int:
-    return 8 * (group.value_dim // team + 4) * 4
-
-
 def _divides(group: GroupLayout, team: int) -> bool:
     """Whether each member's share of a row is whole units of 16 bytes."""
     return all(
@@ -69,7 +65,8 @@ def warp_shape(gpu: GpuInfo, group: GroupLayout) -> Shape:
     fmt, team = group.format, cdiv(group.value_dim, _WARP_DIMS)
     stages = 2 if gpu.capability >= 80 else 1  # Turing cannot copy in the background
     precise = _stage_bytes(group, fmt.precise, team) if fmt.recent_tokens else 0
-    ring = max(stages * _stage_bytes(group, fmt, team), precise, _by_dim_bytes(group, team))
+    means = 8 * (group.value_dim // team + 4) * 4
+    ring = max(stages * _stage_bytes(group, fmt, team), precise, means)
     team_bytes = team * cdiv(ring + team * 512 + 64, 128) * 128  # the kernel's WarpMemory
     widest = 6 if group.value_dim == _WARP_DIMS or (team > 1 and fmt.bits <= 4) else 4
     teams = next(n for n in (6, 4, 3, 2, 1) if n <= widest and _blocks_that_fit(gpu, n * team_bytes))
@@ -86,9 +83,7 @@ def wide_shape(gpu: GpuInfo, group: GroupLayout) -> Shape | None:
     fmt = group.format
     round_bytes = 4 * _stage_bytes(group, fmt.precise if fmt.recent_tokens else fmt, 1)
     panels = (group.key_dim + group.value_dim * group.compact) // 64 + 2
-    other_bytes = (
-        panels * _WIDE_COLUMNS * 128 + 3072 + (4 * _by_dim_bytes(group, 4) if fmt.recent_tokens else 0)
-    )
+    other_bytes = panels * _WIDE_COLUMNS * 128 + 3072
     stages = min((gpu.shared_memory - other_bytes - 1024) // round_bytes, 4)
     shared_bytes = cdiv(stages * round_bytes + other_bytes, 1024) * 1024  # the kernel's Memory
     shape = Shape(_WIDE_FILES, _WIDE_COLUMNS // 8, 1, group.value_dim // 4, 12, stages, shared_bytes, 1)

@@ -133,9 +133,6 @@ struct Softmax {
   }
 };
 
-// One tile of columns by a warp's dims, in shared memory. The padding keeps the columns in different banks.
-using ByDim = float[8][WARP_DIMS + 4];
-
 // The weighted sums of a warp's dims of V, without the lows.
 template <Code C> struct Sums {
   static constexpr int P = PLANES<C>, UNITS = WARP_DIMS / P / 8, STEPS = (UNITS + 1) / 2;
@@ -148,7 +145,6 @@ template <Code C> struct Sums {
 
   // The sums for the dims of one word, which lie side by side.
   struct alignas(4 * P) Word { float dims[P]; };
-  DEVICE int first_dim(int unit, int lane) { return (unit * 8 + lane / 4) * P; }
 
   // Writes `(sum + low) * share` for this lane's dims of one of its columns.
   __device__ __forceinline__ void write(float* column, int own, float low, float share, int lane) const {
@@ -161,30 +157,29 @@ template <Code C> struct Sums {
         const float sum = parts[step][p][i] - (p == 2 ? parts[step][P - 1][i] : 0);  // see `summed_plane`
         word.dims[p] = (sum * plane_unit<C>(p) + low) * share;
       }
-      *(Word*)(column + first_dim(unit, lane)) = word;
+      ((Word*)column)[unit * 8 + lane / 4] = word;
     }
   }
 
-  __device__ __forceinline__ void read(const float* column, int own, int lane) {
+  // Goes on from the sums of the precise copies. A unit of these holds the dims of two of theirs, in other lanes:
+  //
+  //     lane / 4      | 0    | 1    | 2    | 3     | 4     | 5     | 6     | 7     |
+  //     their dims    | 0-1  | 2-3  | 4-5  | 6-7   | 8-9   | 10-11 | 12-13 | 14-15 |      and 16 more in the next unit
+  //     these dims    | 0-3  | 4-7  | 8-11 | 12-15 | 16-19 | 20-23 | 24-27 | 28-31 |
+  __device__ __forceinline__ void resume(const Sums<PRECISE_CODE>& precise, int lane) {
+    if constexpr (C != PRECISE_CODE) {
 #pragma unroll
-    for (int unit = 0; unit < UNITS; unit++) {
-      const int step = unit / 2, i = element_of(own, unit % 2);
-      const Word word = *(const Word*)(column + first_dim(unit, lane));
+      for (int index = 0; index < UNITS * OWN_COLUMNS; index++) {
+        const int unit = index / OWN_COLUMNS, own = index % OWN_COLUMNS, step = unit / 2, i = element_of(own, unit % 2);
 #pragma unroll
-      for (int p = P - 1; p >= 0; p--)
-        parts[step][p][i] = word.dims[p] * (1 / plane_unit<C>(p)) + (p == 2 ? parts[step][P - 1][i] : 0);
-    }
-  }
-
-  // Goes on from the sums of another code, whose dims lie in other lanes.
-  template <Code OTHER> __device__ __forceinline__ void resume(const Sums<OTHER>& other, ByDim& scratch, int lane) {
-#pragma unroll
-    for (int own = 0; own < OWN_COLUMNS; own++) {
-      float* column = scratch[column_of(own, lane) % 8];
-      other.write(column, own, 0, 1, lane);
-      __syncwarp();
-      read(column, own, lane);
-      __syncwarp();
+        for (int p = P - 1; p >= 0; p--) {
+          const int source = (lane / 4 * 2 + p / 2) % 8 * 4 + lane % 4;
+          const float first = __shfl_sync(ALL_LANES, precise.parts[unit][p % 2][element_of(own, 0)], source);
+          const float second = __shfl_sync(ALL_LANES, precise.parts[unit][p % 2][element_of(own, 1)], source);
+          const float sum = (lane < 16 ? first : second) * (plane_unit<PRECISE_CODE>(0) / plane_unit<C>(p));
+          parts[step][p][i] = sum + (p == 2 ? parts[step][P - 1][i] : 0);  // see `summed_plane`
+        }
+      }
     }
   }
 };

@@ -16,7 +16,7 @@ struct alignas(128) WarpMemory {
   union {
     Stage<CODE> ring[STAGES];
     Stage<PRECISE_CODE> precise_ring[1];  // a team seldom gets a second tile of these
-    ByDim means;
+    float means[8][WARP_DIMS + 4];        // the padding keeps the columns in different banks
   };
   float4 scores[TEAM > 1 ? 2 : 1][32];  // by the tile's parity, so that one barrier a tile is enough
   float peaks[8], totals[8];
@@ -194,7 +194,7 @@ DEVICE void attend(const Job& job) {
     if (first < pass.end) {
       Sums<PRECISE_CODE> precise_sums;
       self.stream(precise_sums, pass, memory[warp].precise_ring, first);
-      sums.resume(precise_sums, memory[warp].means, lane);
+      sums.resume(precise_sums, lane);
     }
   }
   const Pass<CODE> pass(job, lane);

@@ -44,7 +44,6 @@ struct Memory {
   // The last index is the scorer.
   alignas(16) int outgrown[2][4];
   alignas(16) float tops[COLUMNS][4], totals[COLUMNS][4], lows[COLUMNS][4];
-  alignas(16) char between_passes[RECENT ? 4 * sizeof(ByDim) : 16];
   Barrier filled[STAGES], drained[STAGES], weighed[2], summed[2];
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_decode.py reserves too little shared memory");
@@ -309,7 +308,7 @@ DEVICE void attend(const Job& job) {
     if (RECENT) {
       Sums<PRECISE_CODE> precise_sums;
       summer.run(precise_sums);
-      sums.resume(precise_sums, ((ByDim*)memory.between_passes)[role.warp], role.lane);
+      sums.resume(precise_sums, role.lane);
     }
     summer.run(sums);
     summer.finish(sums);
