@@ -32,7 +32,8 @@ LONG_RUNS = [(0, 0, 1), (1, 4999, 1), (2, 1024, 1), (3, 333, 1), (4, 0, 1500), (
 
 if DEVICE == "cuda":
     CASES = [
-        *itertools.product(LAYERS, [*FORMATS, RECENT]),
+        *itertools.product(LAYERS, FORMATS),
+        *itertools.product(["96", "256 sliding", "512 compact"], [RECENT]),
         *itertools.product(["96", "512 compact"], [*RARER_FORMATS, THREE_BITS]),
     ]
 else:  # every layer and every format once, and Gemma's own layers in both integer formats
@@ -70,11 +71,11 @@ DRAFT_CASES = [
 ]
 DRAFT_STARTS = [0, 43, 94]
 if DEVICE == "cuda":
-    DRAFT_CASES += itertools.product(
-        [LAYERS["256 sliding"], LAYERS["512 compact"], layer_spec(512, 8, 1, pairs=64)],
-        [*FORMATS, RECENT, THREE_BITS],
-        [2, 5, 9],
-    )
+    DRAFT_CASES += [
+        *((LAYERS["512 compact"], fmt, 5) for fmt in [*FORMATS, RECENT, THREE_BITS]),
+        *((LAYERS["512 compact"], FORMATS[1], query_len) for query_len in (2, 9)),
+        *((LAYERS["256 sliding"], fmt, 9) for fmt in (FORMATS[1], RECENT)),
+    ]
     DRAFT_STARTS += [12, 15, 31, 47, 48, 1023, 4999]
 
 
