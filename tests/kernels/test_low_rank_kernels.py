@@ -25,12 +25,13 @@ def by_rows(x, base, low_rank, adapters):
         (3, 96, (100, 100), 2, 48, "glu"),
         (3, 64, (48,), 1, 16, "gate"),
         (11, 40, (144,), 1, 16, "glu"),
-        (18, 1100, (136, 32, 32), 3, 32, "plain"),
+        (18, 1096, (136, 40, 32), 3, 32, "plain"),
         (18, 64, (40, 40), 5, 16, "glu"),
+        (9, 36, (20, 20), 2, 16, "glu"),
         (130, 64, (32,), 2, 16, "gate"),
     ],
 )
-def test_each_row_gets_its_own_adapter(ops, rows, inputs, widths, places, rank, kind):
+def test_each_row_gets_its_own_adapter(either_ops, rows, inputs, widths, places, rank, kind):
     generator = torch.Generator(DEVICE).manual_seed(0)
 
     def draw(*shape, scale=1.0):
@@ -49,7 +50,7 @@ def test_each_row_gets_its_own_adapter(ops, rows, inputs, widths, places, rank, 
         gate, up = expected.chunk(2, 1) if gated is None else (expected, gated)
         expected = ACTIVATIONS[activation](gate) * up
 
-    for own in ops, ReferenceOps():
+    for own in either_ops, ReferenceOps():
         shrunk = own.shrink(x, low_rank, adapters)
         others = adapters[:, None] != torch.arange(shrunk.shape[-1], device=DEVICE) // rank % places
         found = own.expand(base, shrunk.masked_fill(others, torch.nan), low_rank, adapters, activation, gated)

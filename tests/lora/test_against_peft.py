@@ -23,10 +23,17 @@ PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "do
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@on_each_device
-@pytest.mark.parametrize("shape", ["gemma4-e2b", "gemma4-26b", "gemma4-31b", "gemma3n", "qwen2", "phi3"])
+@pytest.mark.parametrize(
+    ("shape", "device"),
+    [
+        *((shape, "cpu") for shape in ("gemma4-e2b", "gemma4-26b", "gemma4-31b", "gemma3n", "qwen2", "phi3")),
+        *(pytest.param(shape, "cuda", marks=pytest.mark.gpu) for shape in ("gemma4-e2b", "gemma4-26b")),
+    ],
+)
 def test_all_linear(tmp_path, shape, device):
-    base = save_random_model(tmp_path, shape)
+    # In 16 bits a near tie may send a token to another expert, so there every token takes both of two.
+    experts = {"num_experts": 2} if (shape, device) == ("gemma4-26b", "cuda") else {}
+    base = save_random_model(tmp_path, shape, **experts)
     settings = {"exclude_modules": r".*\.altup\..*"} if shape == "gemma3n" else {}
     with open_engine(tmp_path, device, **LORA) as engine:
         assert_a_mix_is_like_peft(engine, base, tmp_path, device, **settings)

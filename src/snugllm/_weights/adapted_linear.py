@@ -130,6 +130,6 @@ class AdapterPlaces:
 
 def factors_of(update: Update, device: torch.device) -> tuple[Tensor, Tensor]:
     """Its a, and its b times its scale, in float32."""
-    tensors = (torch.from_numpy(array).to(device) for array in (update.a, update.b))
+    tensors = (torch.from_numpy(array).to(device, non_blocking=True) for array in (update.a, update.b))
     a, b = ((t.view(torch.bfloat16) if t.dtype is torch.int16 else t).float() for t in tensors)
     return a, b * update.scale

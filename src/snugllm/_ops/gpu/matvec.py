@@ -39,7 +39,7 @@ def choose_shape(inputs: int, matrices: int) -> MatvecShape:
 
 
 @triton.jit
-def _load_rows(starts, live, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, POLICY: tl.constexpr):
+def load_rows(starts, live, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, POLICY: tl.constexpr):
     blocks = ()
     for first in tl.static_range(0, INPUTS, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
@@ -49,7 +49,7 @@ def _load_rows(starts, live, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, POLICY
 
 
 @triton.jit
-def _products(weights, x):
+def products(weights, x):
     sums = tl.zeros(weights[0].shape, tl.float32)
     for block in tl.static_range(len(weights)):
         sums += weights[block].to(tl.float32) * x[block].to(tl.float32)
@@ -68,18 +68,18 @@ def _matvec(
     if chosen is not None:
         await_inputs(PDL)
         weight += tl.load(chosen + part).to(tl.int64) * (OUTPUTS * INPUTS * (1 + STACKED))
-    weights = _load_rows(weight + rows * INPUTS, live, INPUTS, COLUMNS, "evict_first")
+    weights = load_rows(weight + rows * INPUTS, live, INPUTS, COLUMNS, "evict_first")
     if STACKED:
-        up_weights = _load_rows(weight + (OUTPUTS + rows) * INPUTS, live, INPUTS, COLUMNS, "evict_first")
+        up_weights = load_rows(weight + (OUTPUTS + rows) * INPUTS, live, INPUTS, COLUMNS, "evict_first")
     if chosen is None:
         await_inputs(PDL)
 
-    inputs = _load_rows(x + part * x_stride + rows * 0, live, INPUTS, COLUMNS, "")
-    y = _products(weights, inputs)
+    inputs = load_rows(x + part * x_stride + rows * 0, live, INPUTS, COLUMNS, "")
+    y = products(weights, inputs)
     if ACTIVATION is not None:
         y = activate(y, ACTIVATION)
     if STACKED:
-        y *= _products(up_weights, inputs)
+        y *= products(up_weights, inputs)
     if factors is not None:
         y *= tl.load(factors + rows, mask=live, other=0.0).to(tl.float32)
     if shares is not None:

@@ -9,12 +9,13 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu import adjust, heads, low_rank, norms, nucleus, nvrtc, sampling
+from snugllm._ops.gpu import adjust, heads, norms, nucleus, nvrtc, sampling
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.expert_cache import ExpertCache
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.info import INTERPRETED, GpuInfo
+from snugllm._ops.gpu.low_rank.dispatch import expand, shrink
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed import fused
 from snugllm._ops.gpu.packed.linear import packed_linear
@@ -41,8 +42,8 @@ class TritonOps:
         self._cuda = not INTERPRETED and nvrtc.usable(gpu) if cuda is None else cuda
         self._attention: dict[object, Attention] = {}
         self.expert_cache: ExpertCache | None = None
-        self.shrink = partial(low_rank.shrink, gpu)
-        self.expand = partial(low_rank.expand, gpu)
+        self.shrink = partial(shrink, gpu, self._cuda)
+        self.expand = partial(expand, gpu, self._cuda)
         self.norm = partial(norms.norm, gpu)
         self.round_to_steps = partial(round_to_steps, gpu)
         self.add_norm = partial(norms.add_norm, gpu)

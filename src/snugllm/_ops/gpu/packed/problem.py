@@ -25,7 +25,7 @@ _LANE_CODES = {
     "e4m3": 16,
     "plain": 8,
 }
-_ACTIVATIONS = (None, "gelu_tanh", "silu")
+ACTIVATIONS = (None, "gelu_tanh", "silu")
 _ONE_GROUP = 2**20
 _NARROW = ("uint2", "iq3")
 _CODEBOOK_BYTES = 2048
@@ -136,7 +136,7 @@ class Problem:
     def constants(self) -> dict[str, int]:
         fields = asdict(self)
         fields["code_index"] = list(_LANE_CODES).index(fields.pop("code"))
-        fields["activation"] = _ACTIVATIONS.index(self.activation)
+        fields["activation"] = ACTIVATIONS.index(self.activation)
         if self.code in FLOAT_LEVELS:
             levels = torch.tensor(
                 FLOAT_LEVELS[self.code], dtype=torch.bfloat16 if self.bfloat else torch.half

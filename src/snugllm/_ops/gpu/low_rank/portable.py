@@ -1,9 +1,4 @@
-"""The two thin products of LoRA, for rows that each have an adapter of their own.
-
-The places of all adapters lie end to end along the rank, and a row is masked out of all but its own. So
-nothing is sorted or grouped, and one launch serves any mix. The weights of a place that no row wants are not
-read. A row's place is settled before the pass begins, so weights are loaded before `await_inputs`, as usual.
-"""
+"""LoRA's products in Triton: both for a few rows, and the second where tiles.py cannot serve."""
 
 from itertools import accumulate
 
@@ -11,52 +6,42 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import activate
 from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.matvec import choose_shape, load_rows, products
 from snugllm._ops.interface import LowRank
 
-_MOST_SPLIT_ROWS = 128  # more rows fill the GPU by themselves
-_MOST_LONE_ROWS = 8  # up to here, each row is expanded by itself, without the tensor cores
+MOST_LONE_ROWS = 8  # up to here, each row goes by itself, without the tensor cores
 _TILE = 16
 _WARPS = 4
 
 
-@triton.jit(do_not_specialize=["count"])
-def _shrink(
-    x, a, adapters, out, count, INPUTS: tl.constexpr, PLACES: tl.constexpr, RANK: tl.constexpr,
-    TILE: tl.constexpr, WARPS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+@triton.jit
+def _shrink_row(
+    x, a, adapters, out, INPUTS: tl.constexpr, PLACES: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes a tile of rows and of one adapter's rank. Each of its warps takes DEPTH columns."""
-    first, term = tl.program_id(0) * TILE, tl.program_id(1)
-    ranks, rows = first + tl.arange(0, TILE), tl.program_id(2) * TILE + tl.arange(0, TILE)
-    own = tl.load(adapters + rows, mask=rows < count, other=-1) == first // RANK % PLACES
-    wanted = tl.max(own.to(tl.int32))
-    columns = (term * WARPS + tl.arange(0, WARPS))[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, None, :]
-    starts = a + ranks.to(tl.int64)[None, :, None] * INPUTS
-    weights = tl.load(starts + columns, mask=columns < INPUTS * wanted, other=0.0)
+    """As `matvec`, by one module's rows of `a` in the place of one row of x."""
+    module, row = tl.program_id(1), tl.program_id(2)
+    place = tl.load(adapters + row)
+    ranks = (module * PLACES + place) * RANK + tl.program_id(0) * ROWS + tl.arange(0, ROWS).to(tl.int64)
+    live = tl.full((ROWS,), 0, tl.int32) <= place
+    weights = load_rows(a + ranks * INPUTS, live, INPUTS, COLUMNS, "")
     await_inputs(PDL)
-
-    if wanted > 0:
-        mask = own[None, :, None] & (columns < INPUTS)
-        inputs = tl.load(x + rows[None, :, None] * INPUTS + columns, mask=mask, other=0.0)
-        sums = dot(inputs, tl.permute(weights, 0, 2, 1), tl.zeros((WARPS, TILE, TILE), tl.float32))
-        targets = out + (term * count + rows[:, None]) * (tl.num_programs(0) * TILE) + ranks[None, :]
-        tl.store(targets, tl.sum(sums, 0), mask=own[:, None])
+    sums = products(weights, load_rows(x + row * INPUTS + ranks * 0, live, INPUTS, COLUMNS, ""))
+    tl.store(out + row * tl.num_programs(1) * PLACES * RANK + ranks, sums, mask=live)
 
 
-def shrink(gpu: GpuInfo, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
-    (rows, inputs), a = x.shape, low_rank.a.flatten(0, 2)
-    if rows > _MOST_SPLIT_ROWS:
-        return functional.linear(x, a)[None]
-    depth = min(256 if gpu.capability >= 80 else 128, max(next_power_of_2(inputs) // _WARPS, _TILE))
-    out = x.new_empty((cdiv(inputs, _WARPS * depth), rows, len(a)), dtype=torch.float32)
+def shrink_rows(gpu: GpuInfo, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
+    modules, places, rank, inputs = low_rank.a.shape
+    shape = choose_shape(inputs, 1)
+    out = x.new_empty((1, len(x), modules * places * rank), dtype=torch.float32)
     launch(
-        gpu, _shrink, (len(a) // _TILE, len(out), cdiv(rows, _TILE)), x.contiguous(), a, adapters, out, rows,
-        inputs, *low_rank.b.shape[:2], _TILE, _WARPS, depth, num_warps=_WARPS,
+        gpu, _shrink_row, (rank // shape.rows, modules, len(x)), x.contiguous(), low_rank.a, adapters, out,
+        inputs, places, rank, shape.rows, shape.columns, num_warps=shape.warps,
     )  # fmt: skip
     return out
 
@@ -154,7 +139,7 @@ def _expand(
 def _expand_shape(rows: int, terms: int, places: int, rank: int) -> tuple[int, int, tuple[int, int], int]:
     """A program's rows and columns, its piece, and its warps."""
     places, rank, terms = map(next_power_of_2, (min(places, 4), rank, terms))
-    if rows <= _MOST_LONE_ROWS:
+    if rows <= MOST_LONE_ROWS:
         warps = min(rank // _TILE, 8)
         return 1, 2048 * warps // rank, (1, rank), warps
     depth = max(min(rank, 64 // places, 512 // terms), _TILE)
