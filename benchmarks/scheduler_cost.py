@@ -18,8 +18,8 @@ import numpy as np
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._engine.messages import EngineRequest
-from snugllm._engine.scheduler.scheduler import Limits, Scheduler
-from snugllm._engine.scheduler.step_builder import Plan
+from snugllm._engine.scheduler.scheduler import Scheduler
+from snugllm._engine.scheduler.step_builder import Limits, Plan
 from snugllm._kv_cache.layout import CacheLayout, plan_layout
 from snugllm._kv_cache.tables import SlabTables
 from snugllm._step import Sampling, StepResult

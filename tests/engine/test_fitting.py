@@ -11,7 +11,7 @@ from support.paths import shared
 from snugllm._cli import main
 from snugllm._config.offload import NO_OFFLOAD
 from snugllm._config.options import EngineOptions
-from snugllm._engine import startup
+from snugllm._engine import cache_size
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
 from snugllm._runner import device, host, memory
@@ -42,9 +42,9 @@ def fit(folder, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(device, "find_spec", lambda name: object())
     monkeypatch.setattr(host, "_MEMINFO", tmp_path / "meminfo")
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    monkeypatch.setattr(startup.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(startup.logger, "propagate", False)
-    caplog.set_level(logging.INFO, startup.logger.name)
+    monkeypatch.setattr(cache_size.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(cache_size.logger, "propagate", False)
+    caplog.set_level(logging.INFO, cache_size.logger.name)
 
     def setup(model, gib, free_gib=None, host_gib=64, unified=False, **options):
         figures = {

@@ -55,7 +55,7 @@ def test_a_crowded_batch_is_preempted_and_restored(kv_shared, device, drafts):
 @pytest.mark.gpu
 @pytest.mark.parametrize("late", ["copies", "steps"])
 def test_either_stream_may_fall_far_behind_the_other(dense, late, monkeypatch):
-    monkeypatch.setattr("snugllm._engine.scheduler.scheduler._LONG_LOAD_BYTES", 0)
+    monkeypatch.setattr("snugllm._engine.scheduler.prompt_reader._LONG_LOAD_BYTES", 0)
     prompts = [random_tokens(100 + 10 * seed, seed) for seed in range(8)]
     with crowded(dense, "cuda") as engine:
         stream = engine.runner._host_slabs._stream if late == "copies" else torch.cuda.current_stream()

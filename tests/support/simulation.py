@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict, deque
 
 from snugllm._engine.messages import EngineRequest
-from snugllm._engine.scheduler.scheduler import Limits, Scheduler
+from snugllm._engine.scheduler.scheduler import Scheduler
+from snugllm._engine.scheduler.step_builder import Limits
 from snugllm._kv_cache.host_tier import HostTier
 from snugllm._kv_cache.layout import NULL_SLAB
 from snugllm._kv_cache.tables import SlabTables

@@ -9,14 +9,16 @@ from time import perf_counter
 
 from snugllm._config.options import EngineOptions
 from snugllm._distributed.runner import ParallelRunner, start_group
+from snugllm._engine.cache_size import fit_length
 from snugllm._engine.grammar.lookahead import masks_through_drafts
 from snugllm._engine.grammar.matcher import GrammarMatcher, token_masks
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
-from snugllm._engine.scheduler.scheduler import Limits, Scheduler, Totals
-from snugllm._engine.scheduler.step_builder import Plan
+from snugllm._engine.scheduler.roster import Totals
+from snugllm._engine.scheduler.scheduler import Scheduler
+from snugllm._engine.scheduler.step_builder import Limits, Plan
 from snugllm._engine.speculator import Speculator
-from snugllm._engine.startup import fit_length, plan_setup
+from snugllm._engine.startup import plan_setup
 from snugllm._engine.stats_log import StatsLog
 from snugllm._engine.validation import RequestLimits, validate_request
 from snugllm._errors import ConfigError

@@ -8,9 +8,29 @@ from typing import NamedTuple
 import numpy as np
 
 from snugllm._engine.scheduler.request import Request
-from snugllm._step import LAST_SAMPLED, Adapter, Arrival, HostCopies, Ints, Media, PromptScoring, Step
+from snugllm._step import (
+    LAST_SAMPLED,
+    Adapter,
+    Arrival,
+    HostCopies,
+    Ints,
+    Media,
+    MediaKind,
+    PromptScoring,
+    Step,
+)
 
 _MATCHER = attrgetter("matcher")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    whole_media: frozenset[MediaKind] = frozenset()  # no chunk may end inside one of these
+    long_prefill_token_threshold: int = 0  # what each prompt adds to a step that decodes; 0 is the default
+    max_loras: int = 0
 
 
 @dataclass(frozen=True)
