@@ -73,7 +73,7 @@ class AdaptedLinear(Linear):
         if self.rearrangement.gate_scale != 1:
             b[:, : b.shape[1] // 2] *= self.rearrangement.gate_scale
         # Other adapters' rows multiply these by zero, which an infinity would turn into NaN.
-        b.clamp_(torch.finfo(b.dtype).min, torch.finfo(b.dtype).max)
+        b.nan_to_num_()
 
     def _factors(self, update: Update, cut: Cut | None, device: torch.device) -> tuple[Tensor, Tensor]:
         a, b = factors_of(update, device)
