@@ -9,6 +9,7 @@ from typing import Any
 
 from snugllm._errors import RequestError
 from snugllm._frontend.batch import ProgressBar, run_batch
+from snugllm._frontend.engine_metrics import Metric, engine_metrics
 from snugllm._frontend.local_model import LocalModel
 from snugllm._frontend.media import parts
 from snugllm._frontend.output.request_output import OutputReader
@@ -31,6 +32,7 @@ class LLM(LocalModel):
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         super().__init__(model, options)
+        self._name = str(model)
         self._one_batch_at_a_time = threading.Lock()
 
     def generate(
@@ -96,6 +98,11 @@ class LLM(LocalModel):
         with self._one_batch_at_a_time:
             self._engine.reset_prefix_cache()
         return True
+
+    def get_metrics(self) -> list[Metric]:
+        """The engine's counters and gauges, named as in a server's /metrics. It waits for a running batch."""
+        with self._one_batch_at_a_time:
+            return list(engine_metrics(self._engine.stats(), {"engine": "0", "model_name": self._name}))
 
     def _answer(
         self,

@@ -17,6 +17,7 @@ from support.tiny import (
 )
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
+from snugllm.v1.metrics.reader import Counter, Vector
 
 INT8, INT4 = "int8_per_token_head", "int4_per_token_head"
 NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
@@ -41,8 +42,11 @@ def drafter_of(model):
 
 
 def tokens_a_step(llm):
-    stats = llm._engine.stats().speculation
-    return 1 + stats.accepted_tokens / stats.drafts
+    metrics = {metric.name.removeprefix("vllm:spec_decode_num_"): metric for metric in llm.get_metrics()}
+    accepted, by_place = metrics["accepted_tokens"], metrics["accepted_tokens_per_pos"]
+    assert isinstance(accepted, Counter) and isinstance(by_place, Vector)
+    assert sum(by_place.values) == accepted.value
+    return 1 + accepted.value / metrics["drafts"].value
 
 
 @pytest.mark.parametrize(

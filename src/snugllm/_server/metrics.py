@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from snugllm._engine.messages import EngineStats
+from snugllm._frontend.engine_metrics import EngineMetric, Gauge, Vector, engine_metrics
 
 _MILLISECONDS = (1, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 50, 75, 100, 150, 250, 500, 750)
 _SECONDS = (1, 1.5, 2.5, 5, 7.5, 10, 15, 20, 30, 40, 60, 120, 240, 480, 960, 1920)
@@ -64,55 +65,16 @@ class Metrics:
         self._cache_config = cache_config
 
     def collect(self) -> Iterator[Metric]:
-        stats = self.stats
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        device_hits = stats.prefix_hit_tokens - stats.host_hit_tokens
-        for kind, name, meaning, value in (
-            (gauge, "num_requests_running", "Requests in the batch.", stats.running),
-            (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
-            (
-                gauge,
-                "kv_cache_usage_perc",
-                "The share held by requests, 0 to 1.",
-                stats.slabs_held / stats.slabs_total,
-            ),
-            (counter, "prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
-            (counter, "prompt_tokens_cached", "Prompt tokens that were cached.", stats.prefix_hit_tokens),
-            (counter, "generation_tokens", "Generated tokens.", stats.generated_tokens),
-            (counter, "num_preemptions", "Requests sent back to the queue.", stats.preemptions),
-            (counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queried_tokens),
-            (counter, "prefix_cache_hits", "Prompt tokens found on the device.", device_hits),
-        ):
-            family = kind(f"vllm:{name}", meaning, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
+        yield from map(_family, engine_metrics(self.stats, dict(zip(_LABELS, self._labels, strict=True))))
 
-        finished = counter(
+        finished = CounterMetricFamily(
             "vllm:request_success", "Requests that ended.", labels=(*_LABELS, "finished_reason")
         )
         for reason, count in self.finished.items():
             finished.add_metric((*self._labels, reason), count)
         yield finished
 
-        if stats.host_slabs_total:
-            yield from self._host_tier(stats, stats.prefix_queried_tokens - device_hits)
-
-        if drafts := stats.speculation:
-            for name, meaning, value in (
-                ("drafts", "Steps of a request that had drafts.", drafts.drafts),
-                ("draft_tokens", "Drafted tokens.", drafts.draft_tokens),
-                ("accepted_tokens", "Drafted tokens that were right.", drafts.accepted_tokens),
-            ):
-                family = counter(f"vllm:spec_decode_num_{name}", meaning, labels=_LABELS)
-                family.add_metric(self._labels, value)
-                yield family
-            name = "vllm:spec_decode_num_accepted_tokens_per_pos"
-            by_place = counter(name, "The same, by place.", labels=(*_LABELS, "position"))
-            for place, count in enumerate(drafts.accepted_by_place):
-                by_place.add_metric((*self._labels, str(place)), count)
-            yield by_place
-
-        config = gauge(
+        config = GaugeMetricFamily(
             "vllm:cache_config_info", "The cache's settings.", labels=("engine", *self._cache_config)
         )
         config.add_metric((self._labels[0], *self._cache_config.values()), 1)
@@ -121,19 +83,18 @@ class Metrics:
             value.family(self._labels) for value in vars(self).values() if isinstance(value, Histogram)
         )
 
-    def _host_tier(self, stats: EngineStats, queries: int) -> Iterator[Metric]:
-        for name, meaning, value in (
-            ("external_prefix_cache_queries", "Prompt tokens that the device lacked.", queries),
-            ("external_prefix_cache_hits", "Those that the host tier supplied.", stats.host_hit_tokens),
-            ("kv_offload_store_bytes", "Copied to the host tier.", stats.saved_slabs * stats.slab_bytes),
-            ("kv_offload_load_bytes", "Copied back to the device.", stats.loaded_slabs * stats.slab_bytes),
-        ):
-            family = CounterMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
-        used = GaugeMetricFamily("snugllm:host_tier_usage_perc", "The share filled, 0 to 1.", labels=_LABELS)
-        used.add_metric(self._labels, stats.host_slabs_used / stats.host_slabs_total)
-        yield used
+
+def _family(metric: EngineMetric) -> Metric:
+    kind = GaugeMetricFamily if isinstance(metric, Gauge) else CounterMetricFamily
+    labels = list(metric.labels.values())
+    if isinstance(metric, Vector):
+        family = kind(metric.name, metric.meaning, labels=(*metric.labels, "position"))
+        for place, count in enumerate(metric.values):
+            family.add_metric((*labels, str(place)), count)
+    else:
+        family = kind(metric.name, metric.meaning, labels=tuple(metric.labels))
+        family.add_metric(labels, metric.value)
+    return family
 
 
 class _AllEngines(Collector):

@@ -1,0 +1,1 @@
+"""Here because scripts for vLLM import from this path."""
