@@ -109,6 +109,7 @@ def test_sizes(text, value):
         ("", "command"),
         ("serve", "Name one model"),
         ("serve a/b --enable-sleep-mode", "--enable-sleep-mode is not supported"),
+        ("plan a/b --data-parallel-size 2", "--data-parallel-size is a flag of `snugllm serve`"),
         ("serve --made-up 2 a/b", "--made-up is not supported"),
         ("serve a/b --max-modle-len 2", "Did you mean --max-model-len?"),
         ("serve a/b --enforce-eager false", "false is not supported"),

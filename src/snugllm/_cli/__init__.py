@@ -35,7 +35,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         )
         flags = vars(known)
         name = flags.pop("command")
-        faults = _name_unknown(unknown, commands.choices[name])
+        faults = _name_unknown(unknown, commands.choices[name], commands.choices["serve"])
         if "faults" in flags:
             flags["faults"] = faults
         elif faults:
@@ -50,8 +50,16 @@ def _run(arguments: Sequence[str] | None) -> int:
     return status
 
 
-def _name_unknown(words: list[str], parser: Parser) -> list[str]:
+def _name_unknown(words: list[str], parser: Parser, serving: Parser) -> list[str]:
     """What follows an unknown flag is not repeated, since it may be a key."""
+    if not words:
+        return []
     flags = [word.partition("=")[0] for word in words if word.startswith("-")]
-    known = re.findall(r"--[\w-]+", parser.format_usage()) if flags else []
-    return [unsupported(word, known, f"See `{parser.prog} --help`.") for word in flags or words[:1]]
+    known, of_serve = (re.findall(r"--[\w-]+", own.format_usage()) for own in (parser, serving))
+    remedy = f"See `{parser.prog} --help`."
+    return [
+        f"{word} is a flag of `{serving.prog}`, which this command does not take. {remedy}"
+        if word in of_serve and word not in known
+        else unsupported(word, known, remedy)
+        for word in flags or words[:1]
+    ]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snugllm._config import hub
 from snugllm._config.cache_formats import STAND_INS
-from snugllm._config.media import MISSING_LIBRARIES, read_media_spec
+from snugllm._config.media import MISSING_LIBRARIES, MediaSpec, read_media_spec
 from snugllm._config.model.reader import read_spec
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import split_model
@@ -30,25 +30,17 @@ _SPINS_BEFORE_SLEEP = 5000  # about 0.1 ms, which spans the gap between two of a
 
 def plan_setup(options: EngineOptions) -> RunnerSetup:
     """Decide everything, and only then fetch the weights."""
-    streamed = options.load_format == "runai_streamer"
-    if streamed and find_spec("runai_model_streamer") is None:
+    if options.load_format == "runai_streamer" and find_spec("runai_model_streamer") is None:
         raise ConfigError("load_format 'runai_streamer' needs its library. Run: pip install 'snugllm[runai]'")
     folder = hub.fetch(options.model, options.revision, what="config", download_dir=options.download_dir)
     _check_load_format(options.load_format, folder)
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     own_spec = split_model(spec, options.tensor_parallel_size)[0].spec
     length = resolve_max_model_len(options, spec)
-    media = read_media_spec(folder, options)
     on_jax = uses_jax(options)
-    for name in ("kv_offloading_size", "enable_lora") if on_jax else ():
-        if getattr(options, name):
-            raise ConfigError(f"The jax runtime has no {name}. Leave it out, or set runtime to torch.")
-    lora = resolve_lora(options, spec)
     if on_jax:
-        for kind in (*media.modalities, *media.refusals):
-            media = media.without(kind, "The jax runtime serves text only. Set runtime to torch.")
-    if MISSING_LIBRARIES in media.refusals.values():
-        logger.warning("Serving text only. %s", MISSING_LIBRARIES)
+        _check_jax_options(options)
+    media, lora = _served_media(options, folder, on_jax), resolve_lora(options, spec)
     formats = resolve_formats(options, spec)
     if formats.default != options.kv_cache_dtype:
         logger.info("This checkpoint asks for an fp8 cache. Set kv_cache_dtype to use another format.")
@@ -72,11 +64,7 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
     layout = plan_layout(own_spec, formats.of_layers(spec, dtype), options.compact_kv_rows)
     _note_stand_ins(formats.names, layout)
     seqs, tokens = step_limits(options, media, *(_CPU_STEP if device == "cpu" else LARGEST_STEP))
-    if "image" in media.whole_kinds and tokens < media.soft_tokens:
-        logger.warning(
-            "An image runs in one step, so most will be refused. Raise max_num_batched_tokens to %d or more.",
-            media.soft_tokens,
-        )
+    _warn_of_short_steps(media, tokens)
     options.note_unused_utilization(device)
     budget = options.kv_cache_memory_bytes
     if budget is None and device == "cpu":
@@ -112,11 +100,11 @@ def plan_setup(options: EngineOptions) -> RunnerSetup:
         raise ConfigError(
             "The jax runtime offloads no weights. Leave out cpu_offload_gb, or set runtime to torch."
         )
-    return setup if options.load_format == "dummy" else _with_weights(options, setup, streamed)
+    return setup if options.load_format == "dummy" else _with_weights(options, setup)
 
 
-def _with_weights(options: EngineOptions, setup: RunnerSetup, streamed: bool) -> RunnerSetup:
-    media = setup.media
+def _with_weights(options: EngineOptions, setup: RunnerSetup) -> RunnerSetup:
+    media, streamed = setup.media, options.load_format == "runai_streamer"
     weights = hub.fetch(options.model, options.revision, what="weights", download_dir=options.download_dir)
     if (drafting := options.speculative_config) and drafting.drafter:
         setup = replace(setup, drafter_weights=fetch_drafter(drafting, "weights", options.download_dir))
@@ -139,11 +127,33 @@ def uses_jax(options: EngineOptions) -> bool:
     return chosen
 
 
+def _check_jax_options(options: EngineOptions) -> None:
+    for name in "kv_offloading_size", "enable_lora", "speculative_config":
+        if getattr(options, name):
+            raise ConfigError(f"The jax runtime has no {name}. Leave it out, or set runtime to torch.")
+
+
+def _served_media(options: EngineOptions, folder: Path, on_jax: bool) -> MediaSpec:
+    media = read_media_spec(folder, options)
+    if on_jax:
+        for kind in (*media.modalities, *media.refusals):
+            media = media.without(kind, "The jax runtime serves text only. Set runtime to torch.")
+    if MISSING_LIBRARIES in media.refusals.values():
+        logger.warning("Serving text only. %s", MISSING_LIBRARIES)
+    return media
+
+
+def _warn_of_short_steps(media: MediaSpec, tokens: int) -> None:
+    if "image" in media.whole_kinds and tokens < media.soft_tokens:
+        logger.warning(
+            "An image runs in one step, so most will be refused. Raise max_num_batched_tokens to %d or more.",
+            media.soft_tokens,
+        )
+
+
 def _plan_speculation(options: EngineOptions, spec: ModelSpec, backend: Backend) -> Speculation | None:
     if options.speculative_config is None:
         return None
-    if backend == "XLA":
-        raise ConfigError("The jax runtime has no speculative_config. Leave it out, or set runtime to torch.")
     speculation = plan_speculation(
         options.speculative_config, spec, backend == "TRITON_ATTN", options.download_dir
     )

@@ -84,9 +84,8 @@ class Picker:
 
     def _hand_over(self, sampled: Tensor, slots: Tensor, hidden: Tensor) -> Tensor:
         """Keep the samples up to the first that is not its draft, and advance the slots past them."""
-        sampled = self._ranks.first(sampled).view(
-            len(slots), -1
-        )  # unlike GPUs might round a draw differently
+        # Unlike GPUs might round a draw differently, so all ranks take the first one's.
+        sampled = self._ranks.first(sampled).view(len(slots), -1)
         token_ids, last_ids, counts = sampled, sampled[:, 0], torch.ones_like(sampled[:, 0])
         if (width := sampled.shape[1]) > 1:
             fed = self._latest.read(slots, width)[0]

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import lru_cache
 from typing import Any
 
 from snugllm._config.gguf.header import Header, StoredTensor, damaged, read_header
@@ -87,11 +88,17 @@ def find_projector(model: GgufModel) -> Header | None:
         try:
             header = read_header(path)
         except ConfigError as error:
-            logger.warning("Leaving out a file of towers. %s", error)
+            _warn_of_unread(str(error))
             continue
         if {header.fields.values.get(f"clip.{side}.projection_dim") for side in _sides(header)} == {width}:
             return header
     return None
+
+
+@lru_cache(maxsize=8)
+def _warn_of_unread(fault: str) -> None:
+    """Once, though every reader of the model's config looks for its towers."""
+    logger.warning("Leaving out a file of towers. %s", fault)
 
 
 def with_projector(model: GgufModel, text: Json) -> Json:

@@ -16,9 +16,8 @@ class MtpDrafter:
     def __init__(self, model: Gemma4Drafter, ranks: Ranks, setup: RunnerSetup) -> None:
         self._model, self._ranks = model, ranks
         shape, dtype = (setup.max_num_seqs + 1, setup.spec.hidden_size), getattr(torch, setup.dtype)
-        self._hidden = torch.zeros(
-            shape, dtype=dtype, device=setup.device
-        )  # that gave each slot's last token
+        # The target's states that gave each slot's last token.
+        self._hidden = torch.zeros(shape, dtype=dtype, device=setup.device)
 
     def admit(self, arrival: Arrival) -> None:
         """Even after a prefix hit, the prompt's last token is run, and leaves its state here."""

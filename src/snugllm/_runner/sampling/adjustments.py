@@ -77,4 +77,5 @@ class Adjustments:
 
     def _offsets(self, amounts: Mapping[int, float]) -> _Offsets:
         known = {token: amount for token, amount in amounts.items() if 0 <= token < self._vocab_size}
-        return np.array(list(known), np.int64), np.array(list(known.values()), np.float32)
+        with np.errstate(over="ignore"):  # below the range of float32, a bias is a ban
+            return np.array(list(known), np.int64), np.array(list(known.values()), np.float32)
