@@ -9,7 +9,10 @@ from hypothesis import strategies as st
 from support.fake_runner import POISON, expected_output, expected_scores, fake_layout
 from support.simulation import Simulation
 
+from snugllm._step import Adapter
+
 MAX_LEN = 260
+ADAPTERS = [None] * 6 + [Adapter(b"a"), Adapter(b"b")]  # which take turns in one place
 
 groups = st.tuples(st.sampled_from([None, None, 1, 5, 16, 17, 40, 64]), st.sampled_from([16, 32, 48, 80]))
 precise_copies = st.sampled_from([None, None, (32, 16), (32, 80)])
@@ -32,6 +35,7 @@ def random_request(rng, earlier, max_tokens):
         "prompt_logprobs": rng.choice([None, None, None, 1]),
         "salt": rng.choice([None, None, None, "salt"]),
         "group": rng.choice([None, "large", "large", "other"]),
+        "adapter": rng.choice(ADAPTERS),
         "streamed": rng.random() < 0.3,
     }
     answer = expected_output(
@@ -82,6 +86,7 @@ def test_every_request_gets_its_own_answer(layout, spare_slabs, seqs, tokens, ca
         overlap=overlap,
         drafts=drafts,
         threshold=rng.choice([0, 0, 8]),
+        loras=1,
     )
     run_traffic(sim, rng, 12)
 
@@ -104,7 +109,7 @@ def test_no_slab_from_the_host_tier_is_stale_or_used_while_it_is_copied(
     slabs = layout.slabs_per_request(MAX_LEN) + 1 + spare_slabs
     layout = replace(layout, slab_bytes=slab_bytes)
     sim = Simulation(
-        layout, slabs, MAX_LEN, tokens=tokens, overlap=overlap, drafts=drafts, host_slabs=host_slabs
+        layout, slabs, MAX_LEN, tokens=tokens, overlap=overlap, drafts=drafts, host_slabs=host_slabs, loras=1
     )
     sim.runner.load_steps = rng.choice([0, 2, 30])
     run_traffic(sim, rng, 24, max_tokens=[1, 2, 20, 20, 60])
