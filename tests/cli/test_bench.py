@@ -66,7 +66,7 @@ def test_kernels_need_a_gpu(capsys, monkeypatch, name):
 def test_kernels_report_every_case(capsys):
     assert main(["bench", "kernels", "--kv-cache-dtype", "int4_per_token_head"]) == 0
     table = capsys.readouterr().out
-    assert table.count("of a copy") == 6 and table.count("TFLOP/s") == 2
+    assert table.count("of a copy") == 10 and table.count("TFLOP/s") == 2
 
 
 @pytest.mark.gpu
