@@ -63,21 +63,18 @@ _WIDER = (
 )
 _SHORT_ROWS = FusedShape(8, 2, 2, 2, 1, 4)  # for rows that two of the stages above would use up
 _SMALL_FOUR_BIT = FusedShape(16, 2, 1, 4, 1, 4)
+_MIDDLING_BYTES = 2**25
 
 
 @functools.cache
 def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShape, int]:
     """A shape for a dense product, and the splits of each row that fill the GPU with it."""
-    four_bit = problem.lane_codes == 32
-    shapes = _FOUR_BIT if four_bit else _WIDER
+    if unsplit := _unsplit_shape(gpu, problem, tokens):
+        return _fitted(gpu, problem, unsplit), 1
+    shapes = _FOUR_BIT if problem.four_bit else _WIDER
     shape = next((shape for shape in shapes if tokens <= shape.tokens), shapes[-1])
-    if problem.small and four_bit and 8 < tokens <= 32:
+    if problem.small and problem.four_bit and tokens <= 32:
         shape = _SMALL_FOUR_BIT
-    elif (problem.small and tokens <= 16) or (tokens == 1 and problem.matrix_bytes < 2**25):
-        return _fitted(gpu, problem, _unsplit_shape(gpu, problem, shape.tokens)), 1
-    elif tokens <= 8 and four_bit and problem.matrix_bytes < 2**25 and _fits_one_wave(gpu, problem):
-        row_tiles = cdiv(problem.rows, 16 * gpu.multiprocessors)
-        return _fitted(gpu, problem, FusedShape(8, row_tiles, 1, 8, 1, 4)), 1
     elif tokens <= 8 and problem.inputs <= 2 * _FOUR_BIT[0].depth(problem):
         shape = _SHORT_ROWS
     shape = _fitted(gpu, problem, shape)
@@ -86,26 +83,26 @@ def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShap
     return shape, 1 if problem.activation else max(splits, 1)
 
 
-def _fits_one_wave(gpu: GpuInfo, problem: Problem) -> bool:
-    """Whether a block of up to three row tiles on each multiprocessor covers the matrix."""
-    return not problem.activation and problem.rows <= 48 * gpu.multiprocessors
-
-
-def _unsplit_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> FusedShape:
-    """For a small matrix, adding splits up costs more than they save. So: few rows, and many warps across."""
-    four_bit = problem.lane_codes == 32
-    if not _fits_one_wave(gpu, problem):
-        return FusedShape(tokens, 2, 1, 8, 2 if problem.code == "plain" else 1, 3 if four_bit else 4)
-    if four_bit:
-        return FusedShape(1, 1, 1, 8, 2, 3) if tokens == 1 else FusedShape(tokens, 1, 1, 8, 1, 4)
-    across = 16 if tokens == 1 and problem.rows <= 16 * gpu.multiprocessors else 8
-    return FusedShape(tokens, 1, 1, across, 2, 4 if tokens <= 8 else 3)
+def _unsplit_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> FusedShape | None:
+    """Where adding splits up would cost more than they save, a block has few rows and many warps across."""
+    size = 1 if tokens == 1 else 8 if tokens <= 8 else 16
+    if tokens > (8 if problem.four_bit else 16) or problem.matrix_bytes >= _MIDDLING_BYTES:
+        return None
+    row_tiles = cdiv(problem.rows, 16 * gpu.multiprocessors)  # with one block on each multiprocessor
+    tall = problem.activation or row_tiles > 3
+    if not problem.small and tokens > 1:
+        return FusedShape(size, row_tiles, 1, 8, 1, 4) if problem.four_bit and not tall else None
+    if tall:
+        return FusedShape(size, 2, 1, 8, 2 if problem.code == "plain" else 1, 3 if problem.four_bit else 4)
+    if problem.four_bit:
+        return FusedShape(1, 1, 1, 8, 2, 3) if tokens == 1 else FusedShape(size, 1, 1, 8, 1, 4)
+    return FusedShape(size, 1, 1, 16 if tokens == row_tiles == 1 else 8, 2, 4 if tokens <= 8 else 3)
 
 
 @functools.cache
 def choose_expert_shape(gpu: GpuInfo, problem: Problem, rows: int, pairs: int) -> FusedShape:
     load = pairs / problem.experts
-    if problem.activation and rows <= (1 if problem.lane_codes == 32 else MOST_UNLISTED_ROWS):
+    if problem.activation and rows <= (1 if problem.four_bit else MOST_UNLISTED_ROWS):
         shape = _WIDER[1]  # more and deeper blocks, for the few experts that there are
     elif rows <= MOST_UNLISTED_ROWS or load <= 4:
         shape = _SHORT_ROWS

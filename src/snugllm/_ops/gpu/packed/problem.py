@@ -110,6 +110,11 @@ class Problem:
         return _LANE_CODES[self.code]
 
     @property
+    def four_bit(self) -> bool:
+        """Whether a lane takes its codes as it takes 4-bit ones, so that the same shapes suit it."""
+        return self.lane_codes == 32
+
+    @property
     def step(self) -> int:
         """The columns that a quad of lanes unpacks at a time."""
         return 4 * self.lane_codes

@@ -47,22 +47,18 @@ def choose_shape(problem: Problem, tokens: int, eight_bit: bool) -> WarpgroupSha
         size = 96
     if eight_bit:
         return WarpgroupShape(size, 1, 128, eight_bit)
-    four_bit = problem.lane_codes == 32
-    if size < 128 and (problem.small or (four_bit and not problem.activation)):
-        return WarpgroupShape(size, 1, 256 if four_bit else 128)
-    return WarpgroupShape(size, 2, 256 if four_bit and size <= 64 else 128)
+    if size < 128 and (problem.small or (problem.four_bit and not problem.activation)):
+        return WarpgroupShape(size, 1, 256 if problem.four_bit else 128)
+    return WarpgroupShape(size, 2, 256 if problem.four_bit and size <= 64 else 128)
 
 
 def choose_expert_shape(problem: Problem, pairs: int, eight_bit: bool) -> WarpgroupShape:
     load = pairs / problem.experts  # some experts get far more than this average
     size = 32 if load <= 16 else 48 if load <= 32 else 128
     if eight_bit:
-        return (
-            WarpgroupShape(size, 1, 128, eight_bit)
-            if problem.activation
-            else WarpgroupShape(size, 2, 64, eight_bit)
-        )
-    return WarpgroupShape(size, 2, 256 if problem.lane_codes == 32 and size <= 64 else 128)
+        row_tiles = 1 if problem.activation else 2
+        return WarpgroupShape(size, row_tiles, 128 // row_tiles, eight_bit)
+    return WarpgroupShape(size, 2, 256 if problem.four_bit and size <= 64 else 128)
 
 
 @functools.cache
