@@ -108,11 +108,11 @@ def test_every_number_of_rows(either_ops, rows, monkeypatch):
 
 
 @in_cuda
-@pytest.mark.parametrize(("rows", "capability"), [(5, 90), (130, 90), (40, 86)])
-def test_the_shapes_of_large_matrices(either_ops, gpu, monkeypatch, rows, capability):
+@pytest.mark.parametrize(("rows", "warpgroups"), [(5, True), (130, True), (40, False)])
+def test_the_shapes_of_large_matrices(either_ops, gpu, monkeypatch, rows, warpgroups):
     """The last block of rows is partly empty, and is split between programs."""
     monkeypatch.setattr(problem, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(either_ops, "_gpu", replace(gpu, capability=min(capability, gpu.capability)))
+    monkeypatch.setattr(type(gpu), "hopper", warpgroups and gpu.hopper)
     height, width = (4640, 5376 + 64) if DEVICE == "cuda" else (96, 1088 if rows == 5 else 576)
     check_products(either_ops, draw(rows, width), random_matrix("int4", height, width))
 
