@@ -6,7 +6,7 @@ import torch
 
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._errors import ConfigError
-from snugllm._runner import device
+from snugllm._runner import device, host
 from snugllm._runner.device import Platform, choose_platform
 
 HEAD_512 = LayerSpec(2, 1, 512, RopeSpec((1.0,), 256), 1.0, 64)
@@ -104,5 +104,5 @@ def test_a_cpu_runs_in_float32_only_if_its_container_has_the_memory(
     choose, monkeypatch, tmp_path, limit, dtype
 ):
     (tmp_path / "memory.max").write_text(limit)
-    monkeypatch.setattr(device, "_CONTAINER_MEMORY_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
     assert choose(None).dtype == dtype
