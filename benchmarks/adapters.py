@@ -11,6 +11,7 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 from safetensors.torch import save_file
@@ -22,6 +23,7 @@ from snugllm._config.model.tensors import needed_tensors
 from snugllm.lora.request import LoRARequest
 
 STREAMS, PROMPT_TOKENS, ANSWER_TOKENS = (1, 64), 128, 128
+RUNS = 3
 OPTIONS = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
@@ -64,7 +66,7 @@ def speed(llm, streams, adapters, tokens=ANSWER_TOKENS):
 def speeds(model, adapters, **options):
     llm = LLM(model, **OPTIONS, **options)
     speed(llm, max(STREAMS), adapters, tokens=2)
-    return [speed(llm, streams, adapters) for streams in STREAMS]
+    return [median(speed(llm, streams, adapters) for _ in range(RUNS)) for streams in STREAMS]
 
 
 def main():

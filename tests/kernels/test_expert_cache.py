@@ -24,10 +24,11 @@ def random_stack(rows, packed):
 
 
 def on_gpu_and_in_host(gate_up, down):
-    router = torch.eye(COUNT, 64, device=DEVICE).bfloat16()
-    experts = Experts(router, torch.ones(COUNT, device=DEVICE).bfloat16(), gate_up, down, PER_TOKEN)
+    experts = Experts(torch.ones(COUNT, device=DEVICE).bfloat16(), gate_up, down, PER_TOKEN)
     layout = ExpertLayout(gate_up, down)
-    host = layout.filled(empty_in_host([COUNT * layout.expert_bytes], torch.uint8, router.device), COUNT)
+    host = layout.filled(
+        empty_in_host([COUNT * layout.expert_bytes], torch.uint8, experts.scales.device), COUNT
+    )
     return experts, replace(experts, gate_up=host.gate_up, down=host.down, in_host=host.data)
 
 
@@ -82,4 +83,5 @@ def test_the_results_are_the_same_bits(ops, packed):
     ops.cache_experts([layer], slots=4, prefetched=1)
     for rows in 1, 3:
         x = torch.randn(rows, 64, device=DEVICE).bfloat16()
-        assert torch.equal(ops.experts(x, x, layer, "silu"), ops.experts(x, x, original, "silu"))
+        scores = x[:, :COUNT].contiguous()
+        assert torch.equal(ops.experts(x, scores, layer, "silu"), ops.experts(x, scores, original, "silu"))

@@ -73,13 +73,10 @@ def test_experts(either_ops, gate_up_type, down_type):
         repacked(gate_up_type, count, 2 * width, hidden),
         repacked(down_type, count, hidden, width),
     )
-    router, scales, x = torch.eye(count, hidden, device=DEVICE), draw(count), draw(rows, hidden)
-    scores = torch.zeros(rows, hidden, device=DEVICE)
-    scores[:, :count] = draw(rows, count, dtype=torch.float32).argsort() / 4
-    found = either_ops.experts(
-        x, scores.to(BF16), Experts(router.to(BF16), scales, gate_up[0], down[0], 2), "silu"
-    )
-    plain = Experts(router.double(), scales, gate_up[1], down[1], 2)
+    scales, x = draw(count), draw(rows, hidden)
+    scores = draw(rows, count, dtype=torch.float32).argsort() / 4
+    found = either_ops.experts(x, scores.to(BF16), Experts(scales, gate_up[0], down[0], 2), "silu")
+    plain = Experts(scales, gate_up[1], down[1], 2)
     expected = ReferenceOps().experts(x.double(), scores.double(), plain, "silu")
     # In each of three products, a group's scale and min are rounded to bfloat16 too.
     assert relative_error(found.double().sum(1), expected.sum(1)) < 2.5 * BOUND

@@ -119,16 +119,15 @@ def test_draws_are_the_references(ops, width):
 
 def experts_of(count, hidden, width, per_token):
     gate_up, down = draw(count, 2 * width, hidden, scale=hidden**-0.5), draw(count, hidden, width, scale=0.1)
-    return Experts(torch.eye(count, hidden, device=DEVICE).bfloat16(), draw(count), gate_up, down, per_token)
+    return Experts(draw(count), gate_up, down, per_token)
 
 
 @pytest.mark.parametrize("rows", [1, 7, 60, 600])
 def test_experts(ops, rows):
     count, hidden, width = (24, 2816, 704) if DEVICE == "cuda" else (6, 80, 48)
     experts = experts_of(count, hidden, width, 3)
-    # The router passes these through, and they are exact in 16 bits and distinct, so both sides choose alike.
-    scores = torch.zeros(rows, hidden, device=DEVICE)
-    scores[:, :count] = torch.rand(rows, count, device=DEVICE).argsort() / 4 - 3
+    # These are exact in 16 bits and distinct, so both sides choose alike.
+    scores = torch.rand(rows, count, device=DEVICE).argsort() / 4 - 3
     found, expected = both(ops, "experts", draw(rows, hidden), scores.bfloat16(), experts, "gelu_tanh")
     assert relative_error(found.double().sum(1), expected.sum(1)) < BOUND
 
@@ -136,7 +135,7 @@ def test_experts(ops, rows):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("score", [0.0, float("nan")])
 def test_a_row_whose_scores_tie_or_are_nan_spoils_no_other(ops, score):
-    experts, x, scores = experts_of(6, 80, 48, 3), draw(4, 80), draw(4, 80)
+    experts, x, scores = experts_of(6, 80, 48, 3), draw(4, 80), draw(4, 6)
     clean = ops.experts(x, scores, experts, "silu")
     scores[2] = score
     assert torch.equal(ops.experts(x, scores, experts, "silu")[[0, 1, 3]], clean[[0, 1, 3]])

@@ -169,12 +169,9 @@ def test_experts(either_ops, scheme, rows):
         random_matrix(scheme, count, 2 * width, hidden),
         random_matrix(scheme, count, hidden, width),
     )
-    router, scales, x = torch.eye(count, hidden, device=DEVICE), draw(count), draw(rows, hidden)
-    scores = torch.zeros(rows, hidden, device=DEVICE)
-    scores[:, :count] = (
-        torch.rand(rows, count, device=DEVICE).argsort() / 4 - 3
-    )  # exact in 16 bits, and distinct
-    found = either_ops.experts(x, scores.to(BF16), Experts(router.to(BF16), scales, gate_up, down, 2), "silu")
-    plain = Experts(router.double(), scales, *(dequantize(m, torch.float64) for m in (gate_up, down)), 2)
+    scales, x = draw(count), draw(rows, hidden)
+    scores = torch.rand(rows, count, device=DEVICE).argsort() / 4 - 3  # exact in 16 bits, and distinct
+    found = either_ops.experts(x, scores.to(BF16), Experts(scales, gate_up, down, 2), "silu")
+    plain = Experts(scales, *(dequantize(m, torch.float64) for m in (gate_up, down)), 2)
     expected = ReferenceOps().experts(x.double(), scores.double(), plain, "silu")
     assert relative_error(found.double().sum(1), expected.sum(1)) < 1.5 * BOUND

@@ -71,7 +71,7 @@ def launch_everything(gpu, variant):
         ops.sample(empty(1, 262_144), 30.0, FullRows(*tables, ints, ints, tallies, None, masks, ints))
         ops.rank(empty(1, 262_144), 30.0, tables[0])
     ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), sampling)
-    routed = Experts(empty(4, 2816), empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
+    routed = Experts(empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
     rows = (2, 64, 512)[variant]
     experts.run_experts(
         gpu, True, empty(rows, 2816), routing.route(gpu, empty(rows, 4), routed), routed, "silu"

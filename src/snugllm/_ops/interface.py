@@ -19,7 +19,6 @@ USUAL_TOP_K = 64  # covers the top_k that models recommend
 class Experts:
     """A layer's routed experts."""
 
-    router: Matrix | None  # [experts, hidden]. With none, the router's input is already its scores
     scales: Tensor  # [experts]: multiplies an expert's share after the top shares are renormalised
     gate_up: Matrix  # [experts, 2 * width, hidden]
     down: Matrix  # [experts, hidden, width]
@@ -138,8 +137,8 @@ class Ops(Protocol):
         The branch and the side's parts come multiplied by `shrunk`, which the first norm on each undoes.
         """
 
-    def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        """Route each row and run its experts. Returns [rows, parts, hidden]: parts that sum to the result."""
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, activation: Activation) -> Tensor:
+        """Run each row's experts of the best scores. Returns [rows, parts, hidden], to be summed."""
 
     def cache_experts(self, layers: Sequence[Experts], slots: int, prefetched: int) -> None:
         """Keep `slots` of each offloaded layer's experts at hand. The first `prefetched` run every row."""

@@ -94,12 +94,10 @@ class Weights:
             host = layout.filled(
                 self.allocator.empty(module, [count * layout.expert_bytes], torch.uint8), count
             )
-            experts = Experts(None, scales, host.gate_up, host.down, per_token, host.data)
+            experts = Experts(scales, host.gate_up, host.down, per_token, host.data)
             self.experts_in_host.append(experts)
         else:
-            experts = Experts(
-                None, scales, self._placed(gate_up).weight, self._placed(down).weight, per_token
-            )
+            experts = Experts(scales, self._placed(gate_up).weight, self._placed(down).weight, per_token)
         return RoutedExperts(self.ops, experts, activation, down.summed_over, router)
 
     def _linear(self, *modules: str) -> Linear:

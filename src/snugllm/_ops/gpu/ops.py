@@ -94,8 +94,7 @@ class TritonOps:
             return unpack_rows(self._gpu, weight, indices, dtype)
         return take_rows(weight, indices, dtype)
 
-    def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        scores = router_input if experts.router is None else self.linear(router_input, experts.router)
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, activation: Activation) -> Tensor:
         routes = route(self._gpu, scores, experts)
         products = partial(run_experts, self._gpu, self._cuda, x, activation=activation)
         if self.expert_cache and experts.in_host is not None:

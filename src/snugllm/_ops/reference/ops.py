@@ -97,8 +97,7 @@ class ReferenceOps:
             return stream, self.norm(stream, next_norm, eps)
         return stream, cast(rms_norm(stream, None, eps) * next_norm[:, None], stream.dtype)
 
-    def experts(self, x: Tensor, router_input: Tensor, experts: Experts, activation: Activation) -> Tensor:
-        scores = router_input if experts.router is None else self.linear(router_input, experts.router)
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, activation: Activation) -> Tensor:
         scores, chosen = widen(scores).topk(experts.per_token)
         shares = scores.softmax(dim=-1) * experts.scales[chosen]  # a full softmax, cut and renormalised
         output = shares.new_zeros(x.shape)
