@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.drafters import ALWAYS, oracle_drafts, save_random_drafter
+from support.drafters import ALWAYS, oracle_drafts, record_drafts, save_random_drafter
 from support.engines import generate, open_engine
 from support.gguf_files import convert, write_gguf
 from support.logits import worst_error
@@ -157,14 +157,7 @@ def test_an_mtp_file_in_the_model_s_folder_drafts_as_transformers_does(tmp_path)
     for name, model in ("model.gguf", target), ("mtp-model.gguf", drafter):
         write_gguf(tmp_path / name, *convert(model, every_type()))
     with open_engine(tmp_path, "cpu", speculative_config={"model": str(tmp_path), **ALWAYS}) as engine:
-        seen, propose = [], engine.runner.drafter.propose
-
-        def recording(batch, count):
-            drafts = propose(batch, count)
-            seen.extend(zip(batch.positions.tolist(), drafts.tolist(), strict=True))
-            return drafts
-
-        engine.runner.drafter.propose = recording
+        seen = record_drafts(engine)
         [answer] = generate(engine, [random_tokens(20)], 6)
     text = answer.prompt + answer.tokens
     assert seen and seen == [(at, oracle_drafts(target, drafter, text[: at + 1], 4)) for at, _ in seen]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.drafters import ALWAYS, oracle_drafts, save_random_drafter
+from support.drafters import ALWAYS, oracle_drafts, record_drafts, save_random_drafter
 from support.engines import assert_like_the_oracle, generate, open_engine
 from support.random_models import WINDOW, random_tokens, save_random_model
 
@@ -14,19 +14,6 @@ from snugllm._config import speculation
 from snugllm._ops.batch import InputBatch
 from snugllm._runner.drafters.ngram import NgramDrafter
 from snugllm._step import NO_DRAFT, REJECTED, Arrival, Sampling
-
-
-def record_drafts(engine):
-    """A list that gains each proposal's (position, drafts)."""
-    seen, propose = [], engine.runner.drafter.propose
-
-    def recording(batch, count):
-        drafts = propose(batch, count)
-        seen.extend(zip(batch.positions.tolist(), drafts.tolist(), strict=True))
-        return drafts
-
-    engine.runner.drafter.propose = recording
-    return seen
 
 
 @pytest.mark.parametrize(("shape", "centroids"), [("gemma4-31b", False), ("gemma4-e2b", True)])

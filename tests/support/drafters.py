@@ -8,6 +8,19 @@ from support.random_models import randomize
 ALWAYS = {"num_speculative_tokens_per_batch_size": [[1, 512, 4]]}  # so that no clock has a say
 
 
+def record_drafts(engine):
+    """A list that gains each proposal's (position, drafts)."""
+    seen, propose = [], engine.runner.drafter.propose
+
+    def recording(batch, count):
+        drafts = propose(batch, count)
+        seen.extend(zip(batch.positions.tolist(), drafts.tolist(), strict=True))
+        return drafts
+
+    engine.runner.drafter.propose = recording
+    return seen
+
+
 def save_random_drafter(folder, target_config, centroids=False):
     fields = target_config.get_text_config().to_dict()
     wide = next(iter(fields["per_layer_config"].values()))

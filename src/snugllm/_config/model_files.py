@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from snugllm._config.gguf.config import generation_config, model_config
 from snugllm._config.gguf.model import read_model
 from snugllm._config.gguf.tokenizer import tokenizer_config, tokenizer_json
@@ -39,7 +41,7 @@ def read_bytes(path: Path) -> bytes | None:
     """None where the model has no such file."""
     try:
         if path.parent.is_file() and path.name in _FROM_GGUF:
-            return json.dumps(_FROM_GGUF[path.name](read_model(path.parent)), ensure_ascii=False).encode()
+            return msgspec.json.encode(_FROM_GGUF[path.name](read_model(path.parent)))
         return path.read_bytes() if path.is_file() else None
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error}. Download it again.") from None

@@ -1,6 +1,5 @@
 """The tokenizer.json and tokenizer_config.json that a GGUF model's vocabulary amounts to."""
 
-from enum import IntEnum
 from typing import Any
 
 from snugllm._config.gguf.model import GgufModel
@@ -20,15 +19,8 @@ _ENDS = (
     *("<|im_end|>", "<|endoftext|>", "<|end|>"),
 )
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the spaces after them
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 _LONGEST_MERGED = 256  # characters; finding a token's merges takes time by the square of its length
-
-
-class TokenType(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
 
 
 def token_ids(model: GgufModel, names: tuple[str, ...]) -> dict[str, int]:
@@ -64,7 +56,7 @@ def tokenizer_json(model: GgufModel) -> Json:
     vocab = {
         token: index
         for index, token in enumerate(tokens)
-        if types[index] != TokenType.UNUSED or not token.startswith("[PAD")
+        if types[index] != _UNUSED or not token.startswith("[PAD")
     }
     named = _named_tokens(model, tokens)
     steps = _byte_level(model) if kind == "gpt2" else _sentencepiece(model, named.get("unk_token"))
@@ -98,12 +90,12 @@ def _named_tokens(model: GgufModel, tokens: list[str]) -> dict[str, str]:
 def _added_tokens(model: GgufModel, kind: str, tokens: list[str], types: list[int]) -> list[Json]:
     """Those that are matched whole. In Gemma 4 all are special, whatever type the converter gave them."""
     gemma4, strips = kind == "gemma4", (model.architecture, kind) == ("phi3", "llama")
-    whole, ends = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED), _GEMMA4_ENDS * gemma4
+    whole, ends = (_UNKNOWN, _CONTROL, _USER_DEFINED), _GEMMA4_ENDS * gemma4
     return [
         {
             "id": index,
             "content": token,
-            "special": gemma4 or own != TokenType.USER_DEFINED,
+            "special": gemma4 or own != _USER_DEFINED,
             "rstrip": strips and token not in _PHI3_UNSTRIPPED,
             **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
         }
