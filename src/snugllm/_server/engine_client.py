@@ -68,6 +68,10 @@ class EngineClient:
             raise error from None
         return job
 
+    def count_abort(self) -> None:
+        """A client left while its request waited to be prepared, so before any replica had it."""
+        self.replicas[0].metrics.finished["abort"] += 1
+
     def close(self, error: ReplyError) -> None:
         """Fail every open request, and refuse all later ones."""
         self._refusal = str(error)

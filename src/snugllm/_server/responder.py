@@ -50,15 +50,15 @@ class Responder:
         arrival, claim = time.monotonic(), claim_of(request)
         _, adapter = self.models.find(model)
         self._engine.check_room(1)
-        translator = await run_for(request, prepare, work)
-        sequences = translator.reply.sequences
-        if (grammar := sequences[0].request.grammar) and not has_passed(grammar.source):
-            async with self._trials:
-                await _check_connected(request)
-                await asyncio.to_thread(try_grammar, grammar.source)
+        try:
+            translator = await self._prepare(request, prepare, work)
+        except RequestError:
+            if await request.is_disconnected():
+                self._engine.count_abort()
+            raise
 
         is_live = stream and not translator.is_bulky
-        job = self._engine.submit(sequences, is_live, arrival, claim, adapter)
+        job = self._engine.submit(translator.reply.sequences, is_live, arrival, claim, adapter)
         watcher = asyncio.create_task(self._cancel_on_disconnect(job, request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -69,6 +69,14 @@ class Responder:
         if job.error is not None:
             raise job.error
         return await claim.run(lambda: _finished(translator, stream))
+
+    async def _prepare(self, request: Request, prepare: Callable[[], Translator], work: Work) -> Translator:
+        translator = await run_for(request, prepare, work)
+        if (grammar := translator.reply.sequences[0].request.grammar) and not has_passed(grammar.source):
+            async with self._trials:
+                await _check_connected(request)
+                await asyncio.to_thread(try_grammar, grammar.source)
+        return translator
 
     async def _cancel_on_disconnect(self, job: Job, request: Request) -> None:
         # A completed response counts as a disconnect too, so this always ends.
