@@ -12,10 +12,14 @@ from snugllm._ops.interface import LowRank
 _MOST_SPLIT_ROWS = 128  # more rows fill the GPU by themselves
 
 
+def _in_tiles(gpu: GpuInfo, cuda: bool, rows: int, low_rank: LowRank) -> bool:
+    return cuda and rows > portable.MOST_LONE_ROWS and tiles.suit(gpu, low_rank)
+
+
 def shrink(gpu: GpuInfo, cuda: bool, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
     if len(x) <= portable.MOST_LONE_ROWS and x.shape[1] <= MAX_INPUTS:
         return portable.shrink_rows(gpu, x, low_rank, adapters)
-    if cuda and len(x) <= _MOST_SPLIT_ROWS and tiles.suit(gpu, low_rank):
+    if len(x) <= _MOST_SPLIT_ROWS and _in_tiles(gpu, cuda, len(x), low_rank):
         return tiles.shrink(gpu, x.contiguous(), low_rank, adapters)
     return functional.linear(x, low_rank.a.flatten(0, 2))[None]
 
@@ -30,6 +34,6 @@ def expand(
     activation: Activation | None = None,
     gated: Tensor | None = None,
 ) -> Tensor:
-    if cuda and len(base) > portable.MOST_LONE_ROWS and tiles.suit(gpu, low_rank):
+    if _in_tiles(gpu, cuda, len(base), low_rank):
         return tiles.expand(gpu, base, shrunk, low_rank, adapters, activation, gated)
     return portable.expand(gpu, base, shrunk, low_rank, adapters, activation, gated)

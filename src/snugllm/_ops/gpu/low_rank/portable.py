@@ -9,14 +9,12 @@ from torch import Tensor
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import activate
-from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, next_power_of_2, padded, rounded
+from snugllm._ops.gpu.info import GpuInfo, cdiv, dot, next_power_of_2, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.gpu.matvec import choose_shape, load_rows, products
 from snugllm._ops.interface import LowRank
 
 MOST_LONE_ROWS = 8  # up to here, each row goes by itself, without the tensor cores
-_TILE = 16
-_WARPS = 4
 
 
 @triton.jit
@@ -47,32 +45,23 @@ def shrink_rows(gpu: GpuInfo, x: Tensor, low_rank: LowRank, adapters: Tensor) ->
 
 
 @triton.jit
-def _factors(b, columns, live, own, corner, OUTPUTS: tl.constexpr, RANK: tl.constexpr, PIECE: tl.constexpr):
-    """[places * ranks, columns] of b. A PIECE is so many places and ranks, from those in `corner` on."""
-    index = tl.arange(0, PIECE[0] * PIECE[1])
-    places, ranks = corner[0] + index // PIECE[1], corner[1] + index % PIECE[1]
-    wanted = (tl.max((own[:, None] == places[None, :]).to(tl.int32), 0) > 0) & (ranks < RANK)
-    starts = b + (places * RANK + ranks).to(tl.int64)[:, None] * OUTPUTS
+def _factors(b, columns, live, own, first, OUTPUTS: tl.constexpr, RANK: tl.constexpr, DEPTH: tl.constexpr):
+    """[DEPTH, columns] of b, from `first` on along the ranks of all places."""
+    ranks = first + tl.arange(0, DEPTH)
+    wanted = tl.max((own[:, None] == ranks[None, :] // RANK).to(tl.int32), 0) > 0
+    starts = b + ranks.to(tl.int64)[:, None] * OUTPUTS
     return tl.load(starts + columns[None, :], mask=wanted[:, None] & live[None, :], other=0.0)
 
 
 @triton.jit
-def _updated(
-    total, factors, starts, term_stride, own, corner, TERMS: tl.constexpr, RANK: tl.constexpr,
-    PIECE: tl.constexpr,
-):  # fmt: skip
-    """`total`, plus a piece's factors times the rows' own parts of `shrunk`, which begin at `starts`."""
-    terms, ranks = tl.arange(0, padded(TERMS))[:, None], corner[1] + tl.arange(0, PIECE[1])[None, :]
-    cells, mask = terms * term_stride + ranks, (terms < TERMS) & (ranks < RANK)
+def _updated(total, factors, starts, own, first, RANK: tl.constexpr):
+    """`total`, plus those factors times the rows of `shrunk` that begin at `starts`."""
+    ranks = first + tl.arange(0, factors.shape[0])[None, :]
+    shrunk = tl.load(starts[:, None] + ranks, mask=own[:, None] == ranks // RANK, other=0.0).to(tl.float32)
     if total.shape[0] == 1:
-        shrunk = tl.load(starts[:, None] + cells, mask=mask & (own >= 0)[:, None], other=0.0).to(tl.float32)
         return total + tl.sum(tl.sum(shrunk, 0)[:, None] * factors.to(tl.float32), 0, keep_dims=True)
     else:
-        cells, mask = starts[None, :, None] + cells[:, None, :], mask[:, None, :] & (own >= 0)[None, :, None]
-        shrunk = tl.sum(tl.load(cells, mask=mask, other=0.0).to(tl.float32), 0)
-        is_own = own[:, None, None] == corner[0] + tl.arange(0, PIECE[0])[None, :, None]
-        spread = rounded(tl.where(is_own, shrunk[:, None, :], 0.0), factors.dtype)
-        return dot(tl.reshape(spread, (total.shape[0], factors.shape[0])), factors, total)
+        return dot(rounded(shrunk, factors.dtype), factors, total)
 
 
 @triton.jit
@@ -91,8 +80,7 @@ def _columns_of(block, BORDERS: tl.constexpr, COLUMNS: tl.constexpr):
 def _expand(
     base, base_stride, shrunk, shrunk_stride, b, adapters, gated, gated_stride, out, count,
     BORDERS: tl.constexpr, UP_MODULE: tl.constexpr, ACTIVATION: tl.constexpr, PLACES: tl.constexpr,
-    RANK: tl.constexpr, TERMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECE: tl.constexpr,
-    PDL: tl.constexpr,
+    RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With an UP_MODULE, BORDERS are those of the gate, and its up columns lie WIDTH further on."""
     WIDTH: tl.constexpr = BORDERS[len(BORDERS) - 1]
@@ -100,50 +88,41 @@ def _expand(
     columns, live, module = _columns_of(tl.program_id(0), BORDERS, COLUMNS)
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     own = tl.load(adapters + rows, mask=rows < count, other=-1)
-    corner = tl.maximum(tl.load(adapters + tl.program_id(1)), 0) if ROWS == 1 else 0, 0
-    factors = _factors(b, columns, live, own, corner, OUTPUTS, RANK, PIECE)
+    first = tl.maximum(tl.load(adapters + tl.program_id(1)), 0) * RANK if ROWS == 1 else 0
+    factors = _factors(b, columns, live, own, first, OUTPUTS, RANK, DEPTH)
     if UP_MODULE is not None:
-        up_factors = _factors(b + WIDTH, columns, live, own, corner, OUTPUTS, RANK, PIECE)
+        up_factors = _factors(b + WIDTH, columns, live, own, first, OUTPUTS, RANK, DEPTH)
     await_inputs(PDL)
 
     mask, cells = (rows < count)[:, None] & live[None, :], rows[:, None] * base_stride + columns[None, :]
-    starts, term_stride = (
-        shrunk + rows * shrunk_stride + (module * PLACES + own) * RANK,
-        count * shrunk_stride,
-    )
+    starts = shrunk + rows * shrunk_stride + module * PLACES * RANK
     total = tl.load(base + cells, mask=mask, other=0.0).to(tl.float32)
     if gated is not None:
         up = tl.load(gated + rows[:, None] * gated_stride + columns[None, :], mask=mask, other=0.0)
     if UP_MODULE is not None:
-        up, up_starts = (
-            tl.load(base + WIDTH + cells, mask=mask, other=0.0),
-            starts + UP_MODULE * PLACES * RANK,
-        )
-        up = _updated(up.to(tl.float32), up_factors, up_starts, term_stride, own, corner, TERMS, RANK, PIECE)
-    total = _updated(total, factors, starts, term_stride, own, corner, TERMS, RANK, PIECE)
-    DEEP: tl.constexpr = (RANK + PIECE[1] - 1) // PIECE[1]
-    if ROWS > 1 and (PIECE[0] < PLACES or DEEP > 1):
-        for piece in range(1, (PLACES + PIECE[0] - 1) // PIECE[0] * DEEP):
-            later = piece // DEEP * PIECE[0], piece % DEEP * PIECE[1]
-            if tl.max(((own >= later[0]) & (own < later[0] + PIECE[0])).to(tl.int32)) > 0:
-                more = _factors(b, columns, live, own, later, OUTPUTS, RANK, PIECE)
-                total = _updated(total, more, starts, term_stride, own, later, TERMS, RANK, PIECE)
-                if UP_MODULE is not None:
-                    more = _factors(b + WIDTH, columns, live, own, later, OUTPUTS, RANK, PIECE)
-                    up = _updated(up, more, up_starts, term_stride, own, later, TERMS, RANK, PIECE)
+        up_starts = starts + UP_MODULE * PLACES * RANK
+        up = tl.load(base + WIDTH + cells, mask=mask, other=0.0).to(tl.float32)
+        up = _updated(up, up_factors, up_starts, own, first, RANK)
+    total = _updated(total, factors, starts, own, first, RANK)
+    if ROWS > 1 and PLACES * RANK > DEPTH:
+        for later in range(DEPTH, PLACES * RANK, DEPTH):
+            more = _factors(b, columns, live, own, later, OUTPUTS, RANK, DEPTH)
+            total = _updated(total, more, starts, own, later, RANK)
+            if UP_MODULE is not None:
+                more = _factors(b + WIDTH, columns, live, own, later, OUTPUTS, RANK, DEPTH)
+                up = _updated(up, more, up_starts, own, later, RANK)
     if ACTIVATION is not None:
         total = activate(total, ACTIVATION) * up.to(tl.float32)
     tl.store(out + rows[:, None] * WIDTH + columns[None, :], rounded(total, out.dtype.element_ty), mask=mask)
 
 
-def _expand_shape(rows: int, terms: int, places: int, rank: int) -> tuple[int, int, tuple[int, int], int]:
-    """A program's rows and columns, its piece, and its warps."""
-    places, rank, terms = map(next_power_of_2, (min(places, 4), rank, terms))
-    if rows <= MOST_LONE_ROWS:
-        warps = min(rank // _TILE, 8)
-        return 1, 2048 * warps // rank, (1, rank), warps
-    depth = max(min(rank, 64 // places, 512 // terms), _TILE)
-    return 16 if rows <= 16 or terms * depth > 128 else 64, 128, (places, depth), _WARPS
+def _expand_shape(rows: int, places: int, rank: int) -> tuple[int, int, int, int]:
+    """A program's rows, columns, depth and warps."""
+    if rows > MOST_LONE_ROWS:
+        return 16, 128, min(next_power_of_2(places * rank), 64), 4
+    depth = next_power_of_2(rank)
+    warps = min(depth // 16, 8)
+    return 1, 2048 * warps // depth, depth, warps
 
 
 def expand(
@@ -155,15 +134,16 @@ def expand(
     activation: Activation | None = None,
     gated: Tensor | None = None,
 ) -> Tensor:
+    assert len(shrunk) == 1, "only tiles.py splits a product into terms"
     (places, rank, outputs), widths, up_module = low_rank.b.shape, low_rank.widths, None
     if activation is not None and gated is None:
         widths, up_module = (outputs // 2,), len(widths) - 1
-    rows, columns, piece, warps = _expand_shape(len(base), len(shrunk), places, rank)
+    rows, columns, depth, warps = _expand_shape(len(base), places, rank)
     out = base.new_empty((len(base), sum(widths)))
     launch(
         gpu, _expand, (sum(cdiv(width, columns) for width in widths), cdiv(len(base), rows)), base,
         base.stride(0), shrunk, shrunk.stride(1), low_rank.b, adapters, gated,
         0 if gated is None else gated.stride(0), out, len(base), (0, *accumulate(widths)), up_module,
-        activation, places, rank, len(shrunk), rows, columns, piece, num_warps=warps,
+        activation, places, rank, rows, columns, depth, num_warps=warps,
     )  # fmt: skip
     return out

@@ -31,14 +31,9 @@ def _kernel(gpu: GpuInfo, name: str, **constants: int) -> nvrtc.CudaKernel:
     return nvrtc.CudaKernel(gpu, source, name, 32 * constants["warps"], constants["shared_bytes"])
 
 
-def _shrink_shape(rows: int) -> tuple[int, int, int]:
-    """A block's tiles of 16 rows, its warps, and each warp's steps of 32 columns."""
-    return 1, 8, 4
-
-
 def shrink(gpu: GpuInfo, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
     modules, places, rank, inputs = low_rank.a.shape
-    token_tiles, warps, steps = _shrink_shape(len(x))
+    token_tiles, warps, steps = 1 if len(x) <= 16 else 2, 8, 4
     stacked, terms = modules * places * rank, cdiv(inputs, 32 * warps * steps)
     out = x.new_empty((terms, len(x), stacked), dtype=torch.float32)
     kernel = _kernel(
