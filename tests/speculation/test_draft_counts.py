@@ -42,6 +42,15 @@ def test_drafting_stops_and_starts_again_as_the_text_changes():
         assert speed(policy, DENSE, chance) > 0.88 * best_speed(DENSE, chance)
 
 
+@pytest.mark.parametrize("slowdown", [3, 1000])
+@pytest.mark.parametrize("steps", [2, 8])
+def test_a_busy_gpu_during_the_first_timings_is_soon_forgotten(slowdown, steps):
+    policy = AdaptiveDrafts({4: 64})
+    speed(policy, {drafts: cost * slowdown for drafts, cost in DENSE.items()}, 0.8, requests=8, steps=steps)
+    policy.observe(4, np.full(8, 2), DENSE[4] * slowdown)
+    assert speed(policy, DENSE, 0.8, requests=8, steps=100) > 0.85 * best_speed(DENSE, 0.8)
+
+
 def test_each_load_has_its_own_count():
     policy = AdaptiveDrafts({2: 64, 4: 64})
     speed(policy, DENSE, 0.8, requests=1, steps=50)

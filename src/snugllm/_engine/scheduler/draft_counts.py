@@ -18,7 +18,7 @@ _USUAL_DRAFT_COST = 0.25  # of a step with none
 _FIRST_TIMINGS = 2  # a graph's first replay is slow
 _FASTEST_RISE = 1.1
 _PROBE_SHARE = 0.01  # of all time may be lost to trying counts that seem worse
-_STEPS_BETWEEN_PROBES = 32
+_FIRST_PROBE_STEPS, _MOST_BACKOFFS = 16, 6
 _LARGEST_BONUS = 1.05  # so that noise alone does not change the count
 
 
@@ -50,13 +50,23 @@ class _Timings:
 
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     chosen: int = 0
-    last_step: int = 0
+    idle_steps: int = 0  # since it was last chosen
+    probes: int = 0  # since it last seemed the best
+    is_stale: bool = False
 
     def add(self, seconds: float) -> None:
-        """A stall of the host must not condemn a count, which would then hardly be tried again."""
-        self.seconds.append(
-            min(seconds, median_low(self.seconds) * _FASTEST_RISE) if self.seconds else seconds
-        )
+        """A stall of the host must not condemn a count. What a probe finds replaces all that was known."""
+        if self.seconds:
+            seconds = min(seconds, median_low(self.seconds) * _FASTEST_RISE)
+        if self.is_stale:
+            self.seconds.clear()
+        self.seconds.append(seconds)
+        self.is_stale = False
+
+    def is_due(self, loss: float) -> bool:
+        """`loss` is a probe's cost in steps. It may itself be a bad timing, so the first probes come soon."""
+        backoff = _FIRST_PROBE_STEPS * 2**self.probes
+        return self.idle_steps >= min(backoff, max(loss / _PROBE_SHARE, 2 * _FIRST_PROBE_STEPS))
 
 
 class AdaptiveDrafts:
@@ -72,21 +82,18 @@ class AdaptiveDrafts:
         self._checked = np.full(max(most_requests, default=0), 4.0)
         self._accepted = self._checked * _USUAL_ACCEPTANCE
         self._timings: defaultdict[tuple[int, int], _Timings] = defaultdict(_Timings)
-        self._step = self._last_probe = 0
-        self._probe_seconds = 0.0
 
     def choose(self, requests: int, most: int) -> int:
         counts = [0, *(k for k, limit in self._most_requests.items() if k <= most and requests <= limit)]
         timings = {count: self._timings[_load(requests), count] for count in counts}
-        self._step += 1
         drafts = self._choose_among(timings) if len(counts) > 1 else 0
         timings[drafts].chosen += 1
-        timings[drafts].last_step = self._step
+        for count, own in timings.items():
+            own.idle_steps = 0 if count == drafts else own.idle_steps + 1
         return drafts
 
     def observe(self, drafts: int, accepted: Ints, seconds: float) -> None:
         self._timings[_load(len(accepted)), drafts].add(seconds)
-        self._probe_seconds += seconds * _PROBE_SHARE
         self._checked *= _MEMORY
         self._accepted *= _MEMORY
         if drafts:
@@ -106,12 +113,13 @@ class AdaptiveDrafts:
         seconds = _estimated_seconds(timings)
         rates = {count: tokens[count] / seconds[count] for count in timings}
         best = max(rates, key=lambda count: rates[count] * (_LARGEST_BONUS if count == largest else 1))
-        stalest = min(timings, key=lambda count: timings[count].last_step)
-        loss = seconds[stalest] - tokens[stalest] / rates[best]
-        if self._step - self._last_probe < _STEPS_BETWEEN_PROBES or self._probe_seconds < loss:
-            return best
-        self._last_probe, self._probe_seconds = self._step, 0.0
-        return stalest
+        timings[best].probes = 0
+        for count, own in reversed(timings.items()):
+            loss = (seconds[count] - tokens[count] / rates[best]) / seconds[best]
+            if count != best and own.is_due(loss * (len(timings) - 1)):
+                own.probes, own.is_stale = min(own.probes + 1, _MOST_BACKOFFS), True
+                return count
+        return best
 
 
 def _estimated_seconds(timings: dict[int, _Timings]) -> dict[int, float]:
