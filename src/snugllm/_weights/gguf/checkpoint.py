@@ -23,6 +23,7 @@ from snugllm._weights.matrices import built_in_runs, copy_in_runs, stack_experts
 from snugllm._weights.storage import Shape
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_BLANK_RUN = 2**16  # dozens of rows, which no trained matrix leaves empty
 _ROTATED = re.compile(r"model\.layers\.(\d+)\.self_attn\.[qk]_proj\.")
 
 
@@ -35,6 +36,7 @@ class GgufCheckpoint:
         self._tensors = model.tensors()
         self._interleaves_heads = model.architecture == "llama"
         self._check(path)
+        self._check_written()
 
     def fill(self, name: str, destination: Tensor) -> None:
         matrix = self._read(name, self._cuts.get(name), destination.device)
@@ -98,6 +100,15 @@ class GgufCheckpoint:
         if faults:
             more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise ConfigError(f"{path} {faults[0]}{more}. Use a file from llama.cpp's own converter.")
+
+    def _check_written(self) -> None:
+        """Download tools make a file at its full size first, so an interrupted one has runs of zeros."""
+        for name, stored in self._tensors.items():
+            if name.endswith("_proj.weight") and not stored_data(stored).flatten()[-_BLANK_RUN:].any():
+                raise ConfigError(
+                    f"In {stored.file}, {stored.name} ends in zeros, as in a download that did not finish. "
+                    "Download the file again."
+                )
 
 
 def stored_data(tensor: StoredTensor) -> Tensor:
