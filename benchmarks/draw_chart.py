@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| ([\w-]+, H\d00) \| ([\w-]+) \|.*?\| \*\*([\d.]+)x\*\* \|", re.MULTILINE)
-LEFT, WIDTH, STEP, GAP = 200, 460, 22, 12
+ROW = re.compile(r"^\| ([\w ,-]+) \| ([\w-]+) \|.*?\| \*\*([\d.]+)x\*\* \|", re.MULTILINE)
+LEFT, WIDTH, STEP, GAP = 260, 460, 22, 12
 
 
 def text(x, y, words, extra=""):
@@ -27,7 +27,9 @@ def main():
         y += STEP
     shapes.append(f'<path d="M{LEFT + unit:.0f} 42V{y + 6}" stroke="#222" stroke-dasharray="3"/>')
     shapes.append(text(LEFT + unit, y + 20, "vLLM", 'text-anchor="middle"'))
-    shapes.append(text(12, 24, "Speed as a multiple of vLLM 0.35's: Gemma 4, int8 cache", 'font-size="15"'))
+    shapes.append(
+        text(12, 24, "Speed as a multiple of vLLM 0.35's: Gemma 4, int8 cache, H200", 'font-size="15"')
+    )
     frame = f'width="{LEFT + WIDTH + 60}" height="{y + 32}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {frame} font-family="sans-serif" font-size="13">'
     (DOCS / "speed.svg").write_text("\n".join([head, f'<rect {frame} fill="#fff"/>', *shapes, "</svg>\n"]))
