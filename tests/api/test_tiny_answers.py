@@ -24,8 +24,7 @@ MISSES_ALLOWED = {"int4_per_token_head": 2}
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("device", DEVICES)
 def test_answers_every_case(device, model, kv_cache_dtype):
-    # Formats with precise copies cost a CPU twice as much, so there a quarter of the cases stand for all.
-    cases = tiny_cases()[:: 4 if device == "cpu" and "recent" in kv_cache_dtype else 1]
+    cases = tiny_cases()
     llm = LLM(
         tiny_model(model),
         device=device,
