@@ -8,8 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from snugllm._frontend.batch import run_batch
+from snugllm._frontend.grammar.sources import Calls, Function, write_grammar
+from snugllm._frontend.output.request_output import LocalRequest, OutputReader
+from snugllm._frontend.text.markup import CALL_SYNTAXES
 from snugllm.inputs import TokensPrompt
 from snugllm.llm import LLM
+from snugllm.outputs import RequestOutput
 from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 _PERSON = {
@@ -31,9 +36,10 @@ _SAMPLED: dict[str, dict[str, Any]] = {
     "logprobs 5": {"temperature": 0, "logprobs": 5},
 }
 _GREEDY = {"temperature": 0}
-_JSON = {
-    "structured_outputs": StructuredOutputsParams(json={"type": "array", "items": _PERSON, "minItems": 99})
-}
+_PEOPLE = {"type": "array", "items": _PERSON, "minItems": 99}
+_JSON = {"structured_outputs": StructuredOutputsParams(json=_PEOPLE)}
+_TOOL = Function("add_users", {"properties": {"users": _PEOPLE}, "required": ["users"]}, strict=True)
+_FORCED_TOOL = "a forced tool"
 _SLOWEST = _SAMPLED["penalties"] | {"top_p": 0.9, "logprobs": 5}
 _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "ignore_eos": True}
 
@@ -47,13 +53,15 @@ def measure(
     for token in range(vocab_size):
         spellings[token]
 
-    def rate(settings: list[dict[str, Any]], tokens: int) -> float:
+    def rate(name: str, settings: list[dict[str, Any]], tokens: int) -> float:
         token_ids = random.integers(vocab_size, size=(len(settings), input_len)).tolist()
         params = [SamplingParams(**_NEUTRAL | own, max_tokens=tokens) for own in settings]
         start = time.perf_counter()
-        outputs = llm.generate(
-            [TokensPrompt(prompt_token_ids=ids) for ids in token_ids], params, use_tqdm=False
-        )
+        if name == _FORCED_TOOL:
+            outputs = _call_tool(llm, token_ids, params)
+        else:
+            prompts = [TokensPrompt(prompt_token_ids=ids) for ids in token_ids]
+            outputs = llm.generate(prompts, params, use_tqdm=False)
         return sum(len(output.outputs[0].token_ids) for output in outputs) / (time.perf_counter() - start)
 
     for streams in all_streams:
@@ -62,11 +70,12 @@ def measure(
             batches["all of those, mixed"] = [*_SAMPLED.values(), _GREEDY] * streams
             batches["one slow among greedy"] = [_SLOWEST, *batches["greedy"]]
         batches["JSON schema"] = [_GREEDY | _JSON] * streams
+        batches[_FORCED_TOOL] = batches["greedy"]
         rates = {}
         for name, settings in batches.items():
-            rate(settings[:streams], min(output_len, 2))
+            rate(name, settings[:streams], min(output_len, 2))
             with _frozen_heap():
-                rates[name] = rate(settings[:streams], output_len)
+                rates[name] = rate(name, settings[:streams], output_len)
             share = rates[name] / rates["greedy"]
             yield {
                 "streams": streams,
@@ -74,6 +83,19 @@ def measure(
                 "tokens_per_second": rates[name],
                 "share_of_greedy": share,
             }
+
+
+def _call_tool(llm: LLM, prompts: list[list[int]], all_params: list[SamplingParams]) -> list[RequestOutput]:
+    """With the grammar of a server's named `tool_choice`, for which `LLM` has no argument."""
+    processor, requests = llm._processor, []
+    syntax = processor.markup.calls or CALL_SYNTAXES["hermes"]
+    calls = Calls([_TOOL], syntax, processor.tokenizer.token_id, several=False)
+    for number, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
+        choices = processor.choices(f"call-{number}", prompt, params, grammar=write_grammar(None, calls))
+        llm._grammars.compile(choices)
+        requests.append(LocalRequest(f"call-{number}", None, choices))
+    run_batch(llm._engine, [choice for request in requests for choice in request.choices], use_tqdm=False)
+    return [OutputReader(request).read() for request in requests]
 
 
 @contextmanager
