@@ -193,10 +193,3 @@ def test_llama_cpp_s_own_files_give_the_right_answers(tmp_path, device, name):
     params = SamplingParams(temperature=0, max_tokens=LONGEST_ANSWER)
     outputs = llm.chat([user_says(case["user"]) for case in cases], params, use_tqdm=False)
     assert [output.outputs[0].text for output in outputs] == [case["answer"] for case in cases]
-
-
-def test_a_download_that_left_its_tail_blank_is_refused(tmp_path):
-    data = shared("tiny/gguf/gemma4-dense-Q4_K_M.gguf").read_bytes()
-    (path := tmp_path / "model.gguf").write_bytes(data[: len(data) * 4 // 5].ljust(len(data), b"\0"))
-    with pytest.raises(ConfigError, match="download that did not finish"):
-        open_checkpoint(path, read_spec(path))

@@ -1,6 +1,5 @@
 """A GGUF model's tensors, checked against the model from the headers before any data is read."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from snugllm._config.gguf.header import StoredTensor
+from snugllm._config.gguf.header import Header, StoredTensor
 from snugllm._config.gguf.model import read_model
 from snugllm._config.model.spec import ModelSpec
 from snugllm._config.model.split import Cut
@@ -18,12 +17,12 @@ from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.packed import dequantize, expert_of
 from snugllm._weights.cutting import cut_columns, cut_plain
 from snugllm._weights.files import map_bytes
+from snugllm._weights.gguf.blanks import ends_blank, refuse_blanks
 from snugllm._weights.gguf.blocks import repack
 from snugllm._weights.matrices import built_in_runs, copy_in_runs, stack_experts
 from snugllm._weights.storage import Shape
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_BLANK_RUN = 2**16  # dozens of rows, which no trained matrix leaves empty
 _ROTATED = re.compile(r"model\.layers\.(\d+)\.self_attn\.[qk]_proj\.")
 
 
@@ -33,10 +32,10 @@ class GgufCheckpoint:
     def __init__(self, path: Path, spec: ModelSpec, cuts: Mapping[str, Cut] | None = None) -> None:
         model = read_model(path)
         self._spec, self._cuts = spec, cuts or {}
-        self._tensors = model.tensors()
+        self._header, self._tensors = model.header, model.tensors()
         self._interleaves_heads = model.architecture == "llama"
         self._check(path)
-        self._check_written()
+        self._check_ends()
 
     def fill(self, name: str, destination: Tensor) -> None:
         matrix = self._read(name, self._cuts.get(name), destination.device)
@@ -65,7 +64,7 @@ class GgufCheckpoint:
     def _read(self, name: str, cut: Cut | None, device: torch.device) -> Matrix:
         """A plain tensor is left in the file's pages. A quantized one is repacked on the device."""
         stored = self._tensors[name]
-        data = stored_data(stored)
+        data = stored_data(stored, self._header)
         if self._interleaves_heads and (layer := _ROTATED.match(name)):
             # llama.cpp turns neighbouring dims together, so its converter shuffled each head's two halves.
             pairs = self._spec.layers[int(layer[1])].head_dim // 2
@@ -101,21 +100,23 @@ class GgufCheckpoint:
             more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise ConfigError(f"{path} {faults[0]}{more}. Use a file from llama.cpp's own converter.")
 
-    def _check_written(self) -> None:
-        """Download tools make a file at its full size first, so an interrupted one has runs of zeros."""
+    def _check_ends(self) -> None:
+        """Each tensor is searched for blanks as it is read. This finds most at once, at a page for each."""
+        spare = spare_tensors(self._spec).keys() - needed_tensors(self._spec).keys()
         for name, stored in self._tensors.items():
-            if name.endswith("_proj.weight") and not stored_data(stored).flatten()[-_BLANK_RUN:].any():
-                raise ConfigError(
-                    f"In {stored.file}, {stored.name} ends in zeros, as in a download that did not finish. "
-                    "Download the file again."
-                )
+            if name not in spare and ends_blank(_mapped(stored, torch.uint8).numpy()):
+                stored_data(stored, self._header)
 
 
-def stored_data(tensor: StoredTensor) -> Tensor:
+def stored_data(tensor: StoredTensor, header: Header) -> Tensor:
     """Mapped from the file: a plain tensor's values, or the bytes of each of a quantized one's rows."""
-    dtype = _DTYPES.get(tensor.type.name, torch.uint8)
-    count = math.prod(tensor.shape[:-1]) * tensor.row_bytes // dtype.itemsize
-    return map_bytes(tensor.file, tensor.start, count, dtype).view(*tensor.shape[:-1], -1)
+    data = _mapped(tensor, _DTYPES.get(tensor.type.name, torch.uint8))
+    refuse_blanks(tensor, data.view(torch.uint8).numpy(), header)
+    return data.view(*tensor.shape[:-1], -1)
+
+
+def _mapped(tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
+    return map_bytes(tensor.file, tensor.start, tensor.size // dtype.itemsize, dtype)
 
 
 def _halves(name: str) -> list[str]:

@@ -21,7 +21,8 @@ class ProjectorFile:
     """The one beside a model. The towers take plain weights, so a quantized matrix is unpacked."""
 
     def __init__(self, model: Path) -> None:
-        header = find_projector(read_model(model))
+        text = read_model(model)
+        self._text_header, header = text.header, find_projector(text)
         self._tensors = tower_tensors(header) if header else {}
         self.entries = {
             name: Entry(
@@ -32,7 +33,7 @@ class ProjectorFile:
 
     def read(self, name: str) -> Tensor:
         stored = self._tensors[name]
-        data = stored_data(stored)
+        data = stored_data(stored, self._text_header)
         if stored.type.quantized:
             data = dequantize(repack(data, stored.type), torch.float32)
         return _restored(name, data)
