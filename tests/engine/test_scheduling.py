@@ -1,6 +1,5 @@
 """However a request is chunked, batched, cached or preempted, it gets the oracle's answer."""
 
-from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -52,35 +51,36 @@ def test_a_graph_takes_the_rows_that_go_on_through_kv_shared_layers(kv_shared):
     assert_like_the_oracle(answers, kv_shared.oracle, "cpu")
 
 
-PLAIN_AND_NOT = [  # in the order that they finish
-    Sampling(temperature=1, top_k=100, seed=1),
-    Sampling(temperature=1, top_k=8, presence_penalty=2, seed=2),
-    Sampling(temperature=1, top_k=64, top_p=0.95, seed=3),
-    Sampling(temperature=3, top_k=5, min_p=0.1, seed=4),
-    Sampling(temperature=2, top_k=1, seed=5),
+MIXED = [
+    Sampling(temperature=1, top_k=40, top_p=0.9, seed=1, logprobs=2),
+    Sampling(temperature=1, top_p=0.5, seed=2, logit_bias={7: 5.0}),
+    Sampling(frequency_penalty=2, min_tokens=9, stop_token_ids=frozenset({5002}), logprobs=0),
+    Sampling(temperature=2, min_p=0.3, repetition_penalty=1.5, seed=3),
     Sampling(),
 ]
 
 
 def test_a_graph_picks_the_tokens_that_the_sampler_does(tmp_path, device):
-    save_random_model(tmp_path, "llama", vocab_size=5003)  # enough for the top k to need no full sort
+    save_random_model(tmp_path, "llama", vocab_size=5003)
 
-    def tokens(engine, logprobs):
-        found = [[] for _ in PLAIN_AND_NOT]
-        for n, sampling in enumerate(PLAIN_AND_NOT):
-            prompt = random_tokens(9, seed=n)
-            engine.add(EngineRequest(str(n), prompt, 4 * n + 4, replace(sampling, logprobs=logprobs)))
+    def answers(engine):
+        found = [[] for _ in MIXED]
+        for n, sampling in enumerate(MIXED):
+            engine.add(EngineRequest(str(n), random_tokens(9, seed=n), 4 * n + 4, sampling))
         while engine.has_work:
             for output in engine.step():
-                found[int(output.request_id)] += output.token_ids
+                alternatives = output.logprobs and output.logprobs.token_ids.tolist()
+                found[int(output.request_id)].append((output.token_ids, alternatives))
         return found
 
     with open_engine(tmp_path, device, overlap=True, enable_prefix_caching=False) as engine:
-        graphs = give_graphs(engine.runner)
-        graphs.pick = Mock(wraps=graphs.pick)
-        assert tokens(engine, logprobs=None) == tokens(engine, logprobs=1)
-    picks = [(len(slots), greedy) for (_, slots, greedy), _ in graphs.pick.call_args_list]
-    assert picks == [pick for pick in [(4, False), (3, False), (2, True), (1, True)] for _ in range(4)]
+        graphs, picker = give_graphs(engine.runner), engine.runner.picker
+        picker.stages = Mock(wraps=picker.stages)
+        replayed = answers(engine)
+        assert not picker.stages.called
+        graphs.load_pick = Mock(return_value=None)
+        assert answers(engine) == replayed
+        assert picker.stages.call_count == 4 * len(MIXED)
 
 
 CONDITIONS = {

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from support.sampling import sample_at
+from support.sampling import LoneSampler
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._jax import codec
@@ -15,7 +15,6 @@ from snugllm._jax.programs import precompiled
 from snugllm._jax.sampler import Sampler
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.reference import codec as torch_codec
-from snugllm._runner.sampling.sampler import Sampler as TorchSampler
 from snugllm._step import BAD_LOGITS, Arrival, Sampling, TokenMasks
 
 # The shapes of the engine tests, whose compiled programs then serve here too.
@@ -86,13 +85,13 @@ def sampler():
 
 def test_biases_penalties_masks_and_eos_redirects_pick_what_torchs_do(sampler):
     requests = [Sampling(**adjustment) for adjustment in ADJUSTMENTS]
-    oracle = admit(TorchSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
+    oracle = admit(LoneSampler(ROWS, VOCAB, None, torch.device("cpu"), ReferenceOps()), requests)
     admit(sampler, requests)
-    masks = masks_of({4: [1, 2], 5: range(40, 90), 7: range(6, 200)}, [(1, 3, 77), (1, 4, 78)])
+    masks = masks_of({4: [1, 2], 5: range(40, 90), 7: range(6, 200)}, [(1, 3, 77), (1, 4, 77)])
     for position in range(4, 40):
         logits, own = logits_at(position), masks if position % 3 == 0 else None
-        expected, _ = sample_at(oracle, torch.tensor(logits), SLOTS, SLOTS * 0 + position, own)
-        assert pick(sampler, logits, position, own).tolist() == expected.tolist()
+        expected, _ = oracle.step(torch.tensor(logits), SLOTS, SLOTS * 0 + position, own)
+        assert pick(sampler, logits, position, own).tolist() == expected
 
 
 def test_masks_of_other_passes_rows_are_passed_over(sampler):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.interface import USUAL_TOP_K, Experts, SamplingTensors, SideBranch
+from snugllm._ops.interface import Experts, SideBranch
 from snugllm._ops.reference import ReferenceOps
 from snugllm._step import BAD_LOGITS
 
@@ -74,47 +74,11 @@ def test_matrix_products(ops, rows, inputs, outputs, activation):
     assert relative_error(*both(ops, "gate", x, weight, activation, gated)) < BOUND
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(
-    ("dtype", "count"),
-    [(torch.bfloat16, 1), (torch.bfloat16, 64), (torch.float16, 21), (torch.float32, USUAL_TOP_K)],
-)
-def test_the_top_k_are_the_start_of_a_stable_sort(ops, dtype, count):
-    logits = draw(7, 64 * (4096 if DEVICE == "cuda" else count + 3), dtype=dtype)
-    logits[1] = -logits[1].abs() - 1
-    logits[2] = logits[2].round()  # many ties
-    logits[3] = torch.where(logits[3] > 0, 0.0, -0.0)
-    logits[4, 3:-2] = -torch.inf
-    logits[5, 70], logits[5, -1] = torch.inf, -torch.nan
-    logits[6] = torch.linspace(-1, 1, logits.shape[1])  # the best share a few blocks
-    values, ids = logits.cpu().sort(descending=True, stable=True)
-    found = [part.cpu() for part in ops.top_k(logits.unflatten(1, (-1, 64)), count)]
-    expected = values[:, :count], ids[:, :count], values[:, 0]
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-
-
 def test_argmax_takes_the_first_best_and_fails_rows_that_are_not_finite(ops):
     logits = draw(5, 37 * 64).round()
     logits[1, 900], logits[2, 5], logits[3], logits[4, -1] = torch.nan, torch.inf, -torch.inf, 99
     expected = [int(logits[0].argmax()), BAD_LOGITS, BAD_LOGITS, BAD_LOGITS, 37 * 64 - 1]
     assert ops.argmax(logits.view(5, 37, 64)).tolist() == expected
-
-
-def test_uniforms_are_the_references(ops):
-    seeds = torch.tensor([0, 1, -1, -(2**63), 2**63 - 1, 12345], device=DEVICE)
-    positions = torch.tensor([0, 1, 2, 262_143, 77, 5], dtype=torch.int32, device=DEVICE)
-    assert torch.equal(ops.uniforms(seeds, positions), ReferenceOps().uniforms(seeds, positions))
-
-
-@pytest.mark.parametrize("width", [1, 37, 64])
-def test_draws_are_the_references(ops, width):
-    values, ids = (draw(24, 320, dtype=torch.float32) * 3).sort(descending=True)
-    values[1, 5:] = -float("inf")
-    temperature, top_k, top_p, min_p, uniform = torch.rand(5, 24, 1, dtype=torch.float64, device=DEVICE)
-    top_p[:8], min_p[::2], uniform[2], uniform[4] = 1, 0, 0, 1 - 2**-40
-    sampling = SamplingTensors(temperature * 4, (top_k * width).ceil(), top_p, min_p / 4, uniform)
-    given = values[:, :width], ids[:, :width], sampling
-    assert ops.draw(*given).tolist() == ReferenceOps().draw(*given).tolist()
 
 
 def experts_of(count, hidden, width, per_token):

@@ -7,13 +7,10 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from support.sampling import sample_at
+from support.sampling import LoneSampler
 
-from snugllm._ops.ranking import best
 from snugllm._ops.reference import ReferenceOps
 from snugllm._runner.sampling import logits as logits_module
-from snugllm._runner.sampling.rows import SampleRows
-from snugllm._runner.sampling.sampler import Sampler
 from snugllm._step import BAD_LOGITS, Arrival, Sampling
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -32,7 +29,6 @@ METHODS = [
     Sampling(temperature=0.9, top_p=0.8),
     Sampling(temperature=1.0, top_p=1e-9),
 ]
-BASICS = "temperature", "top_k", "top_p", "min_p", "seed"
 ADJUSTMENTS = [
     {},
     {"repetition_penalty": 1.4},
@@ -80,16 +76,10 @@ def oracle(raw, sampling, generated, cap):
     weights = np.exp((x - x.max()) / sampling.temperature)
     weights[weights < sampling.min_p] = 0
     order, position = np.argsort(-x, kind="stable"), len(PROMPT) + len(generated)
-    is_plain = 0 < sampling.top_k <= 64 and sampling == replace(
-        METHODS[0], **{n: getattr(sampling, n) for n in BASICS}
-    )
     if sampling.top_k:
-        order = order[: sampling.top_k] if is_plain else order[x[order] >= x[order[sampling.top_k - 1]]]
+        order = order[x[order] >= x[order[sampling.top_k - 1]]]
     shares = weights[order] / weights[order].sum()
     nucleus = order[(shares.cumsum() - shares < sampling.top_p) | (sampling.top_p == 1)]
-    if is_plain:
-        mass = weights[nucleus].cumsum()
-        return nucleus[(mass > splitmix(sampling.seed, position) * mass[-1]).argmax()]
     for round_ in itertools.count():
         mass = weights[by_id := np.sort(order)].cumsum()
         token = by_id[(mass > splitmix(sampling.seed, position + round_ * 2**32) * mass[-1]).argmax()]
@@ -109,7 +99,7 @@ def ops_on(device):
 
 
 def admitted(requests, device, cap=CAP, vocab=VOCAB):
-    sampler = Sampler(len(requests), vocab, cap, torch.device(device), ops_on(device))
+    sampler = LoneSampler(len(requests), vocab, cap, torch.device(device), ops_on(device), most_drafts=4)
     for slot, sampling in enumerate(requests):
         sampler.admit(Arrival(slot, sampling, np.array(PROMPT, np.int32), len(PROMPT)))
     return sampler
@@ -117,8 +107,7 @@ def admitted(requests, device, cap=CAP, vocab=VOCAB):
 
 def sample(sampler, logits, slots, position):
     slots = np.array(slots, np.int32)
-    token_ids, report = sample_at(sampler, logits, slots, np.full(len(slots), position, np.int32))
-    return token_ids.tolist(), report and report.collect()
+    return sampler.step(logits, slots, np.full(len(slots), position, np.int32))
 
 
 def generate(sampler, slots, steps, device, dtype=torch.bfloat16):
@@ -138,26 +127,23 @@ def test_every_parameter_matches_a_sort_based_oracle(device, dtype, cap):
         assert tokens == expected, sampling
 
 
-def test_tokens_do_not_depend_on_the_batch(device, monkeypatch):
+def test_tokens_do_not_depend_on_the_batch(device):
     slots = list(range(len(REQUESTS)))
     together = generate(admitted(REQUESTS, device), slots, range(8), device)
     sampler = admitted(REQUESTS, device)
     assert [generate(sampler, [slot], range(8), device)[0] for slot in slots] == together
-    monkeypatch.setattr(logits_module, "_SLICE_BYTES", 16 * VOCAB)
     assert generate(admitted(REQUESTS, device), slots[::-1], range(8), device)[::-1] == together
 
 
-def test_rows_after_drafts_get_the_tokens_of_later_steps_whatever_the_hosts_bound(device):
+def test_rows_after_drafts_get_the_tokens_of_later_steps(device):
     slots, width = np.arange(len(REQUESTS), dtype=np.int32), 5
     expected = generate(admitted(REQUESTS, device), slots, range(2 * width), device)
-    sampler, fed = admitted(REQUESTS, device), torch.tensor([[PROMPT[-1], *own] for own in expected]).int()
+    sampler = admitted(REQUESTS, device)
     for first in 0, width:
-        positions = len(PROMPT) + first + torch.arange(width, dtype=torch.int32).repeat(len(slots), 1)
-        logits = torch.stack([logits_at(position) for position in positions.flatten().tolist()])
-        ran = fed[:, first : first + width].to(device), positions.to(device) - 1
-        token_ids, _ = sampler.sample(logits.to(device), SampleRows.of(slots, slots * 0 + len(PROMPT), *ran))
-        sampler.record(slots, token_ids.view(-1, width))
-        assert token_ids.view(-1, width).tolist() == [own[first : first + width] for own in expected]
+        logits = torch.stack([logits_at(len(PROMPT) + first + depth) for depth in range(width)])
+        own, positions = np.array(expected)[:, first : first + width], slots * 0 + len(PROMPT) + first
+        found, _ = sampler.step(logits.to(device).repeat(len(slots), 1), slots, positions, drafts=own[:, :-1])
+        assert found == own.flatten().tolist()
 
 
 def test_preemption_onto_a_used_slot_changes_nothing(device):
@@ -182,9 +168,7 @@ def test_draws_follow_the_distribution(device, top_k, top_p, varying):
     slots = np.arange(draws, dtype=np.int32)
     seeds, positions = (slots, slots * 0 + 9) if varying == "seed" else (slots * 0, slots + 9)
     requests = [Sampling(temperature=0.5, top_k=top_k, top_p=top_p, seed=seed) for seed in seeds.tolist()]
-    counts = Counter(
-        sample_at(admitted(requests, device, None, vocab), logits.to(device), slots, positions)[0].tolist()
-    )
+    counts = Counter(admitted(requests, device, None, vocab).step(logits.to(device), slots, positions)[0])
     assert set(counts) == set(tokens)
     chi_square = sum((counts[t] - draws * p) ** 2 / (draws * p) for t, p in zip(tokens, shares, strict=True))
     assert chi_square < 16.3  # exceeded once in a thousand
@@ -221,23 +205,29 @@ def test_logprobs_are_of_the_capped_raw_logits(device):
     sampler = admitted(requests, device)
     tokens, report = sample(sampler, logits.to(device), range(3), 4)
     assert tokens[0] == 77
-    for row in 0, 2:
-        ids = [tokens[row], *expected[row].topk(5).indices.tolist()]
-        assert report.token_ids[row].tolist() == ids
-        np.testing.assert_allclose(report.values[row], expected[row, ids], atol=1e-5)
+    for row, top in (0, 0), (2, 5):
+        ids = [tokens[row], *expected[row].topk(top).indices.tolist()]
+        assert report.token_ids[row, : 1 + top].tolist() == ids
+        np.testing.assert_allclose(report.values[row, : 1 + top], expected[row, ids], atol=1e-5)
         assert report.ranks[row] == (expected[row] >= expected[row, tokens[row]]).sum()
     assert sample(sampler, logits[1:2].to(device), [1], 5)[1] is None
 
 
 @pytest.mark.parametrize("count", [1, 64, 256, 300])
-def test_the_top_k_are_the_start_of_a_stable_sort(device, count):
+def test_the_alternatives_are_the_start_of_a_stable_sort(device, count, monkeypatch):
+    monkeypatch.setattr(logits_module, "_SLICE_BYTES", 16 * 3 * 301)  # the longest lists take two slices
     vocab = 40_001
     clustered = torch.arange(vocab).bfloat16()
     logits = torch.stack(
         [logits_at(0, vocab=vocab), logits_at(1, vocab=vocab).round(), clustered, clustered * 0]
     )
-    values, ids, peaks = best(logits.to(device), count, ops_on(device))
-    expected = logits.sort(descending=True, stable=True)
-    assert torch.equal(ids.cpu(), expected.indices[:, :count])
-    assert torch.equal(values.cpu(), expected.values[:, :count])
-    assert torch.equal(peaks, values[:, 0])
+    sampler = admitted([Sampling(logprobs=count)] * 4, device, vocab=vocab)
+    _, report = sample(sampler, logits.to(device), range(4), 4)
+    expected = logits.sort(descending=True, stable=True).indices
+    assert report.token_ids.tolist() == expected[:, [0, *range(count)]].tolist()
+
+
+def test_greedy_tells_apart_the_logits_that_the_cap_would_not(device):
+    logits = torch.zeros(2, VOCAB, device=device)
+    logits[0, [5, 9]], logits[1, 9] = torch.tensor([600.0, 700.0], device=device), 1e-7
+    assert sample(admitted([Sampling()] * 2, device), logits, range(2), 4)[0] == [9, 9]

@@ -17,8 +17,11 @@ from snugllm._ops.expert_buffer import ExpertLayout
 from snugllm._ops.gpu import experts, routing
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.ops import TritonOps
-from snugllm._ops.interface import Experts, FullRows, LowRank, SamplingTensors, SideBranch
+from snugllm._ops.interface import Experts, LowRank, SideBranch
 from snugllm._ops.packed import PackedMatrix
+from snugllm._runner.masks import DeviceMasks
+from snugllm._runner.precompile import sample_once
+from snugllm._runner.sampling.sampler import Sampler
 from snugllm._weights.gguf.blocks import repack
 from support.kernel_rig import Rig, layer_spec
 from support.offline_compile import compiling_for
@@ -58,19 +61,10 @@ def launch_everything(gpu, variant):
     ops.expand(
         empty(rows, 256), ops.shrink(empty(rows, 2816), low_rank, adapters), low_rank, adapters, "silu"
     )
-    ops.top_k(empty(1, 501, 64), 64)
-    sampling = SamplingTensors(*empty(5, 1, 1, dtype=torch.float64))
-    ops.uniforms(empty(1, dtype=torch.int64), empty(1, dtype=torch.int32))
+    ops.argmax(empty(1, 501, 64))
     if gpu.capability == 75:  # they take seconds to compile, and use nothing that later GPUs lack
-        tables = empty(1, 6, dtype=torch.int64), empty(1, 7, dtype=torch.float32)
-        ints, masks, tallies = (
-            empty(1, 3, dtype=torch.int32),
-            empty(1, 1, dtype=torch.uint8),
-            empty(1, dtype=torch.int16),
-        )
-        ops.sample(empty(1, 262_144), 30.0, FullRows(*tables, ints, ints, tallies, None, masks, ints))
-        ops.rank(empty(1, 262_144), 30.0, tables[0])
-    ops.draw(empty(1, 64, dtype=torch.float32), empty(1, 64, dtype=torch.int64), sampling)
+        masks = DeviceMasks(1, 262_144, torch.device("cpu"))
+        sample_once(Sampler(1, 262_144, 30.0, masks.table, ops), empty(1, 262_144))
     routed = Experts(empty(4), empty(4, 128, 2816), empty(4, 2816, 64), 2)
     rows = (2, 64, 512)[variant]
     experts.run_experts(

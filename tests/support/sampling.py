@@ -1,11 +1,27 @@
+import numpy as np
 import torch
 
-from snugllm._runner.sampling.rows import SampleRows
+from snugllm._runner.masks import DeviceMasks
+from snugllm._runner.sampling.logprobs import LogprobsReport
+from snugllm._runner.sampling.sampler import Sampler
 
 
-def sample_at(sampler, logits, slots, positions, masks=None):
-    """A step with no drafts: pick each slot's token at its position, and count it as generated."""
-    before = torch.tensor(positions, device=logits.device)[:, None] - 1
-    token_ids, report = sampler.sample(logits, SampleRows.of(slots, positions, before * 0, before), masks)
-    sampler.record(slots, token_ids[:, None])
-    return token_ids, report
+class LoneSampler(Sampler):
+    """With what a runner does around it."""
+
+    def __init__(self, slots, vocab_size, cap, device, ops, most_drafts=0):
+        self._slots, self._loader = slots, DeviceMasks(slots * (1 + most_drafts), vocab_size, device)
+        super().__init__(slots, vocab_size, cap, self._loader.table, ops)
+
+    def step(self, logits, slots, positions, masks=None, drafts=None):
+        """Each slot's tokens from its position on, which all count as generated, and any logprobs."""
+        width, top = len(logits) // len(slots), self.most_logprobs(slots)
+        fed = np.zeros((2, self._slots, width), np.int32)
+        fed[0, slots, 1:] = 0 if drafts is None else drafts
+        fed[1, slots] = positions[:, None] - 1 + np.arange(width)
+        slots = torch.tensor(slots, dtype=torch.int64, device=logits.device)
+        self._loader.load(masks)
+        token_ids = self.sample(logits, slots, *torch.tensor(fed, device=logits.device)).view(-1, width)
+        self.record(slots, token_ids)
+        tables = [table.cpu() for table in self.score(logits, slots, token_ids, top)] if top >= 0 else None
+        return token_ids.flatten().tolist(), tables and LogprobsReport(tables, len(logits), top).collect()

@@ -11,8 +11,7 @@ from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix
-
-USUAL_TOP_K = 64  # covers the top_k that models recommend
+from snugllm._ops.sampling import SampleRows, SlotSettings
 
 
 @dataclass(frozen=True)
@@ -40,40 +39,6 @@ class SideBranch(NamedTuple):
     parts: Tensor  # [rows, parts, hidden]
     norm: Tensor
     dense_norm: Tensor
-
-
-class TopK(NamedTuple):
-    """Each row's best logits. Among equals the lower id leads, so a short list starts every longer one."""
-
-    values: Tensor  # [rows, count], largest first
-    ids: Tensor  # int64 [rows, count]
-    peaks: Tensor  # [rows]: the row's maximum, which shows any NaN
-
-
-class SamplingTensors(NamedTuple):
-    """What each row is sampled with, as contiguous float64 columns [rows, 1]."""
-
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-    min_p: Tensor
-    uniform: Tensor  # in [0, 1)
-
-
-class FullRows(NamedTuple):
-    """Rows that are sampled from all of their logits, once a request's own changes are made to those."""
-
-    # int64 [n, 6]: the row of logits, its slot and seed, its row of `masks` or -1, its `eos_redirects` range
-    indices: Tensor
-    # float32 [n, 7]: temperature, top_k, top_p, min_p; the repetition, presence and frequency penalties
-    settings: Tensor
-    positions: Tensor  # by row of logits
-    earlier_drafts: Tensor  # by row of logits: tokens that count as generated. Negative ones do not
-    # int16 [slots, vocabulary], read without a sign: 1 if in the prompt, plus 2 each time it was generated
-    tallies: Tensor
-    biases: Tensor | None  # float32 [n, vocabulary]
-    masks: Tensor  # as in `TokenMasks`
-    eos_redirects: Tensor
 
 
 class Ops(Protocol):
@@ -147,25 +112,22 @@ class Ops(Protocol):
         """Called after every forward pass, however it ended."""
 
     def argmax(self, blocks: Tensor) -> Tensor:
-        """The int32 id of each row's first best logit, or BAD_LOGITS. `blocks` is as for `top_k`."""
+        """The int32 id of each row's first best logit, or BAD_LOGITS. They come as [rows, blocks, BLOCK]."""
 
-    def top_k(self, blocks: Tensor, count: int) -> TopK:
-        """The best of contiguous logits [rows, blocks, a small power of two].
+    def sample(self, logits: Tensor, cap: float | None, rows: SampleRows) -> Tensor:
+        """An int32 token, or BAD_LOGITS, for each row. Tokens that tie at the edge of top_k are all kept."""
 
-        `count` is at most USUAL_TOP_K, and at most the number of blocks.
+    def tally(self, settings: SlotSettings, slots: Tensor, token_ids: Tensor) -> None:
+        """Count the tokens [slots, 1 + drafts] as generated, except negative ones."""
+
+    def logprobs(
+        self, logits: Tensor, cap: float | None, token_ids: Tensor, tops: Tensor, most: int
+    ) -> Tensor:
+        """Score each row's int32 token and its `tops` (int64, up to `most`) best. In a tie, lower ids lead.
+
+        A row becomes a column of int32 [3 + 2 * most, rows]: its token's rank, and then the id and the
+        float32 logprob's bits of that token and of each alternative. A negative token or top leaves zeros.
         """
-
-    def uniforms(self, seeds: Tensor, positions: Tensor) -> Tensor:
-        """A float64 in [0, 1) for each int64 seed and position, which depends on nothing else."""
-
-    def draw(self, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
-        """One of up to USUAL_TOP_K ids, after min_p, top_k and top_p. Their logits come largest first."""
-
-    def sample(self, logits: Tensor, cap: float | None, rows: FullRows) -> Tensor:
-        """An int32 token, or BAD_LOGITS, for each of `rows`. Nothing is sorted."""
-
-    def rank(self, logits: Tensor, cap: float | None, token_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """For each row, its token's rank from 1, and the float32 logsumexp of its capped logits."""
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cos and sin of each row's angles, as float32 [rows, 2, pairs]."""

@@ -94,9 +94,10 @@ class Accountant:
         spec, seqs = self._spec, setup.max_num_seqs
         tables = 4 * (seqs + 1) * sum(group.slabs_for(setup.max_model_len) for group in setup.layout.groups)
         total = _WORKSPACE_BYTES + tables + 2 * seqs * spec.vocab_size  # the last are the penalties' tallies
+        total += setup.most_sampled_rows * spec.vocab_size // 8  # the masks
         if not setup.enforce_eager:
             total += (
-                36 * _MIB + min(_sampled_rows(setup), _GRAPHED_ROWS) * spec.vocab_size * self._value_bytes
+                36 * _MIB + min(setup.most_sampled_rows, _GRAPHED_ROWS) * spec.vocab_size * self._value_bytes
             )
         if setup.media.modalities:  # recent features
             tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())
@@ -136,13 +137,9 @@ class Accountant:
     def _sampling_bytes(self, setup: RunnerSetup) -> int:
         spec = self._spec
         hidden_and_logits = (
-            setup.max_num_batched_tokens * spec.hidden_size + _sampled_rows(setup) * spec.vocab_size
+            setup.max_num_batched_tokens * spec.hidden_size + setup.most_sampled_rows * spec.vocab_size
         )
         return hidden_and_logits * self._value_bytes + _SAMPLING_BYTES
-
-
-def _sampled_rows(setup: RunnerSetup) -> int:
-    return max([setup.max_num_seqs, *(count * (1 + k) for k, count in setup.drafting_requests.items())])
 
 
 def gathered_bytes(setup: RunnerSetup) -> int:

@@ -5,11 +5,18 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 Work = Callable[[], Tensor]
+_R = TypeVar("_R")
+
+
+class Capture(Protocol):
+    def __call__(self, work: Callable[[], _R], try_first: bool, /) -> Callable[[], _R]: ...
+
 
 # By device. cuBLAS keeps a workspace for each stream, and dropping a graph may free its stream's. So no two
 # sets of graphs share a stream, and streams are reused so that workspaces do not pile up.
@@ -17,7 +24,7 @@ _spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 @contextmanager
-def capturing(owner: object) -> Iterator[Callable[[Work, bool], Work]]:
+def capturing(owner: object) -> Iterator[Capture]:
     """Yields a function from work to its replay. The graphs live as long as `owner`.
 
     They share their memory, so a result lasts only until any of them is replayed.
@@ -27,7 +34,7 @@ def capturing(owner: object) -> Iterator[Callable[[Work, bool], Work]]:
     stream = spares.pop() if spares else torch.cuda.Stream()  # type: ignore[no-untyped-call]
     weakref.finalize(owner, spares.append, stream)
 
-    def capture(work: Work, try_first: bool) -> Work:
+    def capture(work: Callable[[], _R], try_first: bool) -> Callable[[], _R]:
         if try_first:  # libraries set themselves up on first use, which a capture forbids
             work()
         graph = torch.cuda.CUDAGraph()
@@ -37,7 +44,7 @@ def capturing(owner: object) -> Iterator[Callable[[Work, bool], Work]]:
         finally:
             graph.capture_end()
 
-        def replay() -> Tensor:
+        def replay() -> _R:
             graph.replay()
             return result
 

@@ -6,9 +6,9 @@ from functools import partial
 from torch import Tensor
 
 from snugllm._ops.layer_cache import LayerCache
-from snugllm._runner.capture import Work, capturing
+from snugllm._runner.capture import Capture, Work, capturing
 from snugllm._runner.forward import Forward, empty_step, short_chunks
-from snugllm._runner.picker import Picker
+from snugllm._runner.picker import GRAPHED_LOGPROBS, Pick, Picker
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Ints, Step
 
@@ -38,16 +38,14 @@ class Graphs:
             self._sizes[1 + drafts] = sorted({min(size, requests) for size in _DRAFTING_SIZES})
         self._drafts: dict[tuple[int, int], Work] = {}
         self._passes: dict[tuple[int, int], Work] = {}
-        self._picks: dict[tuple[int, int, bool], Work] = {}
+        self._picks: dict[tuple[int, int], Pick] = {}
         # The largest go first, so that the others fit in the memory they took.
         shapes = [(size, width) for width, sizes in self._sizes.items() for size in sizes]
         shapes.sort(key=lambda shape: -shape[0] * shape[1])
         with capturing(self) as capture:
             for size, width in (shape for shape in shapes if shape[0] * shape[1] <= picker.most_rows):
-                picker.load_padding(size)
-                for greedy in False, True:
-                    work = partial(picker.run, size, width, greedy)
-                    self._picks[size, width, greedy] = capture(work, not (again and self._picks))
+                first = not self._picks
+                self._picks[size, width] = _captured(picker.padding(size, width), capture, first or not again)
             for size, width in shapes:
                 batch = forward.load(empty_step(width - 1), caches, padded_to=size * width)
                 if width > 1:
@@ -68,16 +66,20 @@ class Graphs:
         self._forward.load(step, self._caches, padded_to=shape[0] * width)
         return lambda: self._drafts[shape]()[:runs], lambda: self._passes[shape]()[: runs * width]
 
-    def can_pick(self, requests: int, width: int) -> bool:
-        fits = requests <= self._sizes[width][-1]
-        return fits and (self._size_for(requests, width), width, True) in self._picks
-
-    def pick(self, hidden: Tensor, slots: Ints, greedy: bool) -> Tensor:
-        """The new tokens of plain requests. The next replay overwrites them."""
-        width = len(hidden) // len(slots)
-        size = self._size_for(len(slots), width)
-        self._picker.load(hidden, slots, padded_to=size)
-        return self._picks[size, width, greedy]()[: len(slots)]
+    def load_pick(self, hidden: Tensor, slots: Ints, most_logprobs: int) -> Pick | None:
+        """If graphs can take it. Padding follows the results, and the next replay overwrites them."""
+        requests, width = len(slots), len(hidden) // len(slots)
+        if requests > self._sizes[width][-1] or most_logprobs > GRAPHED_LOGPROBS:
+            return None
+        if pick := self._picks.get((size := self._size_for(requests, width), width)):
+            self._picker.load(hidden, slots, padded_to=size)
+        return pick
 
     def _size_for(self, runs: int, width: int) -> int:
         return self._sizes[width][bisect_left(self._sizes[width], runs)]
+
+
+def _captured(pick: Pick, capture: Capture, try_first: bool) -> Pick:
+    """No replay holds on to the logits, so every shape's take the same memory."""
+    head, draw = capture(pick.head, try_first), capture(pick.draw, try_first)
+    return Pick(head, draw, capture(lambda: list(pick.score()), try_first))

@@ -17,7 +17,7 @@ class LatestTokens:
     def __init__(self, setup: RunnerSetup) -> None:
         shape = 2, setup.max_num_seqs + 1, 1 + setup.most_drafts
         self._cells = torch.zeros(shape, dtype=torch.int32, device=setup.device)
-        self._token_ids, self._positions = self._cells
+        self.token_ids, self.positions = self._cells
 
     def admit(self, arrivals: Sequence[Arrival]) -> None:
         device, width = self._cells.device, self._cells.shape[2]
@@ -31,9 +31,9 @@ class LatestTokens:
         return self._cells[:, :, :width].index_select(1, slots)
 
     def set_drafts(self, slots: Tensor, drafts: Tensor) -> None:
-        self._token_ids[slots, 1 : 1 + drafts.shape[1]] = drafts
+        self.token_ids[slots, 1 : 1 + drafts.shape[1]] = drafts
 
     def advance(self, slots: Tensor, last_ids: Tensor, counts: Tensor) -> None:
         """Each slot has gained `counts` tokens, which end with `last_ids`."""
-        self._token_ids[slots, 0] = last_ids
-        self._positions.index_add_(0, slots, counts[:, None].expand(-1, self._positions.shape[1]))
+        self.token_ids[slots, 0] = last_ids
+        self.positions.index_add_(0, slots, counts[:, None].expand(-1, self.positions.shape[1]))

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from snugllm._kv_cache.capacity import format_bytes
-from snugllm._ops.interface import USUAL_TOP_K
 from snugllm._runner.accounting import TRIMMED_STACK_BYTES, gathered_bytes
 from snugllm._runner.budget import MARGIN_BYTES
 from snugllm._runner.device import free_gpu_bytes
@@ -97,24 +96,18 @@ def measure_cache_bytes(
 
 
 def heaviest_steps(setup: RunnerSetup) -> list[Step]:
-    """A full batch for each way to sample, and the longest chunk alone.
-
-    Sampling begins once the pass is over, so their peaks do not add. One batch with a full pass is enough.
-    """
+    """A full batch, the longest chunk alone, and the most rows of each number of drafts."""
     tokens = setup.max_num_batched_tokens
     slots = min(setup.max_num_seqs, tokens)
-    top_k = Sampling(temperature=1, top_k=USUAL_TOP_K, top_p=0.9)
     adjusted = Sampling(
         temperature=1, top_p=0.9, presence_penalty=1, logit_bias={0: 1}, logprobs=_TOP_LOGPROBS
     )
     return [
-        _step(setup, slots, slots, top_k),
         _step(setup, slots, tokens, adjusted),
         _step(setup, 1, tokens, Sampling()),
         *(
-            replace(_step(setup, requests, requests, sampling), drafts=drafts, scorings=())
+            replace(_step(setup, requests, requests, adjusted), drafts=drafts, scorings=())
             for drafts, requests in setup.drafting_requests.items()
-            for sampling in (top_k, adjusted)
         ),
     ]
 

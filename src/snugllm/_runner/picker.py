@@ -4,32 +4,36 @@ Every row of a request is sampled as if it came alone, and the drafts that equal
 draw depends only on the seed and the position, so this gives the very tokens that no drafts would.
 """
 
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from snugllm._models.load import Model
 from snugllm._ops.ranks import Ranks
-from snugllm._ops.transfer import upload, upload_into
+from snugllm._ops.transfer import upload_into
 from snugllm._runner.drafters.protocol import Drafter
 from snugllm._runner.drafters.synthetic import SyntheticAcceptance
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._runner.sampling.logprobs import LogprobsReport
-from snugllm._runner.sampling.rows import SampleRows
 from snugllm._runner.sampling.sampler import Sampler
-from snugllm._step import NO_DRAFT, REJECTED, Ints, TokenMasks
+from snugllm._step import NO_DRAFT, REJECTED, Ints
 
+GRAPHED_LOGPROBS = 64  # the most alternatives that a graph has room for
 _MOST_LOGITS = 35_000_000  # a graph keeps the memory of its logits, which the cache then lacks
 
 
+class Pick(NamedTuple):
+    """The stages of one pick, to be run in order. Each is device work alone, for a graph to replay."""
+
+    head: Callable[[], None]  # it need not wait for masks
+    draw: Callable[[], Tensor]  # each slot's new tokens
+    score: Callable[[], Iterable[Tensor]]  # their logprobs, if any are wanted
+
+
 class Picker:
-    """`pick` serves any requests.
-
-    Plain ones (see `Sampler.are_plain`) may instead take `load`, and then `run`, which is device work alone.
-    As in `Forward`, that lets a CUDA graph replay it.
-    """
-
     def __init__(
         self,
         model: Model,
@@ -46,41 +50,39 @@ class Picker:
         self._are_right = SyntheticAcceptance(rates, self._spare_slot + 1, self._device) if rates else _match
         # Several ranks would exchange logits and tokens inside the graph, which is untested.
         fitting = _MOST_LOGITS // setup.spec.vocab_size if ranks.count == 1 else 0
-        self.most_rows = min(setup.max_num_seqs * (1 + setup.most_drafts), fitting)
+        self.most_rows = min(setup.most_sampled_rows, fitting)
         shape, dtype = (self.most_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
         self._hidden = torch.zeros(shape, dtype=dtype, device=self._device)
         self._slots = torch.zeros(self.most_rows, dtype=torch.int64, device=self._device)
 
-    def pick(
-        self, hidden: Tensor, slots: Ints, least_positions: Ints, masks: TokenMasks | None
-    ) -> tuple[Tensor, LogprobsReport | None]:
-        """Each slot's new tokens, and the logprobs asked for. `hidden` has as many rows for each."""
-        width, own_slots = len(hidden) // len(slots), upload(slots.astype(np.int64), self._device)
-        rows = SampleRows.of(slots, least_positions, *self._latest.read(own_slots, width))
-        sampled, logprobs = self._sampler.sample(self._model.logits(hidden), rows, masks)
-        token_ids = self._hand_over(sampled, own_slots, hidden)
-        self._sampler.record(slots, token_ids)
-        return token_ids, logprobs
+    def stages(self, hidden: Tensor, slots: Tensor, most_logprobs: int) -> Pick:
+        """`hidden` has as many rows for each slot. The logits are kept for as long as the stages are."""
+        logits = token_ids = hidden
+
+        def head() -> None:
+            nonlocal logits
+            logits = self._model.logits(hidden)
+
+        def draw() -> Tensor:
+            nonlocal token_ids
+            sampled = self._sampler.sample(logits, slots, self._latest.token_ids, self._latest.positions)
+            token_ids = self._hand_over(sampled, slots, hidden)
+            self._sampler.record(slots, token_ids)
+            return token_ids
+
+        return Pick(head, draw, lambda: self._sampler.score(logits, slots, token_ids, most_logprobs))
 
     def load(self, hidden: Tensor, slots: Ints, padded_to: int) -> None:
-        """Padding takes the spare slot. Its states are garbage, as are its tokens."""
+        """For the stages of `padding`. Padding takes the spare slot, and gives garbage."""
         padded = np.full(padded_to, self._spare_slot)
         padded[: len(slots)] = slots
         upload_into(self._slots[:padded_to], padded)
         self._hidden[: len(hidden)] = hidden
 
-    def load_padding(self, requests: int) -> None:
+    def padding(self, requests: int, width: int) -> Pick:
+        """Stages that read from fixed addresses, where they find padding until `load` is called."""
         self.load(self._hidden[:0], np.zeros(0, np.int32), padded_to=requests)
-
-    def run(self, requests: int, width: int, greedy: bool) -> Tensor:
-        """The new tokens of the loaded requests. `greedy` says that all of them are."""
-        slots, hidden = self._slots[:requests], self._hidden[: requests * width]
-        logits = self._model.logits(hidden)
-        if greedy:
-            return self._hand_over(self._sampler.sample_greedy(logits), slots, hidden)
-        positions = self._latest.read(slots, width)[1].flatten() + 1
-        sampled = self._sampler.sample_plain(logits, slots[:, None].expand(-1, width).flatten(), positions)
-        return self._hand_over(sampled, slots, hidden)
+        return self.stages(self._hidden[: requests * width], self._slots[:requests], GRAPHED_LOGPROBS)
 
     def _hand_over(self, sampled: Tensor, slots: Tensor, hidden: Tensor) -> Tensor:
         """Keep the samples up to the first that is not its draft, and advance the slots past them."""

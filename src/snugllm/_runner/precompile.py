@@ -9,38 +9,31 @@ from torch import Tensor
 from snugllm._models.load import Model
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.gpu.launch import precompiling
-from snugllm._ops.interface import USUAL_TOP_K, FullRows, Ops, SamplingTensors
 from snugllm._ops.layer_cache import LayerCache
-from snugllm._ops.ranking import argmax, best
 from snugllm._runner.forward import MAX_DECODE_CHUNK, Forward, empty_step
 from snugllm._runner.protocol import RunnerSetup
+from snugllm._runner.sampling.sampler import Sampler
 
 _MOST_LOGITS = 256  # rows: no kernel has a variant for more
 
 
 def compile_kernels(
-    ops: Ops, model: Model, forward: Forward, caches: tuple[LayerCache, ...], setup: RunnerSetup
+    model: Model, forward: Forward, sampler: Sampler, caches: tuple[LayerCache, ...], setup: RunnerSetup
 ) -> None:
     with precompiling():
         for batch in _batches_of_every_kind(forward, caches, setup):
             if batch.query_len > 1:
                 forward.draft(batch)
             logits = model.logits(forward.run(batch)[:_MOST_LOGITS])
-        _sample_in_every_way(ops, logits[:1], setup.spec.logit_cap)
+        sample_once(sampler, logits[:1])
 
 
-def _sample_in_every_way(ops: Ops, logits: Tensor, cap: float | None) -> None:
-    def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
-        return logits.new_zeros((1, *shape), dtype=dtype)
-
-    positions, token_ids = zeros(torch.int32), zeros(torch.int64)
-    values, ids, _ = best(logits, USUAL_TOP_K, ops)
-    ops.draw(values.float(), ids, SamplingTensors._make([ops.uniforms(token_ids, positions)[:, None]] * 5))
-    argmax(logits, ops)
-    ops.rank(logits, cap, token_ids)
-    tables, tallies = (zeros(torch.int64, 6), zeros(torch.float32, 7)), zeros(torch.int16, 1)
-    masks = zeros(torch.uint8, 1), zeros(torch.int32, 3)
-    ops.sample(logits, cap, FullRows(*tables, positions, zeros(torch.int32, 1), tallies, None, *masks))
+def sample_once(sampler: Sampler, logits: Tensor) -> None:
+    """One variant of each kernel serves all settings."""
+    slots, cells = logits.new_zeros(1, dtype=torch.int64), logits.new_zeros((1, 1), dtype=torch.int32)
+    sampler.sample(logits, slots, cells, cells)
+    sampler.record(slots, cells)
+    list(sampler.score(logits, slots, cells, 0))
 
 
 def _batches_of_every_kind(

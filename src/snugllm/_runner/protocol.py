@@ -84,6 +84,10 @@ class RunnerSetup:
     def most_drafts(self) -> int:
         return max(self.drafting_requests, default=0)
 
+    @property
+    def most_sampled_rows(self) -> int:
+        return max([self.max_num_seqs, *(count * (1 + k) for k, count in self.drafting_requests.items())])
+
     def of_rank(self, rank: int) -> "RunnerSetup":
         """Ranks have the same heads, and so the same layout. Their inner widths may differ."""
         return replace(self, spec=Share(self.whole_spec or self.spec, self.placement.ranks, rank).spec)

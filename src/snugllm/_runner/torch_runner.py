@@ -17,6 +17,7 @@ from snugllm._ops.cpu import fastest_ops
 from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
+from snugllm._ops.sampling import NO_LOGPROBS
 from snugllm._ops.transfer import download, fence, staging_bytes, upload
 from snugllm._runner.calibration import calibrate
 from snugllm._runner.capture import Work
@@ -26,6 +27,7 @@ from snugllm._runner.forward import Forward, short_chunks, split_for_kv_sharing
 from snugllm._runner.graphs import Graphs
 from snugllm._runner.host_slabs import open_host_slabs
 from snugllm._runner.latest import LatestTokens
+from snugllm._runner.masks import DeviceMasks
 from snugllm._runner.media import MediaRows
 from snugllm._runner.memory import measure_cache_bytes, prepare_gpu, reserve_activations
 from snugllm._runner.picker import Picker
@@ -86,8 +88,9 @@ class TorchRunner:
         )
         self.drafter, self._latest = load_drafter(setup, self.model, ranks), LatestTokens(setup)
         self.forward = Forward(self.model, self.drafter, self._latest, setup)
+        self.masks = DeviceMasks(setup.most_sampled_rows, setup.spec.vocab_size, self._device)
         self.sampler = Sampler(
-            setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self._device, self._ops
+            setup.max_num_seqs, setup.spec.vocab_size, setup.spec.logit_cap, self.masks.table, self._ops
         )
         self.picker = Picker(self.model, self.sampler, self.drafter, self._latest, ranks, setup)
         self.graphs: Graphs | None = None
@@ -132,11 +135,12 @@ class TorchRunner:
         scorings = [self._score(hidden[ends[s.chunk] - step.counts[s.chunk] :], s) for s in step.scorings]
         if len(hidden) > len(sampling_rows) * (1 + step.drafts):
             hidden = hidden.index_select(0, upload(sampling_rows, self._device))
-        slots, positions = step.slots[step.samples], (step.starts + step.counts)[step.samples]
+        finish_pick = self._start_pick(hidden, step.slots[step.samples])
         sampled: list[tuple[Tensor, LogprobsReport | None, Callable[[], None]]] = []
 
         def sample(masks: TokenMasks | None) -> None:
-            sampled.append((*self._sample(hidden, slots, positions, masks), fence(self._device)))
+            self.masks.load(masks)
+            sampled.append((*finish_pick(), fence(self._device)))
 
         def result() -> StepResult:
             ((token_ids, logprobs, wait),) = sampled
@@ -175,7 +179,7 @@ class TorchRunner:
             if self._host_slabs:
                 self._host_slabs.close()
             self.graphs = self.media = self.drafter = self._unsampled = None
-            del self._ops, self.model, self.forward, self.sampler, self.picker, self.pool
+            del self._ops, self.model, self.forward, self.masks, self.sampler, self.picker, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
 
@@ -204,7 +208,7 @@ class TorchRunner:
 
             again = self._compiled_for is setup.layout
             if not again:
-                compile_kernels(self._ops, self.model, self.forward, self.pool.caches, setup)
+                compile_kernels(self.model, self.forward, self.sampler, self.pool.caches, setup)
                 self._compiled_for = setup.layout
             if not setup.enforce_eager:
                 self.graphs = Graphs(self.forward, self.picker, self.pool.caches, setup, again)
@@ -249,23 +253,30 @@ class TorchRunner:
             batch = replace(batch, logit_rows=upload(wanted, self._device))
         return partial(self.forward.draft, batch), partial(self.forward.run, batch)
 
-    def _sample(
-        self, hidden: Tensor, slots: Ints, least_positions: Ints, masks: TokenMasks | None
-    ) -> tuple[Tensor, LogprobsReport | None]:
-        """Pick the slots' new tokens, and leave the last on the device for the next step."""
+    def _start_pick(self, hidden: Tensor, slots: Ints) -> Callable[[], tuple[Tensor, LogprobsReport | None]]:
+        """Queue the head. What is returned picks the new tokens, and leaves the last for the next step."""
         if not len(slots):
-            return torch.empty(0, 1, dtype=torch.int32), None
-        graphs, sampler = self.graphs, self.sampler
-        plain = masks is None and sampler.are_plain(slots)
-        if plain and graphs and graphs.can_pick(len(slots), len(hidden) // len(slots)):
-            return download(graphs.pick(hidden, slots, sampler.are_greedy(slots))), None
-        token_ids, logprobs = self.picker.pick(hidden, slots, least_positions, masks)
-        return download(token_ids), logprobs
+            return lambda: (torch.empty(0, 1, dtype=torch.int32), None)
+        top = self.sampler.most_logprobs(slots)
+        graphed = self.graphs.load_pick(hidden, slots, top) if self.graphs else None
+        pick = graphed or self.picker.stages(hidden, upload(slots.astype(np.int64), self._device), top)
+        pick.head()
+
+        def finish() -> tuple[Tensor, LogprobsReport | None]:
+            token_ids = download(pick.draw()[: len(slots)])
+            return token_ids, None if top == NO_LOGPROBS else LogprobsReport(pick.score(), len(hidden), top)
+
+        return finish
 
     def _score(self, hidden: Tensor, scoring: PromptScoring) -> LogprobsReport:
         spec, count = self._setup.spec, len(scoring.targets)
-        report = LogprobsReport(count, min(scoring.top, spec.vocab_size), spec.logit_cap, self._ops)
-        targets = upload(scoring.targets.astype(np.int64), self._device)
-        for part in row_slices(count, spec.vocab_size):
-            report.add(part, self.model.logits(hidden[part]), targets[part])
-        return report
+        top = min(scoring.top, spec.vocab_size)
+        targets = upload(scoring.targets.astype(np.int32), self._device)
+        tops = torch.full_like(targets, top, dtype=torch.int64)
+        tables = (
+            self._ops.logprobs(
+                self.model.logits(hidden[part]), spec.logit_cap, targets[part], tops[part], top
+            )
+            for part in row_slices(count, spec.vocab_size)
+        )
+        return LogprobsReport(tables, count, top)

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu import adjust, heads, norms, nucleus, nvrtc, sampling
+from snugllm._ops.gpu import heads, norms, nvrtc
 from snugllm._ops.gpu.activation import gated_product
+from snugllm._ops.gpu.argmax import argmax
 from snugllm._ops.gpu.attention import Attention
 from snugllm._ops.gpu.expert_cache import ExpertCache
 from snugllm._ops.gpu.experts import run_experts
@@ -23,7 +24,8 @@ from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.gpu.rounding import round_to_steps
 from snugllm._ops.gpu.routing import route
-from snugllm._ops.gpu.top_k import argmax, top_k
+from snugllm._ops.gpu.sampling.draw import sample, tally
+from snugllm._ops.gpu.sampling.logprobs import logprobs
 from snugllm._ops.interface import Experts
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
@@ -48,11 +50,9 @@ class TritonOps:
         self.round_to_steps = partial(round_to_steps, gpu)
         self.add_norm = partial(norms.add_norm, gpu)
         self.argmax = partial(argmax, gpu)
-        self.top_k = partial(top_k, gpu)
-        self.uniforms = partial(sampling.uniforms, gpu)
-        self.draw = partial(sampling.draw, gpu)
-        self.sample = partial(nucleus.sample, gpu)
-        self.rank = partial(adjust.rank, gpu)
+        self.sample = partial(sample, gpu)
+        self.tally = partial(tally, gpu)
+        self.logprobs = partial(logprobs, gpu)
         self.rope_table = partial(heads.rope_table, gpu)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:

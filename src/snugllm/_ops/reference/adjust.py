@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from snugllm._ops.sampling import MaskTable
+
 LOWEST_ALLOWED = -1e30  # a grammar outranks bans, or min_tokens could leave it with no token at all
 
 
@@ -12,10 +14,10 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
-def rank(logits: Tensor, cap: float | None, token_ids: Tensor) -> tuple[Tensor, Tensor]:
-    return (logits > logits.gather(1, token_ids[:, None].long())).sum(-1) + 1, capped(logits, cap).logsumexp(
-        -1
-    )
+def biased(logits: Tensor, biases: Tensor, bans_hold: bool) -> Tensor:
+    entries = biases[int(biases[0]) :].view(-1, 2)
+    tokens, amounts = (entries if bans_hold else entries[entries[:, 0] >= 0]).T
+    return logits.index_add_(0, torch.where(tokens < 0, ~tokens, tokens), amounts.view(torch.float32))
 
 
 def penalized(
@@ -29,8 +31,9 @@ def penalized(
     return torch.where(tallies > 0, damped - generated * frequency - (generated > 0) * presence, logits)
 
 
-def masked(logits: Tensor, bits: Tensor, eos_redirects: list[list[int]]) -> Tensor:
-    for _, end, closer in eos_redirects:
-        logits[closer] = logits[closer].maximum(logits[end])
-    allowed = (bits[:, None] >> torch.arange(8, device=bits.device) & 1).flatten()[: len(logits)]
-    return logits.clamp(min=LOWEST_ALLOWED).masked_fill_(allowed == 0, -torch.inf)
+def masked(logits: Tensor, masks: MaskTable, place: int, closer: int) -> Tensor:
+    if closer >= 0:
+        end_ids = masks.end_ids.tolist()
+        logits[closer] = logits[[closer, *end_ids[: end_ids.index(-1)]]].max()
+    allowed = (masks.bits[place, :, None] >> torch.arange(8, device=logits.device) & 1).flatten()
+    return logits.clamp(min=LOWEST_ALLOWED).masked_fill_(allowed[: len(logits)] == 0, -torch.inf)

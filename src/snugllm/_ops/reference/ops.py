@@ -8,17 +8,16 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.interface import Experts, FullRows, LowRank, SamplingTensors, SideBranch, TopK
+from snugllm._ops.interface import Experts, LowRank, SideBranch
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix, PackedMatrix
-from snugllm._ops.reference.adjust import rank
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.cache_rows import write_rows
-from snugllm._ops.reference.nucleus import sample
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of, take_rows
 from snugllm._ops.reference.rope import Turn, rope_table
-from snugllm._ops.reference.sampling import argmax, draw, top_k, uniforms
+from snugllm._ops.reference.sampling import argmax, logprobs, sample, tally
+from snugllm._ops.sampling import SampleRows, SlotSettings
 
 
 class ReferenceOps:
@@ -115,22 +114,18 @@ class ReferenceOps:
         """Nothing runs beside the pass."""
 
     def argmax(self, blocks: Tensor) -> Tensor:
-        return argmax(blocks)
+        return argmax(blocks.flatten(1))
 
-    def top_k(self, blocks: Tensor, count: int) -> TopK:
-        return top_k(blocks, count)
-
-    def uniforms(self, seeds: Tensor, positions: Tensor) -> Tensor:
-        return uniforms(seeds, positions)
-
-    def draw(self, values: Tensor, ids: Tensor, sampling: SamplingTensors) -> Tensor:
-        return draw(values, ids, sampling)
-
-    def sample(self, logits: Tensor, cap: float | None, rows: FullRows) -> Tensor:
+    def sample(self, logits: Tensor, cap: float | None, rows: SampleRows) -> Tensor:
         return sample(logits, cap, rows)
 
-    def rank(self, logits: Tensor, cap: float | None, token_ids: Tensor) -> tuple[Tensor, Tensor]:
-        return rank(logits, cap, token_ids)
+    def tally(self, settings: SlotSettings, slots: Tensor, token_ids: Tensor) -> None:
+        tally(settings, slots, token_ids)
+
+    def logprobs(
+        self, logits: Tensor, cap: float | None, token_ids: Tensor, tops: Tensor, most: int
+    ) -> Tensor:
+        return logprobs(logits, cap, token_ids, tops, most)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)

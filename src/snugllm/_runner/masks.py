@@ -1,0 +1,35 @@
+"""Brings a step's masks to the place on the device where the sampler reads them."""
+
+import numpy as np
+import torch
+
+from snugllm._ops.sampling import BLOCK, MaskTable
+from snugllm._ops.transfer import upload_into
+from snugllm._step import TokenMasks
+
+_MOST_END_IDS = 255
+
+
+class DeviceMasks:
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self.table = MaskTable(
+            torch.zeros(rows, -(-vocab_size // BLOCK) * BLOCK // 8, dtype=torch.uint8, device=device),
+            torch.full((rows, 2), -1, dtype=torch.int32, device=device),
+            torch.full((_MOST_END_IDS + 1,), -1, dtype=torch.int32, device=device),
+        )
+        self._is_clear = True
+
+    def load(self, masks: TokenMasks | None) -> None:
+        """They hold for every draw until the next call."""
+        if masks is not None and len(masks.rows):
+            places, ends, closers = masks.eos_redirects.T
+            rows = np.full(self.table.rows.shape, -1, np.int32)
+            rows[masks.rows, 0], rows[masks.rows[places], 1] = np.arange(len(masks.rows)), closers
+            end_ids = np.append(np.unique(ends), np.int32(-1))
+            upload_into(self.table.bits[: len(masks.bits), : masks.bits.shape[1]], masks.bits)
+            upload_into(self.table.rows, rows)
+            upload_into(self.table.end_ids[: len(end_ids)], end_ids)
+            self._is_clear = False
+        elif not self._is_clear:
+            self.table.rows.fill_(-1)
+            self._is_clear = True
