@@ -10,9 +10,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from snugllm._ops.reference.adjust import biased, capped, masked, penalized
-from snugllm._ops.sampling import SampleRows, SlotSettings
+from snugllm._ops.sampling import BLOCK, SampleRows, SlotSettings
 from snugllm._step import BAD_LOGITS
 
 LEAST_WEIGHT = math.exp(-50)  # beside the best token's 1. All lighter ones together could never be drawn
@@ -39,7 +40,9 @@ def sample(logits: Tensor, cap: float | None, rows: SampleRows) -> Tensor:
             if not is_capped and place < 0:
                 continue
             raw, position = logits[row], int(rows.positions[slot, depth]) + 1
-            x = capped(raw, cap if is_capped else None).masked_fill_(raw == -torch.inf, -torch.inf)
+            x = capped(raw, cap if is_capped else None)
+            if raw.amin() == -torch.inf:
+                x.masked_fill_(raw == -torch.inf, -torch.inf)
             if has_biases:
                 x = biased(x, rows.biases[slot], position < banned_until)
             if is_penalized:
@@ -47,7 +50,7 @@ def sample(logits: Tensor, cap: float | None, rows: SampleRows) -> Tensor:
                 x = penalized(x, settings.tallies[slot], drafts, *penalties)
             if place >= 0:
                 x = masked(x, rows.masks, place, closer)
-            is_sound = (tokens[row] != BAD_LOGITS or raw.max() < torch.inf) and x.max().isfinite()
+            is_sound = (tokens[row] != BAD_LOGITS or raw.max() < torch.inf) and x.amax().isfinite()
             tokens[row] = (
                 _draw(x, seed, position, temperature, top_k, top_p, min_p) if is_sound else BAD_LOGITS
             )
@@ -60,10 +63,7 @@ def _draw(
     """By inverse CDF. Sums are float64, so that the order of additions cannot tip a draw."""
     if top_k == 1:
         return int(logits.argmax())
-    floor = logits.max() + temperature * math.log(max(min_p, LEAST_WEIGHT))
-    if top_k < len(logits):
-        floor = floor.maximum(logits.topk(top_k, sorted=False).values.min())
-    ids = (logits >= floor).nonzero()[:, 0]
+    ids = _candidates(logits, temperature * math.log(max(min_p, LEAST_WEIGHT)), top_k)
     logits = logits[ids]
     weights = ((logits - logits.max()) / temperature).exp_().double()
     nucleus = weights.sum() * top_p
@@ -74,6 +74,23 @@ def _draw(
         if top_p >= 1 or weights.sum() < nucleus or not weights.any():
             break
     return int(ids[drawn])
+
+
+def _candidates(logits: Tensor, least_gap: float, top_k: int) -> Tensor:
+    """The ids that min_p and top_k leave. Only the blocks whose maxima reach the floor are searched."""
+    blocks = pad(logits, (0, -len(logits) % BLOCK), value=-torch.inf).view(-1, BLOCK)
+    maxima = blocks.amax(1)
+    floor = _kth_largest(maxima, top_k, maxima.max() + least_gap)  # the k-th logit is no lower
+    live = (maxima >= floor).nonzero()[:, 0]
+    blocks = blocks[live]
+    if top_k < len(logits):
+        floor = _kth_largest(blocks.flatten(), top_k, floor)
+    places, columns = (blocks >= floor).nonzero().T
+    return live[places] * BLOCK + columns
+
+
+def _kth_largest(values: Tensor, k: int, least: Tensor) -> Tensor:
+    return least.maximum(values.topk(k, sorted=False).values.min()) if k <= len(values) else least
 
 
 def _uniform(seed: int, position: int) -> float:
