@@ -22,7 +22,6 @@ from snugllm._ops.sampling import SampleRows, SlotSettings
 from snugllm._step import BAD_LOGITS
 
 _SURVEY_TILE, _DRAW_TILE = 32, 128  # the blocks that a program reads at once
-_SURVEY_WARPS, _DRAW_WARPS, _DRAW_OPTIONS = 4, 16, {}
 _LOG2_E, _BAD_LOGITS = tl.constexpr(LOG2_E), tl.constexpr(BAD_LOGITS)
 _LEAST_WEIGHT, _ROUND = tl.constexpr(reference.LEAST_WEIGHT), tl.constexpr(reference.ROUND)
 _GAMMA, _MIX_1, _MIX_2 = map(tl.constexpr, (reference.GAMMA, reference.MIX_1, reference.MIX_2))
@@ -207,11 +206,11 @@ def sample(gpu: GpuInfo, logits: Tensor, cap: float | None, rows: SampleRows) ->
     # With no fused multiply-adds, every pass gives a logit the very same bits.
     launch(
         gpu, _survey, (tiles, count), *given, vocab_size, cap, _SURVEY_TILE,
-        num_warps=_SURVEY_WARPS, enable_fp_fusion=False,
+        enable_fp_fusion=False,
     )  # fmt: skip
     launch(
         gpu, _draw, (count,), *given, live.view(torch.int32), out, vocab_size, cap, maxima.shape[1],
-        _DRAW_TILE, num_warps=_DRAW_WARPS, enable_fp_fusion=False, **_DRAW_OPTIONS,
+        _DRAW_TILE, num_warps=16, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
