@@ -16,6 +16,7 @@ from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
 from snugllm._runner import device, host, memory
 from snugllm._runner.accounting import CONTEXT_BYTES, Accountant
+from snugllm._runner.budget import MARGIN_BYTES
 
 GIB = 2**30
 INT8 = "int8_per_token_head"
@@ -89,6 +90,7 @@ def test_a_small_card_gets_a_long_context_and_what_the_plan_promised(
     assert plan["kv_cache_memory_bytes"] == setup.budget.cache
     assert setup.layout.slabs_per_request(setup.max_model_len) < setup.layout.slabs_in(setup.budget.cache)
     assert (setup.offload.dense_layers, setup.layout.format_name) == (0, INT8)
+    assert setup.budget.fixed_cost - MARGIN_BYTES < GIB
 
 
 def test_a_large_card_gives_up_nothing(fit):
@@ -178,13 +180,13 @@ def test_the_measured_cache_is_the_planned_one_unless_less_is_left(
     """Other processes change what is free, which matters only once it runs out."""
     setup = fit("E2B", 80)
     budget = setup.budget
-    reserved = 3 * GIB + budget.all_weights + budget.buffers + budget.activations - memory.MARGIN_BYTES
+    reserved = 3 * GIB + budget.all_weights + budget.buffers + budget.activations - MARGIN_BYTES
     figures = {"memory_reserved": reserved + extra_gib * GIB, "mem_get_info": (free_gib * GIB, 0)}
     figures |= dict.fromkeys(("reset_peak_memory_stats", "max_memory_allocated", "memory_allocated"), 0)
     for name, value in figures.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
 
-    expected = GIB - memory.MARGIN_BYTES if lost_gib is None else budget.cache - lost_gib * GIB
+    expected = GIB - MARGIN_BYTES if lost_gib is None else budget.cache - lost_gib * GIB
     assert memory.measure_cache_bytes(setup, 3 * GIB, lambda step: None, None) == expected
 
 

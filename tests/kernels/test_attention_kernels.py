@@ -103,10 +103,21 @@ def test_kv_splits_cover_each_context_once(gpu, window, edge_grains):
 
 
 def test_contexts_that_overflow_the_scratch_take_several_passes(gpu):
-    ops = TritonOps(replace(gpu, scratch_bytes=1))
+    ops = TritonOps(replace(gpu, scratch_bytes=2**16))
     rig = Rig(LAYERS["64"], "int8_per_token_head", 4, 256, norms=False)
     errors = rig.attention_errors(ops, [(0, 0, 4), (1, 3, 5), (2, 100, 6), (3, 250, 6)])
     assert all(error < BOUND for error in errors), errors
+
+
+@pytest.mark.parametrize("layer", ["96", "512 compact", *["256 sliding", "512"] * (DEVICE == "cuda")])
+def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
+    start, length = (3001, 1300) if DEVICE == "cuda" else (119, 11) if layer == "512 compact" else (30, 70)
+    rig = Rig(LAYERS[layer], "int8_per_token_head", 1, start + length)
+    rig.fill([(0, 0, start + length)])
+    batch = rig.batch([(0, start, length)])
+    arguments = rig.layer, batch, rig.rope(ops, batch), rig.projections(batch)[0], None
+    in_pieces = TritonOps(replace(gpu, scratch_bytes=1), ops._cuda)
+    assert torch.equal(in_pieces.attend(*arguments), ops.attend(*arguments))
 
 
 def test_scores_that_grow_steeply_do_not_overflow(ops):

@@ -30,7 +30,7 @@ def ops(gpu, monkeypatch):
         monkeypatch.setattr(nvrtc, "CudaKernel", EmulatedKernel)
     else:
         pytest.skip("emulating the CUDA kernels needs g++")
-    return TritonOps(GpuInfo(75, gpu.multiprocessors, 64 * 1024), cuda=True)
+    return TritonOps(GpuInfo(75, gpu.multiprocessors, 64 * 1024, scratch_bytes=2**16), cuda=True)
 
 
 @pytest.mark.parametrize(("spec", "fmt"), CASES)

@@ -65,7 +65,7 @@ class Fitter:
         return replace(setup, budget=self._budget(setup))
 
     def _longest(self, setup: RunnerSetup) -> int:
-        """A longer context also takes more scratch memory, and so leaves a smaller cache."""
+        """A longer context also takes larger tables and buffers, and so leaves a smaller cache."""
         lengths, layout = range(1, setup.max_model_len + 1), setup.layout
 
         def filling_slabs(length: int) -> int:

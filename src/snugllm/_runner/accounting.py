@@ -112,10 +112,10 @@ class Accountant:
         row_bytes = tokens * self._value_bytes
 
         def attention(layer: LayerSpec) -> int:
-            # The scratch holds at least one head of the longest context, in 16 bits.
-            scratch = max(
-                setup.scratch_bytes, setup.max_model_len * 4 * layer.head_dim, gathered_bytes(setup)
-            )
+            scratch = max(setup.scratch_bytes, gathered_bytes(setup))
+            context = min(setup.max_model_len, (layer.window or setup.max_model_len) + tokens)
+            if 4 * context * layer.head_dim > scratch:  # between its pieces, one KV head's sums are carried
+                scratch += 4 * tokens * layer.q_heads // layer.kv_heads * (layer.head_dim + 16)
             return row_bytes * (3 * layer.q_heads + 2 * layer.kv_heads) * layer.head_dim + scratch
 
         def mlp(layer: LayerSpec) -> int:

@@ -8,9 +8,9 @@ from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
 from snugllm._ops.gpu.decode.kv_splits import merge_splits, plan_splits
 from snugllm._ops.gpu.decode.triton_decode import TritonDecode
 from snugllm._ops.gpu.heads import prepare_heads
-from snugllm._ops.gpu.info import GpuInfo, cdiv
+from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.prefill.cuda_prefill import CudaPrefill
-from snugllm._ops.gpu.prefill.passes import TILE, plan_passes
+from snugllm._ops.gpu.prefill.passes import TILE, carry_elements, plan_passes
 from snugllm._ops.gpu.prefill.scratch import DevicePass, tile_elements, unpack
 from snugllm._ops.gpu.prefill.triton_prefill import TritonPrefill
 from snugllm._ops.layer_cache import AttentionLayer
@@ -59,9 +59,11 @@ class Attention:
 
     def _attend_chunks(self, layer: AttentionLayer, batch: InputBatch, queries: Tensor, out: Tensor) -> None:
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
-        # The scratch has one size whatever the batch, so that measuring memory with any prefill covers all.
-        longest = cdiv(layer.cache.table.shape[1] * group.slab_tokens, TILE)
-        capacity = max(longest, self._gpu.scratch_bytes // (2 * elements))
+        capacity = max(self._gpu.scratch_bytes // (2 * elements), 1)
+        # No size follows the contexts at hand, so that measuring memory with any full step covers all.
+        longest = layer.cache.table.shape[1] * group.slab_tokens
+        overflows = min(longest, (group.window or longest) + len(out)) > capacity * TILE
+        carried = carry_elements(len(out) * self._query_group, layer.spec.head_dim)
 
         def plan() -> list[DevicePass]:
             shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries
@@ -71,6 +73,7 @@ class Attention:
             ]
 
         scratch = queries.new_empty(capacity * elements)
+        carry = out.new_empty(carried, dtype=torch.float32) if overflows else None
         for work in batch.once(self.prefill, plan):
             unpack(self._gpu, layer, work, scratch, self.prefill.compact)
-            self.prefill(queries, scratch, work, out)
+            self.prefill(queries, scratch, carry, work, out)

@@ -143,17 +143,18 @@ struct Summer : Sums {
     for (int panel = 0; panel < VALUE_PANELS; panel++) pin(sums[panel]);
   }
 
-  __device__ __forceinline__ void finish(const Job& job, unsigned short* out) {
+  __device__ __forceinline__ void finish(const Job& job, unsigned short* out, float4* carry) {
     const float2 shares = memory.shares[threadIdx.x % 128];
     __syncwarp();
     memory.taken.arrive_if(threadIdx.x % 32 == 0);
-    write(job, out, {shares.x, shares.y});
+    if (job.suspends) suspend(job, carry);
+    else write(job, out, {shares.x, shares.y});
   }
 };
 
 KERNEL(512, 1)
 attend_items(const unsigned short* queries, const char* scratch, const Item* items, const int* lookahead,
-             unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
+             unsigned short* out, float4* carry, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   Memory& memory = *(Memory*)shared_memory;
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (threadIdx.x == 0) {
@@ -170,8 +171,9 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     for (int index = first; index < jobs; index += stride) {
       const Job job(items, index, heads);
       scorer.load_queries(job, queries + first_head * GROUP * DIM);
-      scorer.begin(job, lookahead);
+      scorer.begin(job, lookahead, carry);
       scorer.attend(job, score_scale);
+      if (job.suspends) scorer.suspend(job, carry);
     }
   } else if (warpgroup == 3) {
     shrink_registers<24>();
@@ -185,10 +187,10 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     const int part = warpgroup - 1;
     Summer summer{{}, memory, {1 + 2 * part}};
     for (int index = first + part; index < jobs; index += stride) {
-      summer.clear();
+      summer.begin(Job(items, index, heads), carry);
       const Item& item = items[index / PARTS / heads];
       for (int left = item.end_tile - item.first_tile; left > 0; left--) summer.add(left == 1);
-      summer.finish(Job(items, index, heads), out + first_head * GROUP * DIM);
+      summer.finish(Job(items, index, heads), out + first_head * GROUP * DIM, carry);
     }
   }
 }

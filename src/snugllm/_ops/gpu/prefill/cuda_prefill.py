@@ -67,12 +67,14 @@ class CudaPrefill:
         source = nvrtc.source_of([Path(__file__).parent / name for name in files], constants)
         self._kernel = nvrtc.CudaKernel(gpu, source, "attend_items", threads, constants["SHARED_BYTES"])
 
-    def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
+    def __call__(
+        self, queries: Tensor, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
+    ) -> None:
         jobs = len(work.items) * len(work.heads) * self._parts
         blocks = jobs // self._parts if self.compact else jobs
         if self._gpu.hopper:
             blocks = min(blocks, self._gpu.multiprocessors)
         self._kernel(
-            blocks, queries, scratch, work.items, work.lookahead, out, work.heads.start, len(work.heads),
-            len(work.tiles), jobs, self._spec.score_scale * LOG2_E,
+            blocks, queries, scratch, work.items, work.lookahead, out, carry, work.heads.start,
+            len(work.heads), len(work.tiles), jobs, self._spec.score_scale * LOG2_E,
         )  # fmt: skip

@@ -101,8 +101,7 @@ struct Reader : Flash {
     for (int panel = 0; panel < VALUE_PANELS; panel++) pin(sums[panel]);
   }
 
-  __device__ __forceinline__ void attend(const Job& job, const int* lookahead, float score_scale) {
-    begin(job, lookahead);
+  __device__ __forceinline__ void attend(const Job& job, float score_scale) {
     await_copies<0>();
     publish_writes();
     sync_threads(QUERY_BARRIER + side, 128);
@@ -119,18 +118,17 @@ struct Reader : Flash {
   }
 
   // The last tile is apart so that the next job's queries can be on their way meanwhile.
-  __device__ __forceinline__ void finish(const Job& job, float score_scale, unsigned short* out) {
+  __device__ __forceinline__ void finish(const Job& job, float score_scale) {
     exponentiate(job, job.end_tile - 1, score_scale);
     take_turn();
     start_sums();
     end_turn();
-    write(job, out);
   }
 };
 
 KERNEL(384, 1)
 attend_items(const unsigned short* queries, const char* scratch, const Item* items, const int* lookahead,
-             unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
+             unsigned short* out, float4* carry, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   Memory& memory = *(Memory*)shared_memory;
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   memory.ring.open(8);
@@ -151,10 +149,12 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     reader.request_queries(Job(items, blockIdx.x, heads), queries);
     for (int index = blockIdx.x; index < jobs; index += gridDim.x) {
       const Job job(items, index, heads);
-      reader.attend(job, lookahead, score_scale);
+      reader.begin(job, lookahead, carry);
+      reader.attend(job, score_scale);
       sync_threads(QUERY_BARRIER + warpgroup, 128);
       if (index + gridDim.x < jobs) reader.request_queries(Job(items, index + gridDim.x, heads), queries);
-      reader.finish(job, score_scale, out);
+      reader.finish(job, score_scale);
+      reader.end(job, out, carry);
     }
     if (warpgroup == 0) reader.take_turn();  // the last one passed
   }

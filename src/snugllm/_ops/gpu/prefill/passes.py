@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from snugllm._ops.batch import Chunk
-from snugllm._ops.gpu.info import cdiv
+from snugllm._ops.gpu.info import cdiv, next_power_of_2
 from snugllm._step import Ints
 
 TILE = 64  # tokens
+_MOST_ITEM_QUERIES = 128
 
 
 class Pass(NamedTuple):
@@ -17,12 +18,15 @@ class Pass(NamedTuple):
 
     A chunk's queries are *packed*: query i is head `i % group` of token `i // group`, among the heads that
     share a KV head. A work item is a run of them. Tokens in its fields are counted along the scratch.
+
+    A context that overflows the scratch goes through it in pieces, for one KV head after another. At a
+    piece's end an item *suspends*: it leaves its softmax in the *carry*, and *resumes* that in the next pass.
     """
 
     heads: range  # KV heads
     tiles: Ints  # rows of (slot, first position, end of the context, the chunk's first position)
     # Rows of (chunk's first row, first packed query, chunk's length, chunk's first token, first tile,
-    # end tile, unused, unused), longest first.
+    # end tile, resumes, suspends), longest first.
     items: Ints
     lookahead: Ints  # `Chunk.lookahead` of all the batch's chunks, end to end
 
@@ -30,7 +34,7 @@ class Pass(NamedTuple):
 def plan_passes(
     chunks: Sequence[Chunk], window: int | None, kv_heads: int, group: int, item_queries: int, capacity: int
 ) -> Iterator[Pass]:
-    """`capacity` counts one head's tiles, and covers any context. Rows count from the first chunk's."""
+    """`capacity` counts one head's tiles. Rows count from the first chunk's."""
     lookahead = np.concatenate([chunk.lookahead() for chunk in chunks])
     together: list[Chunk] = []
     batches, used = [together], 0
@@ -43,9 +47,16 @@ def plan_passes(
         used += size
     for together in batches:
         tiles, items = _lay_out(together, window, group, item_queries)
-        step = min(capacity // len(tiles), kv_heads)
+        pieces = [_piece(tiles, items, first, capacity) for first in range(0, len(tiles), capacity)]
+        step = max(capacity // len(tiles), 1)
         for first in range(0, kv_heads, step):
-            yield Pass(range(first, min(first + step, kv_heads)), tiles, items, lookahead)
+            for piece in pieces:
+                yield Pass(range(first, min(first + step, kv_heads)), *piece, lookahead)
+
+
+def carry_elements(queries: int, head_dim: int) -> int:
+    """Floats enough for any kernel: each query's sums, and beside them its peaks and totals."""
+    return cdiv(queries, _MOST_ITEM_QUERIES) * _MOST_ITEM_QUERIES * (next_power_of_2(max(head_dim, 64)) + 16)
 
 
 def _first_position(chunk: Chunk, window: int | None) -> int:
@@ -69,8 +80,17 @@ def _lay_out(chunks: list[Chunk], window: int | None, group: int, item_queries: 
         reach = earliest // TILE, latest // TILE + 1
         items.append(_columns(chunk.first_row, queries, chunk.length, offset, *reach, 0, 0))
         origin += len(tiles[-1]) * TILE
-    work = np.concatenate(items)
-    return np.concatenate(tiles), work[np.argsort(work[:, 4] - work[:, 5], kind="stable")]
+    return np.concatenate(tiles), np.concatenate(items)
+
+
+def _piece(tiles: Ints, items: Ints, first: int, count: int) -> tuple[Ints, Ints]:
+    """Some of the tiles, and what the items do with them."""
+    items = items[(items[:, 4] < first + count) & (items[:, 5] > first)]
+    items[:, 3] -= first * TILE
+    reach = items[:, 4:6] - first
+    items[:, 4:6] = reach.clip(0, count)
+    items[:, 6:8] = items[:, 4:6] != reach
+    return tiles[first : first + count], items[np.argsort(items[:, 4] - items[:, 5], kind="stable")]
 
 
 def _columns(*columns: int | np.ndarray) -> Ints:

@@ -20,7 +20,7 @@ static_assert(VALUE_PANELS <= 4, "a part's sums fit in the registers");
 static_assert(Q_HEADS % GROUP == 0, "every KV head serves as many query heads");
 
 // See `Pass` in passes.py.
-struct alignas(16) Item { int first_row, first_query, length, first_token, first_tile, end_tile, unused[2]; };
+struct alignas(16) Item { int first_row, first_query, length, first_token, first_tile, end_tile, resumes, suspends; };
 static_assert(sizeof(Item) == 8 * sizeof(int), "an item is a row of `Pass.items`");
 
 // A work item, for one KV head and one part of V's dims.
@@ -35,6 +35,12 @@ struct Job : Item {
   // Where a query's head starts in `queries` and in `out`.
   __device__ __forceinline__ long long offset(int query) const {
     return ((long long)(first_row + token(query)) * Q_HEADS + head * GROUP + (first_query + query) % GROUP) * DIM;
+  }
+
+  // Where this thread's registers wait between two pieces of a context: the softmax's at 0, and then the sums'.
+  __device__ __forceinline__ float4& carried(float4* carry, int index) const {
+    constexpr int THREADS = 2 * QUERIES, COUNT = 1 + VALUE_PANELS * 8;
+    return (carry + (first_query / QUERIES * PARTS + part) * COUNT * THREADS + threadIdx.x % THREADS)[index * THREADS];
   }
 };
 
@@ -58,13 +64,15 @@ struct Softmax {
   float peaks[2], totals[2];
   int ahead[2];  // see `Chunk.lookahead`
 
-  __device__ __forceinline__ void begin(const Job& job, const int* lookahead) {
+  __device__ __forceinline__ void begin(const Job& job, const int* lookahead, float4* carry) {
+    const float4 state = job.resumes ? job.carried(carry, 0) : float4{-1e30f, -1e30f, 0, 0};
+    peaks[0] = state.x, peaks[1] = state.y, totals[0] = state.z, totals[1] = state.w;
 #pragma unroll
-    for (int q = 0; q < 2; q++) {
-      peaks[q] = -1e30f;
-      totals[q] = 0;
-      ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
-    }
+    for (int q = 0; q < 2; q++) ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
+  }
+
+  __device__ __forceinline__ void suspend(const Job& job, float4* carry) const {
+    job.carried(carry, 0) = {peaks[0], peaks[1], totals[0], totals[1]};
   }
 
   // Hides the tokens that lie after a query, or behind its window. Most tiles have none.
@@ -119,9 +127,24 @@ struct Softmax {
 struct Sums {
   float sums[VALUE_PANELS][32];
 
-  __device__ __forceinline__ void clear() {
+  __device__ __forceinline__ void begin(const Job& job, float4* carry) {
 #pragma unroll
     for (int i = 0; i < VALUE_PANELS * 32; i++) sums[i / 32][i % 32] = 0;
+    if (!job.resumes) return;
+#pragma unroll
+    for (int i = 0; i < VALUE_PANELS * 8; i++) {
+      const float4 x = job.carried(carry, 1 + i);
+      float* four = &sums[i / 8][i % 8 * 4];
+      four[0] = x.x, four[1] = x.y, four[2] = x.z, four[3] = x.w;
+    }
+  }
+
+  __device__ __forceinline__ void suspend(const Job& job, float4* carry) const {
+#pragma unroll
+    for (int i = 0; i < VALUE_PANELS * 8; i++) {
+      const float* four = &sums[i / 8][i % 8 * 4];
+      job.carried(carry, 1 + i) = {four[0], four[1], four[2], four[3]};
+    }
   }
 
   __device__ __forceinline__ void decay(int q, float factor) {
@@ -164,16 +187,18 @@ struct Sums {
 
 // Both in the same registers.
 struct Flash : Softmax, Sums {
-  __device__ __forceinline__ void begin(const Job& job, const int* lookahead) {
-    Softmax::begin(job, lookahead);
-    clear();
+  __device__ __forceinline__ void begin(const Job& job, const int* lookahead, float4* carry) {
+    Softmax::begin(job, lookahead, carry);
+    Sums::begin(job, carry);
   }
 
   __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale) {
     Softmax::exponentiate(job, tile, score_scale, [&](int q, float factor) { decay(q, factor); });
   }
 
-  __device__ __forceinline__ void write(const Job& job, unsigned short* out) const {
-    Sums::write(job, out, {share(0), share(1)});
+  __device__ __forceinline__ void end(const Job& job, unsigned short* out, float4* carry) const {
+    if (!job.suspends) return write(job, out, {share(0), share(1)});
+    Softmax::suspend(job, carry);
+    Sums::suspend(job, carry);
   }
 };

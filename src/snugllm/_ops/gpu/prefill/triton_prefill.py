@@ -12,9 +12,18 @@ from snugllm._ops.gpu.prefill.scratch import PANEL_DIMS, TILE, DevicePass, offse
 _MOST_VALUE_DIMS = 256  # what the registers hold. A wider head is split, and each part scores all of K
 
 
+@triton.jit
+def _carried(carry, item, QUERIES: tl.constexpr, PARTS: tl.constexpr, VALUE_DIMS: tl.constexpr):
+    """Where this program's peaks, totals and sums wait between two pieces of a context."""
+    carry += (tl.load(item + 1) // QUERIES * PARTS + tl.program_id(0) % PARTS) * QUERIES * (VALUE_DIMS + 2)
+    rows = tl.arange(0, QUERIES)
+    sums = carry + 2 * QUERIES + rows[:, None] * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
+    return carry + rows, carry + QUERIES + rows, sums
+
+
 @triton.jit(do_not_specialize=["first_head", "heads", "tile_count"])
 def _attend_items(
-    queries, scratch, items, lookahead, out, first_head, heads, tile_count, score_scale,
+    queries, scratch, items, lookahead, out, carry, first_head, heads, tile_count, score_scale,
     Q_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     QUERIES: tl.constexpr, TOKENS: tl.constexpr, VALUE_DIMS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -37,6 +46,9 @@ def _attend_items(
     peaks = tl.full((QUERIES,), -1e30, tl.float32)
     totals = tl.zeros((QUERIES,), tl.float32)
     sums = tl.zeros((QUERIES, VALUE_DIMS), tl.float32)
+    if carry is not None and tl.load(item + 6):
+        carried = _carried(carry, item, QUERIES, PARTS, VALUE_DIMS)
+        peaks, totals, sums = tl.load(carried[0]), tl.load(carried[1]), tl.load(carried[2])
     for step in range(tl.load(item + 4) * (TILE // TOKENS), tl.load(item + 5) * (TILE // TOKENS)):
         first = step * TOKENS
         base = scratch + (first // TILE).to(tl.int64) * tile_elements(DIM) + first % TILE * PANEL_DIMS
@@ -49,12 +61,17 @@ def _attend_items(
         decay, p = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
         peaks, totals = new_peaks, totals * decay + tl.sum(p, 1)
         sums = dot(rounded(p, v.dtype, False), v, sums * decay[:, None])
-    mask = (packed < length * GROUP)[:, None] & (value_dims < DIM)[None, :]
-    tl.store(
-        out + starts[:, None] + value_dims[None, :],
-        rounded(sums / totals[:, None], out.dtype.element_ty),
-        mask=mask,
-    )
+    if carry is not None and tl.load(item + 7):
+        carried = _carried(carry, item, QUERIES, PARTS, VALUE_DIMS)
+        tl.store(carried[0], peaks)
+        tl.store(carried[1], totals)
+        tl.store(carried[2], sums)
+    else:
+        tl.store(
+            out + starts[:, None] + value_dims[None, :],
+            rounded(sums / totals[:, None], out.dtype.element_ty),
+            mask=(packed < length * GROUP)[:, None] & (value_dims < DIM)[None, :],
+        )
 
 
 class TritonPrefill:
@@ -74,11 +91,13 @@ class TritonPrefill:
             < gpu.shared_memory
         )
 
-    def __call__(self, queries: Tensor, scratch: Tensor, work: DevicePass, out: Tensor) -> None:
+    def __call__(
+        self, queries: Tensor, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
+    ) -> None:
         spec = self._spec
         jobs = len(work.items) * len(work.heads) * cdiv(spec.head_dim, self._value_dims)
         launch(
-            self._gpu, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out,
+            self._gpu, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out, carry,
             work.heads.start, len(work.heads), len(work.tiles), spec.score_scale * LOG2_E, spec.q_heads,
             spec.q_heads // spec.kv_heads, spec.head_dim, spec.window, self.item_queries, self._tokens,
             self._value_dims, num_stages=self._stages, num_warps=8 if self.item_queries > 64 else 4,

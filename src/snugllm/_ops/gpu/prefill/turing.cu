@@ -63,11 +63,11 @@ DEVICE void add_sums(Flash& flash, const char* values, int panel) {
 
 KERNEL(THREADS, 2)
 attend_items(const unsigned short* queries, const char* scratch, const Item* items, const int* lookahead,
-             unsigned short* out, int first_head, int heads, int tile_count, int jobs, float score_scale) {
+             unsigned short* out, float4* carry, int first_head, int heads, int tile_count, int jobs, float score_scale) {
   await_inputs();
   const Job job(items, blockIdx.x, heads);
   Flash flash;
-  flash.begin(job, lookahead);
+  flash.begin(job, lookahead, carry);
   queries += first_head * GROUP * DIM;
   const unsigned short* const own[2] = {queries + job.offset(query()), queries + job.offset(query() + 8)};
   const char* keys = scratch + ((long long)job.head * tile_count + job.first_tile) * TILE_BYTES;
@@ -92,5 +92,5 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
       add_sums(flash, current, panel);
     }
   }
-  flash.write(job, out + first_head * GROUP * DIM);
+  flash.end(job, out + first_head * GROUP * DIM, carry);
 }
