@@ -86,7 +86,7 @@ def _candidates(logits: Tensor, least_gap: float, top_k: int) -> Tensor:
     if top_k < len(logits):
         floor = _kth_largest(blocks.flatten(), top_k, floor)
     places, columns = (blocks >= floor).nonzero().T
-    return live[places] * BLOCK + columns
+    return live[places].mul_(BLOCK).add_(columns)
 
 
 def _kth_largest(values: Tensor, k: int, least: Tensor) -> Tensor:
