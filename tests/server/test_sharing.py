@@ -177,3 +177,18 @@ def test_a_huge_text_is_refused_before_it_is_tokenised_whole(text, bytes_per_tok
 
     with pytest.raises(RequestError, match=named):
         prompts.encode(text, True, most=2**20)
+
+
+def test_small_requests_stay_on_a_few_threads_however_many_others_have_started():
+    """Each thread keeps the memory of its largest work, so a server that used them all would keep growing."""
+    shared, all_busy = Budget(), threading.Barrier(16)
+
+    async def download():
+        async with (claim := Claim(shared)).turn(slow=True):
+            await claim.run(all_busy.wait)
+
+    async def scenario():
+        await asyncio.gather(*(download() for _ in range(all_busy.parties)))
+        return await asyncio.gather(*(Claim(shared).run(threading.get_ident) for _ in range(200)))
+
+    assert len(set(asyncio.run(scenario()))) <= 4

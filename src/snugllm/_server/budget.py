@@ -18,14 +18,21 @@ _LANE_THREADS = (4, 4, 2, 1, 1)
 _SLOW_FACTOR = 4  # work that mostly waits, for a download or another process, has wider lanes of its own
 
 
+class _Lane:
+    """It has threads of its own, since the allocator keeps the memory of each thread's largest work."""
+
+    def __init__(self, width: int) -> None:
+        self.turns = asyncio.Semaphore(width)
+        self.threads = ThreadPoolExecutor(width)
+
+
 class Budget:
     """What all requests hold together, by a generous estimate. Only the event loop may use it."""
 
     def __init__(self) -> None:
         self.held = 0
-        self.lanes = [asyncio.Semaphore(threads) for threads in _LANE_THREADS]
-        self.slow_lanes = [asyncio.Semaphore(threads * _SLOW_FACTOR) for threads in _LANE_THREADS]
-        self.threads = ThreadPoolExecutor(sum(_LANE_THREADS) * (1 + _SLOW_FACTOR))
+        self.lanes = [_Lane(threads) for threads in _LANE_THREADS]
+        self.slow_lanes = [_Lane(threads * _SLOW_FACTOR) for threads in _LANE_THREADS]
 
 
 class Claim:
@@ -34,7 +41,7 @@ class Claim:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._held = 0
-        self._has_turn = False
+        self._lane: _Lane | None = None
         self._is_released = False
 
     def check(self, size: int) -> None:
@@ -58,19 +65,20 @@ class Claim:
         self._is_released = True
 
     @asynccontextmanager
-    async def turn(self, slow: bool = False) -> AsyncIterator[None]:
-        """The right to keep one thread busy."""
-        if self._has_turn:
-            yield
+    async def turn(self, slow: bool = False) -> AsyncIterator[ThreadPoolExecutor]:
+        """The right to keep one of these threads busy."""
+        if self._lane is not None:
+            yield self._lane.threads
             return
         lanes = self._budget.slow_lanes if slow else self._budget.lanes
-        async with lanes[bisect(_LANE_BYTES, self._held)]:
-            self._has_turn = True
+        lane = lanes[bisect(_LANE_BYTES, self._held)]
+        async with lane.turns:
+            self._lane = lane
             try:
-                yield
+                yield lane.threads
             finally:
-                self._has_turn = False
+                self._lane = None
 
     async def run(self, work: Callable[[], T]) -> T:
-        async with self.turn():
-            return await asyncio.wrap_future(self._budget.threads.submit(work))
+        async with self.turn() as threads:
+            return await asyncio.wrap_future(threads.submit(work))
