@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from support.drafters import ALWAYS
 from support.server import CHAT, serving, streamed_text
 from support.tiny import (
@@ -76,7 +77,7 @@ def test_acceptance(device, model, method, cache, least):
 def test_a_drafter_rounded_to_8_bits_is_as_often_right(device):
     llm = open_llm(MODELS[0], device, drafter_of(MODELS[0]) | {"quantization": "int8"})
     llm.chat(user_says("Continue: 7, 8, 9"), SamplingParams(temperature=0, max_tokens=32), use_tqdm=False)
-    assert llm._engine.runner.drafter._model.guess.logits.weight.code == "uint8"
+    assert llm._engine.runner.drafter._model.guess.low_bits.dtype == torch.uint8
     assert tokens_a_step(llm) > 4.3
 
 

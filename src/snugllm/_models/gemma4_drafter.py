@@ -8,6 +8,8 @@ From the target's hidden state at the last cached position, and the token sample
 and goes round again for each further draft. Every round attends from that same position.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,11 @@ from snugllm._config.model.tensors import TOKEN_ORDERING
 from snugllm._models.gemma4 import Gemma4, Layer
 from snugllm._models.stream import PreNorm, Stream
 from snugllm._ops.batch import InputBatch
+from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.ranking import argmax
+from snugllm._weights.linear import Linear
 from snugllm._weights.loader import Weights
+from snugllm._weights.matrices import split_nibbles
 
 
 class Gemma4Drafter:
@@ -32,10 +37,7 @@ class Gemma4Drafter:
             self.layers.append(Layer(spec, index, weights.under(f"model.layers.{index}"), kv_source))
         self.final_norm = PreNorm(weights.read("model.norm.weight"))
         self.post_projection = weights.linear("post_projection")
-        head = "model.embed_tokens" if spec.tied_head else "lm_head"
-        self.guess = (
-            CentroidHead(head, spec.drafter, weights) if spec.drafter.centroids else DenseHead(head, weights)
-        )
+        self.guess = _load_head("model.embed_tokens" if spec.tied_head else "lm_head", spec.drafter, weights)
 
     def draft(self, batch: InputBatch, hidden: Tensor, count: int) -> Tensor:
         """[rows, count] tokens. The batch's positions are the last cached, and its tokens come after them."""
@@ -52,14 +54,41 @@ class Gemma4Drafter:
             hidden = self.post_projection(state)
 
 
+def _load_head(name: str, spec: DrafterSpec, weights: Weights) -> Callable[[Tensor], Tensor]:
+    """From states to guesses. Each is a real id, since the next round embeds it: even from NaN."""
+    if spec.centroids:
+        return CentroidHead(name, spec, weights)
+    linear = weights.linear(name)
+    return TwoPassHead(linear) if TwoPassHead.suits(linear.weight) else DenseHead(linear)
+
+
 class DenseHead:
-    def __init__(self, name: str, weights: Weights) -> None:
-        self.logits = weights.linear(name)
+    def __init__(self, linear: Linear) -> None:
+        self.logits = linear
 
     def __call__(self, state: Tensor) -> Tensor:
-        """Always a real id, since the next round embeds it: even from NaN, or while precompiling."""
         logits = self.logits(state)
         return argmax(logits, self.logits.ops).clamp_(0, logits.shape[1] - 1)
+
+
+class TwoPassHead:
+    """Reads half of an int8 head: its codes' high four bits make a shortlist, which all eight then rank."""
+
+    @staticmethod
+    def suits(weight: Matrix) -> bool:
+        if not isinstance(weight, PackedMatrix) or weight.column_order is not None:
+            return False
+        return weight.code == "uint8" and weight.row_tensors.keys() == {"words", "row_scales"}
+
+    def __init__(self, linear: Linear) -> None:
+        assert isinstance(linear.weight, PackedMatrix)
+        self.ops = linear.ops
+        self.high_bits, self.low_bits = split_nibbles(linear.weight)
+
+    def __call__(self, state: Tensor) -> Tensor:
+        assert self.high_bits.row_scales is not None
+        rough = self.ops.linear(state, self.high_bits)
+        return self.ops.refined_argmax(rough, state, self.low_bits, self.high_bits.row_scales)
 
 
 class CentroidHead:

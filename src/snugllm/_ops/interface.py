@@ -13,6 +13,8 @@ from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix
 from snugllm._ops.sampling import SampleRows, SlotSettings
 
+SHORTLIST = 2048  # the tokens whose logits `Ops.refined_argmax` works out in full
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -114,6 +116,14 @@ class Ops(Protocol):
     def argmax(self, blocks: Tensor) -> Tensor:
         """The int32 id of each row's first best logit, or BAD_LOGITS. They come as [rows, blocks, BLOCK]."""
 
+    def refined_argmax(self, rough: Tensor, x: Tensor, low_bits: Tensor, steps: Tensor) -> Tensor:
+        """The int32 id of each row's best logit, where `rough` lacks the low four bits of the head's weights.
+
+        Ids that are equal modulo SHORTLIST form a group, and only each group's best has the rest added.
+        `low_bits` is uint8 [vocabulary, features / 2], with a row's second half in the upper nibbles. They
+        count sixteenths of their row's float32 step. The id is a real one, even from NaN.
+        """
+
     def sample(self, logits: Tensor, cap: float | None, rows: SampleRows) -> Tensor:
         """An int32 token, or BAD_LOGITS, for each row. Tokens that tie at the edge of top_k are all kept."""
 
@@ -127,6 +137,23 @@ class Ops(Protocol):
 
         A row becomes a column of int32 [3 + 2 * most, rows]: its token's rank, and then the id and the
         float32 logprob's bits of that token and of each alternative. A negative token or top leaves zeros.
+        """
+
+    def resolve(self, latest: Tensor, inputs: Tensor, width: int, out: Tensor) -> None:
+        """Copy int32 [3, rows] of token ids, positions and slots, and fill in the rows that are LAST_SAMPLED.
+
+        `latest` is int32 [2, slots, 1 + most drafts]: a slot's last token and drafts, then their positions.
+        Rows come in runs of `width`, and `out` has a column for each row, or for each run's first. A failed
+        row, or one with no draft, still runs, so it too gets a real id.
+        """
+
+    def accept(
+        self, latest: Tensor, slots: Tensor, sampled: Tensor, verdicts: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Keep int32 samples [slots, width] up to the first that is not its draft, and advance `latest`.
+
+        Returns them as `StepResult.token_ids`, each slot's count, and the row that gave its last token.
+        With `verdicts` [slots, width - 1], those say which drafts are right, and these replace the samples.
         """
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:

@@ -14,7 +14,7 @@ from snugllm._runner.adapters import SlotAdapters
 from snugllm._runner.drafters.protocol import Drafter
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._step import LAST_SAMPLED, Step
+from snugllm._step import Step
 
 MAX_DECODE_CHUNK = 8  # up to this many tokens, attending row by row beats a prefill tile
 
@@ -34,6 +34,7 @@ class Forward:
         self._spare_slot = setup.max_num_seqs
         capacity = _aligned(max(setup.max_num_batched_tokens, setup.max_num_seqs))
         self._inputs = torch.zeros(3 * capacity, dtype=torch.int32, device=setup.device)
+        self._resolved_inputs = self._inputs.new_zeros(3, capacity)
 
     def load(self, step: Step, caches: tuple[LayerCache, ...], padded_to: int | None = None) -> InputBatch:
         """Copy the rows in one transfer. Padded, all are decode rows, and the spare slot fills them up."""
@@ -51,8 +52,7 @@ class Forward:
     def draft(self, batch: InputBatch) -> Tensor:
         """Guess the loaded batch's drafts, and leave them where `run` finds them."""
         assert self._drafter is not None
-        firsts = torch.arange(0, len(batch.slots), batch.query_len, device=batch.slots.device)
-        latest = self._resolved(batch).select(firsts)
+        latest = self._resolved(batch, len(batch.slots) // batch.query_len, query_len=1)
         drafts = self._drafter.propose(latest, batch.query_len - 1)
         self._latest.set_drafts(latest.slots, drafts)
         return drafts
@@ -61,16 +61,14 @@ class Forward:
         """The final hidden states of the loaded batch."""
         if self.adapters:
             batch = replace(batch, adapters=self.adapters.of(batch.slots))
-        return self._model.forward(self._resolved(batch))
+        return self._model.forward(self._resolved(batch, len(batch.slots), batch.query_len))
 
-    def _resolved(self, batch: InputBatch) -> InputBatch:
-        """With the true token and position in each row that is LAST_SAMPLED."""
-        rows, width = len(batch.slots), batch.query_len
-        # A failed row, or one with no draft, still runs, so it too needs a real id.
-        latest = self._latest.read(batch.slots[::width], width).flatten(1).clamp_(min=0)
-        resolved = latest.new_empty(2, _aligned(rows))[:, :rows]
-        torch.where(batch.token_ids == LAST_SAMPLED, latest, self._columns(rows)[:2], out=resolved)
-        return replace(batch, token_ids=resolved[0], positions=resolved[1])
+    def _resolved(self, batch: InputBatch, rows: int, query_len: int) -> InputBatch:
+        """All rows or each run's first, with the true token and position in each that is LAST_SAMPLED."""
+        resolved = self._resolved_inputs[:, :rows]
+        self._latest.resolve(self._columns(len(batch.slots)), batch.query_len, resolved)
+        token_ids, positions, slots = resolved
+        return replace(batch, token_ids=token_ids, positions=positions, slots=slots, query_len=query_len)
 
     def _columns(self, rows: int) -> Tensor:
         return self._inputs[: 3 * _aligned(rows)].view(3, -1)[:, :rows]

@@ -19,7 +19,7 @@ from snugllm._runner.drafters.synthetic import SyntheticAcceptance
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._runner.sampling.sampler import Sampler
-from snugllm._step import NO_DRAFT, REJECTED, Ints
+from snugllm._step import Ints
 
 GRAPHED_LOGPROBS = 64  # the most alternatives that a graph has room for
 _MOST_LOGITS = 35_000_000  # a graph keeps the memory of its logits, which the cache then lacks
@@ -47,7 +47,7 @@ class Picker:
         self._latest, self._ranks = latest, ranks
         self._spare_slot, self._device = setup.max_num_seqs, torch.device(setup.device)
         rates = setup.speculation.synthetic_rates if setup.speculation else ()
-        self._are_right = SyntheticAcceptance(rates, self._spare_slot + 1, self._device) if rates else _match
+        self._synthetic = SyntheticAcceptance(rates, self._spare_slot + 1, self._device) if rates else None
         # Several ranks would exchange logits and tokens inside the graph, which is untested.
         fitting = _MOST_LOGITS // setup.spec.vocab_size if ranks.count == 1 else 0
         self.most_rows = min(setup.most_sampled_rows, fitting)
@@ -88,20 +88,9 @@ class Picker:
         """Keep the samples up to the first that is not its draft, and advance the slots past them."""
         # Unlike GPUs might round a draw differently, so all ranks take the first one's.
         sampled = self._ranks.first(sampled).view(len(slots), -1)
-        token_ids, last_ids, counts = sampled, sampled[:, 0], torch.ones_like(sampled[:, 0])
-        if (width := sampled.shape[1]) > 1:
-            fed = self._latest.read(slots, width)[0]
-            kept = torch.ones_like(sampled)
-            kept[:, 1:] = self._are_right(slots, sampled, fed[:, 1:]).cumprod(1)
-            token_ids = torch.where(kept == 1, sampled, fed.clamp(NO_DRAFT, REJECTED))
-            counts = kept.sum(1, dtype=torch.int32)
-            last_rows = torch.arange(-1, len(hidden) - 1, width, device=self._device) + counts
-            last_ids, hidden = sampled.flatten()[last_rows], hidden[last_rows]
-        self._latest.advance(slots, last_ids, counts)
+        drafts = sampled.shape[1] - 1
+        verdicts = self._synthetic(slots, drafts) if self._synthetic and drafts else None
+        token_ids, counts, last_rows = self._latest.accept(slots, sampled, verdicts)
         if self._drafter:
-            self._drafter.remember(slots, token_ids, counts, hidden)
+            self._drafter.remember(slots, token_ids, counts, hidden[last_rows] if drafts else hidden)
         return token_ids
-
-
-def _match(slots: Tensor, sampled: Tensor, drafts: Tensor) -> Tensor:
-    return sampled[:, :-1] == drafts

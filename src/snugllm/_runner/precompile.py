@@ -9,6 +9,7 @@ from torch import Tensor
 from snugllm._models.load import Model
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.gpu.launch import precompiling
+from snugllm._ops.interface import Ops
 from snugllm._ops.layer_cache import LayerCache
 from snugllm._runner.forward import MAX_DECODE_CHUNK, Forward, empty_step
 from snugllm._runner.protocol import RunnerSetup
@@ -21,6 +22,7 @@ def compile_kernels(
     model: Model, forward: Forward, sampler: Sampler, caches: tuple[LayerCache, ...], setup: RunnerSetup
 ) -> None:
     with precompiling():
+        _hand_over_in_every_way(model.ops, setup)
         for batch in _batches_of_every_kind(forward, caches, setup):
             if batch.query_len > 1:
                 forward.draft(batch)
@@ -34,6 +36,14 @@ def sample_once(sampler: Sampler, logits: Tensor) -> None:
     sampler.sample(logits, slots, cells, cells)
     sampler.record(slots, cells)
     list(sampler.score(logits, slots, cells, 0))
+
+
+def _hand_over_in_every_way(ops: Ops, setup: RunnerSetup) -> None:
+    latest = torch.zeros(2, 1, 1 + setup.most_drafts, dtype=torch.int32, device=setup.device)
+    slots, sampled = latest.new_zeros(1, dtype=torch.int64), latest[0]
+    ops.accept(latest, slots, sampled, None)
+    if setup.speculation and setup.speculation.synthetic_rates:
+        ops.accept(latest, slots, sampled, sampled[:, 1:] > 0)
 
 
 def _batches_of_every_kind(

@@ -86,7 +86,7 @@ class TorchRunner:
             setup.offload,
             setup.lora,
         )
-        self.drafter, self._latest = load_drafter(setup, self.model, ranks), LatestTokens(setup)
+        self.drafter, self._latest = load_drafter(setup, self.model, ranks), LatestTokens(self._ops, setup)
         self.forward = Forward(self.model, self.drafter, self._latest, setup)
         self.masks = DeviceMasks(setup.most_sampled_rows, setup.spec.vocab_size, self._device)
         self.sampler = Sampler(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.packed import Matrix, PackedMatrix, WeightCode
-from snugllm._ops.reference.packed import dequantize, map_rows
+from snugllm._ops.reference.packed import dequantize, map_rows, pack_codes, unpack_codes
 
 logger = logging.getLogger(__name__)
 
@@ -115,6 +115,21 @@ def quantize_rows(weight: Tensor, code: WeightCode) -> PackedMatrix:
         codes.flatten(0, -2)[rows] = block if floats else block.round_().add_(128)
         scales.view(-1)[rows] = scale
     return PackedMatrix(code, codes.view(torch.int32), row_scales=scales)
+
+
+def split_nibbles(matrix: PackedMatrix) -> tuple[PackedMatrix, Tensor]:
+    """An int8 matrix with row scales, as one of its codes' high bits, and `Ops.refined_argmax`'s low bits."""
+    assert matrix.row_scales is not None
+    steps, (rows, columns) = matrix.row_scales * 16, matrix.shape
+    low_bits = matrix.words.new_empty((rows, columns // 2), dtype=torch.uint8)
+
+    def high_bits(run: slice) -> PackedMatrix:
+        codes = unpack_codes(matrix.words[run], 8)
+        first, second = codes.chunk(2, dim=1)
+        low_bits[run] = first & 15 | second << 4
+        return PackedMatrix("uint4", pack_codes(codes >> 4, 4), row_scales=steps[run])
+
+    return built_in_runs(matrix.shape, high_bits), low_bits
 
 
 def _same_layout(first: Matrix, second: Matrix) -> bool:

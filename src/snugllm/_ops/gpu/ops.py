@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from snugllm._config.model.spec import Activation
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.gpu import heads, norms, nvrtc
+from snugllm._ops.gpu import heads, latest, norms, nvrtc
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.argmax import argmax
 from snugllm._ops.gpu.attention import Attention
@@ -26,6 +26,7 @@ from snugllm._ops.gpu.rounding import round_to_steps
 from snugllm._ops.gpu.routing import route
 from snugllm._ops.gpu.sampling.draw import sample, tally
 from snugllm._ops.gpu.sampling.logprobs import logprobs
+from snugllm._ops.gpu.shortlist import refined_argmax
 from snugllm._ops.interface import Experts
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
@@ -50,9 +51,12 @@ class TritonOps:
         self.round_to_steps = partial(round_to_steps, gpu)
         self.add_norm = partial(norms.add_norm, gpu)
         self.argmax = partial(argmax, gpu)
+        self.refined_argmax = partial(refined_argmax, gpu)
         self.sample = partial(sample, gpu)
         self.tally = partial(tally, gpu)
         self.logprobs = partial(logprobs, gpu)
+        self.resolve = partial(latest.resolve, gpu)
+        self.accept = partial(latest.accept, gpu)
         self.rope_table = partial(heads.rope_table, gpu)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:

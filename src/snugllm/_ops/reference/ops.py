@@ -13,10 +13,12 @@ from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.cache_rows import write_rows
+from snugllm._ops.reference.latest import accept, resolve
 from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
 from snugllm._ops.reference.packed import dequantize, expert_of, take_rows
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.sampling import argmax, logprobs, sample, tally
+from snugllm._ops.reference.shortlist import refined_argmax
 from snugllm._ops.sampling import SampleRows, SlotSettings
 
 
@@ -116,6 +118,9 @@ class ReferenceOps:
     def argmax(self, blocks: Tensor) -> Tensor:
         return argmax(blocks.flatten(1))
 
+    def refined_argmax(self, rough: Tensor, x: Tensor, low_bits: Tensor, steps: Tensor) -> Tensor:
+        return refined_argmax(rough, x, low_bits, steps)
+
     def sample(self, logits: Tensor, cap: float | None, rows: SampleRows) -> Tensor:
         return sample(logits, cap, rows)
 
@@ -126,6 +131,14 @@ class ReferenceOps:
         self, logits: Tensor, cap: float | None, token_ids: Tensor, tops: Tensor, most: int
     ) -> Tensor:
         return logprobs(logits, cap, token_ids, tops, most)
+
+    def resolve(self, latest: Tensor, inputs: Tensor, width: int, out: Tensor) -> None:
+        resolve(latest, inputs, width, out)
+
+    def accept(
+        self, latest: Tensor, slots: Tensor, sampled: Tensor, verdicts: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return accept(latest, slots, sampled, verdicts)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         return rope_table(positions, frequencies, amplitude)

@@ -11,9 +11,7 @@ class SyntheticAcceptance:
         self._rates = torch.tensor(rates, device=device)
         self._phases = torch.arange(slots, device=device) * _GOLDEN_RATIO % 1
 
-    def __call__(self, slots: Tensor, sampled: Tensor, drafts: Tensor) -> Tensor:
-        """Which drafts count as right. They take the samples' place, as the cache holds their rows."""
+    def __call__(self, slots: Tensor, drafts: int) -> Tensor:
+        """[slots, drafts]: which count as right."""
         self._phases[slots] = phases = (self._phases[slots] + _GOLDEN_RATIO) % 1
-        right = (phases[:, None] < self._rates[: drafts.shape[1]]) & (drafts >= 0)
-        sampled[:, :-1] = torch.where(right, drafts, sampled[:, :-1])
-        return right
+        return phases[:, None] < self._rates[:drafts]
