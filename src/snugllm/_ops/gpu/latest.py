@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugllm import _step
 from snugllm._ops.gpu.info import GpuInfo, cdiv, padded
-from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.launch import await_inputs, launch, new_indices
 
 _LAST_SAMPLED, _NO_DRAFT, _REJECTED = map(tl.constexpr, (_step.LAST_SAMPLED, _step.NO_DRAFT, _step.REJECTED))
 _BLOCK = 128
@@ -73,7 +73,7 @@ def accept(
     gpu: GpuInfo, latest: Tensor, slots: Tensor, sampled: Tensor, verdicts: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     runs, width = sampled.shape
-    out = torch.empty_like(sampled), sampled.new_empty(runs), sampled.new_empty(runs, dtype=torch.int64)
+    out = torch.empty_like(sampled), sampled.new_empty(runs), new_indices(sampled, runs, torch.int64)
     launch(
         gpu, _accept, (runs,), latest, latest.stride(0), slots, sampled, verdicts, *out, width,
         latest.shape[2], num_warps=1,

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -79,6 +80,11 @@ def launch(gpu: GpuInfo, kernel: Any, grid: tuple[int, ...], *arguments: Any, **
         precompilation.compile(kernel, arguments, options)
     elif all(grid):
         kernel[grid](*arguments, **options)
+
+
+def new_indices(like: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """A kernel's output that torch goes on to index with, and so must not be garbage while precompiling."""
+    return (like.new_zeros if current_precompilation.get() else like.new_empty)(count, dtype=dtype)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.info import GpuInfo, cdiv, padded
-from snugllm._ops.gpu.launch import await_inputs, current_precompilation, launch
+from snugllm._ops.gpu.launch import await_inputs, launch, new_indices
 from snugllm._ops.interface import SHORTLIST
 
 _SHORTLIST = tl.constexpr(SHORTLIST)
@@ -47,11 +47,11 @@ def _pick_refined(logits, ids, out, VOCAB: tl.constexpr, PDL: tl.constexpr):
 
 
 def refined_argmax(gpu: GpuInfo, rough: Tensor, x: Tensor, low_bits: Tensor, steps: Tensor) -> Tensor:
-    (rows, vocab_size), out = rough.shape, rough.new_empty(len(rough), dtype=torch.int32)
+    (rows, vocab_size), out = rough.shape, new_indices(rough, len(rough), torch.int32)
     shortlist = steps.new_empty((rows, SHORTLIST)), out.new_empty((rows, SHORTLIST))
     launch(
         gpu, _refine, (cdiv(SHORTLIST, _GROUPS_PER_PROGRAM), rows), rough, x, low_bits, steps, *shortlist,
         *low_bits.shape, _GROUPS_PER_PROGRAM, num_warps=8,
     )  # fmt: skip
     launch(gpu, _pick_refined, (rows,), *shortlist, out, vocab_size)
-    return out.zero_() if current_precompilation.get() else out  # torch will index with them
+    return out
