@@ -51,6 +51,16 @@ def test_a_busy_gpu_during_the_first_timings_is_soon_forgotten(slowdown, steps):
     assert speed(policy, DENSE, 0.8, requests=8, steps=100) > 0.85 * best_speed(DENSE, 0.8)
 
 
+def test_fewer_drafts_are_seldom_tried_once_their_cost_is_confirmed():
+    policy = AdaptiveDrafts({2: 64, 4: 64})
+    speed(policy, DENSE, 0.95, steps=150)
+    chosen = []
+    for _ in range(400):
+        chosen.append(drafts := policy.choose(1, 8))
+        policy.observe(drafts, np.array([drafts]), DENSE[drafts])
+    assert 1 <= len(chosen) - chosen.count(4) <= 2
+
+
 def test_each_load_has_its_own_count():
     policy = AdaptiveDrafts({2: 64, 4: 64})
     speed(policy, DENSE, 0.8, requests=1, steps=50)

@@ -18,6 +18,7 @@ _USUAL_DRAFT_COST = 0.25  # of a step with none
 _FIRST_TIMINGS = 2  # a graph's first replay is slow
 _FASTEST_RISE = 1.1
 _PROBE_SHARE = 0.01  # of all time may be lost to trying counts that seem worse
+_RETIMING_SHARE = 0.002  # the same, for those of which only a confirmed timing could have changed
 _FIRST_PROBE_STEPS, _MOST_BACKOFFS = 16, 6
 _LARGEST_BONUS = 1.05  # so that noise alone does not change the count
 
@@ -53,18 +54,24 @@ class _Timings:
     idle_steps: int = 0  # since it was last chosen
     probes: int = 0  # since it last seemed the best
     is_stale: bool = False
+    is_confirmed: bool = False  # its last probe took as long as was expected
 
     def add(self, seconds: float) -> None:
         """A stall of the host must not condemn a count. What a probe finds replaces all that was known."""
         if self.seconds:
-            seconds = min(seconds, median_low(self.seconds) * _FASTEST_RISE)
+            known = median_low(self.seconds)
+            if self.is_stale:
+                self.is_confirmed = known / _FASTEST_RISE < seconds < known * _FASTEST_RISE
+            seconds = min(seconds, known * _FASTEST_RISE)
         if self.is_stale:
             self.seconds.clear()
         self.seconds.append(seconds)
         self.is_stale = False
 
-    def is_due(self, loss: float) -> bool:
+    def is_due(self, loss: float, is_fewer: bool) -> bool:
         """`loss` is a probe's cost in steps. It may itself be a bad timing, so the first probes come soon."""
+        if is_fewer and self.is_confirmed:  # steps with more drafts already show how these would be accepted
+            return self.idle_steps >= max(loss / _RETIMING_SHARE, 2 * _FIRST_PROBE_STEPS)
         backoff = _FIRST_PROBE_STEPS * 2**self.probes
         return self.idle_steps >= min(backoff, max(loss / _PROBE_SHARE, 2 * _FIRST_PROBE_STEPS))
 
@@ -116,7 +123,7 @@ class AdaptiveDrafts:
         timings[best].probes = 0
         for count, own in reversed(timings.items()):
             loss = (seconds[count] - tokens[count] / rates[best]) / seconds[best]
-            if count != best and own.is_due(loss * (len(timings) - 1)):
+            if count != best and own.is_due(loss * (len(timings) - 1), count < best):
                 own.probes, own.is_stale = min(own.probes + 1, _MOST_BACKOFFS), True
                 return count
         return best
