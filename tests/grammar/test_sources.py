@@ -229,7 +229,7 @@ def test_trials_share_a_process_and_outlive_its_death():
 
 
 def test_compiler_keeps_the_grammars_last_used(writer, monkeypatch):
-    monkeypatch.setattr("snugllm._engine.grammar.compiler._CACHED_GRAMMARS", 2)
+    monkeypatch.setattr("snugllm._engine.grammar.compiler._KEPT_REPLICAS", 2)
     compiler = GrammarCompiler(Vocabulary(writer.tokenizer.to_json(), (EOS,)))
     sources = [write_grammar(StructuredOutputsParams(regex=letter)).source for letter in "abac"]
 

@@ -1,19 +1,38 @@
-"""Compiles grammars for one vocabulary, with llguidance."""
+"""Compiles grammars for one vocabulary, with llguidance.
+
+A parser shares its lexer with all its copies, and holds that lexer's lock while it makes a mask. Threads
+that meet at the lock are slower than one thread alone. So a grammar that many sequences follow is compiled
+several times over, and the sequences are dealt among these *replicas*.
+"""
 
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import chain
+from time import thread_time
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from snugllm._engine.grammar.matcher import CompiledGrammar, Vocabulary, describe_failure
+from snugllm._engine.grammar.matcher import CompiledGrammar, ParserRows, Vocabulary, describe_failure
 
-_CACHED_GRAMMARS = 64
-_MASK_THREADS = 4  # most masks are a copy of the one before, which more threads only slow
+_KEPT_REPLICAS = 256  # of all grammars together
+_MOST_REPLICAS = 16  # of one
+_USES_IN_A_ROW = 8  # of one replica, before the next has its turn
+_QUICK_SECONDS = 0.02  # a grammar that takes longer is compiled only once
+_MASK_THREADS = 4
 _CLOSERS = '"}],'
+
+
+@dataclass
+class _Kept:
+    replicas: list[CompiledGrammar | str]
+    is_quick: bool
+    uses: int = 0
 
 
 class GrammarCompiler:
@@ -24,8 +43,9 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._end_ids = vocabulary.end_ids
-        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
-        self._kept: OrderedDict[str, CompiledGrammar | str] = OrderedDict()  # by source, the last used last
+        threads = min(_MASK_THREADS, os.cpu_count() or 1)
+        self._executors = [LLExecutor(count) for count in range(1, threads + 1)]
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()  # by source, the last used last
         self._keeping = threading.Lock()
         self._tokenizer: LLTokenizer | str
         try:
@@ -38,19 +58,34 @@ class GrammarCompiler:
         return source in self._kept
 
     def compile(self, source: str) -> CompiledGrammar | str:
-        """The grammar, or else why it cannot be used."""
+        """The grammar for one more request, or else why it cannot be used."""
+        if (kept := self._kept.get(source)) is None:
+            start = thread_time()
+            first = self._try_to_compile(source)
+            kept = _Kept([first], not isinstance(first, str) and thread_time() - start < _QUICK_SECONDS)
+        turn = kept.uses // _USES_IN_A_ROW % _MOST_REPLICAS if kept.is_quick else 0
+        if is_new := turn >= len(kept.replicas):
+            kept.replicas.append(self._try_to_compile(source))
+        with self._keeping:
+            self._kept[source] = kept
+            self._kept.move_to_end(source)
+            if is_new or not kept.uses:
+                self._forget_oldest()
+            kept.uses += 1
+        return kept.replicas[turn]
+
+    def _forget_oldest(self) -> None:
+        excess = sum(len(kept.replicas) for kept in self._kept.values()) - _KEPT_REPLICAS
+        while excess > 0:
+            excess -= len(self._kept.popitem(last=False)[1].replicas)
+
+    def _try_to_compile(self, source: str) -> CompiledGrammar | str:
         try:
-            result = self._kept.get(source) or self._compile(source)
+            return self._compile(source)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # which is how a panic in the library arrives
-            result = describe_failure(str(error))
-        with self._keeping:
-            self._kept[source] = result
-            self._kept.move_to_end(source)
-            if len(self._kept) > _CACHED_GRAMMARS:
-                self._kept.popitem(last=False)
-        return result
+            return describe_failure(str(error))
 
     def _compile(self, source: str) -> CompiledGrammar | str:
         if isinstance(self._tokenizer, str):
@@ -63,5 +98,7 @@ class GrammarCompiler:
         mask_bytes = -(-self._tokenizer.vocab_size // 32) * 4  # the library writes words of 32 bits
         return CompiledGrammar(parser, self._end_ids, closer_ids, mask_bytes, self._fill_masks)
 
-    def _fill_masks(self, parsers: list[tuple[LLMatcher, int]], bits: NDArray[np.uint8]) -> None:
-        fill_next_token_bitmask_par(self._executor, parsers, bits.view(np.int32))
+    def _fill_masks(self, by_replica: Collection[ParserRows], bits: NDArray[np.uint8]) -> None:
+        """Each thread takes a stretch of the list, so with two replicas for each they seldom meet."""
+        executor = self._executors[min(max(len(by_replica) // 2, 1), len(self._executors)) - 1]
+        fill_next_token_bitmask_par(executor, list(chain.from_iterable(by_replica)), bits.view(np.int32))

@@ -1,6 +1,7 @@
 """Follows one sequence through its grammar. Importing this does not import the grammar library."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MaskMemory = Callable[[tuple[int, int]], NDArray[np.uint8]]
+ParserRows = list[tuple["LLMatcher", int]]  # each with the row that its mask goes to
 
 # Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
 _SLOW_MASK_SECONDS = 0.02
@@ -54,14 +56,14 @@ class Thought:
 NO_GRAMMAR = Grammar('{"grammars": [{"lark_grammar": "start: /./"}]}', trigger=-1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CompiledGrammar:
     parser: "LLMatcher"  # at the grammar's start; each sequence advances a copy
     end_ids: tuple[int, ...]
     closer_ids: tuple[int, ...]  # the first of these that JSON allows brings it nearer to its end
     mask_bytes: int  # of a row of bits, which has one for each token
-    # Fills the given row for each parser, in parallel. They may follow any grammar of the same compiler.
-    fill_masks: Callable[[list[tuple["LLMatcher", int]], NDArray[np.uint8]], None]
+    # Fills rows in parallel, for any grammars of the same compiler. A list has the copies of one parser.
+    fill_masks: Callable[[Collection[ParserRows], NDArray[np.uint8]], None]
 
 
 class _Phase(Enum):
@@ -201,19 +203,19 @@ def _grammar_masks(
 ) -> NDArray[np.uint8]:
     """Written in place, since a large batch's take megabytes. A thought's row is left to `_amend`."""
     bits = memory((len(matchers), matchers[0].compiled.mask_bytes if matchers else row_bytes))
-    untimed = []
+    untimed: defaultdict[CompiledGrammar, ParserRows] = defaultdict(list)
     for place, matcher in enumerate(matchers):
         if matcher._phase is _Phase.THINKING or matcher._must_close:
             continue
         if matcher._is_timed:
             bits[place] = matcher._timed_mask()[: bits.shape[1]]
         else:
-            untimed.append((matcher, place))
+            untimed[matcher.compiled].append((matcher._own_parser(), place))
     if untimed:
         start = monotonic()
-        matchers[0].compiled.fill_masks([(matcher._own_parser(), place) for matcher, place in untimed], bits)
+        matchers[0].compiled.fill_masks(untimed.values(), bits)
         if monotonic() - start > _SLOW_MASK_SECONDS:
-            _time_some([matcher for matcher, _ in untimed])
+            _time_some([matchers[place] for rows in untimed.values() for _, place in rows])
     if (
         missing := row_bytes - bits.shape[1]
     ) > 0:  # a model may have more logits than its tokenizer has tokens
