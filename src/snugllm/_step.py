@@ -142,7 +142,9 @@ class TokenMasks:
     """The only tokens that some of a step's samples may be."""
 
     rows: Ints  # cells of the result's `token_ids`, counted row by row
-    bits: NDArray[np.uint8]  # a row for each of those; token t is allowed if bit t % 8 of byte t // 8 is set
+    # A row for each of those. Token t is allowed if bit t % 8 of byte t // 8 is set. The width follows from
+    # the tokenizer, so a model may have more logits, which are forbidden, or fewer.
+    bits: NDArray[np.uint8]
     # Rows of (row of `bits`, end token, closer). The closer gets the banned end's logit. In order.
     eos_redirects: Ints
 

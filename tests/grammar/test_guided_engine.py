@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 from support.engines import engine_options, on_both_runners, spare_jax
+from support.random_models import save_random_model
 from support.toy import EOS, only, save_toy_model
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
@@ -110,6 +111,16 @@ def test_grammar_outranks_bans_and_ignore_eos_runs_past_it(llm):
 
     assert (first.text, first.finish_reason) == ("ab", "stop")
     assert second.text == "ab" + "z" * 197
+
+
+def test_logits_that_have_no_token_are_forbidden(tmp_path):
+    save_toy_model(tmp_path)
+    save_random_model(tmp_path, "llama", vocab_size=400)
+    llm = LLM(tmp_path, device="cpu", kv_cache_memory_bytes=2**22)
+
+    (output,) = llm.generate("x", matching("ok", logit_bias={287: 100, 288: 100, 399: 100}))
+
+    assert output.outputs[0].text == "ok" and max(output.outputs[0].token_ids) < 260
 
 
 def test_bad_grammar_is_refused_before_anything_runs(llm):

@@ -73,6 +73,10 @@ SCHEMAS = {
 }
 
 
+def room(matcher, rows):
+    return np.empty((rows, matcher.compiled.mask_bytes), np.uint8)
+
+
 class Writer:
     """Stands in for a model, with a token for each byte and for each of Gemma 4's markers."""
 
@@ -83,7 +87,7 @@ class Writer:
         backend.save(str(folder / "tokenizer.json"))
         self.tokenizer = Tokenizer(folder)
         self.compiler = GrammarCompiler(Vocabulary(self.tokenizer.to_json(), (EOS,)))
-        self.size = len(self.tokenizer) + 70  # a model may have more logits than there are tokens
+        self.size = len(self.tokenizer)
 
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -94,7 +98,7 @@ class Writer:
         return GrammarMatcher(grammar, compiled, thought)
 
     def allowed(self, matcher):
-        bits = token_masks([(0, matcher)], self.size).bits
+        bits = token_masks([(0, matcher)], room(matcher, 1)).bits
         return np.flatnonzero(np.unpackbits(bits[0], bitorder="little")) if len(bits) else None
 
     def write(self, grammar, seed, likes='"}],' + GEMMA.quote + GEMMA.closer, liking=60):
@@ -239,6 +243,45 @@ def test_compiler_keeps_the_grammars_last_used(writer, monkeypatch):
     assert compiled[0] is compiled[2]
 
 
+def test_many_sequences_of_one_grammar_are_dealt_among_replicas_that_agree(writer, monkeypatch):
+    monkeypatch.setattr("snugllm._engine.grammar.compiler._QUICK_SECONDS", 9)
+    grammar = write_grammar(StructuredOutputsParams(regex="ab|cd|ef"))
+    matchers = [writer.matcher(grammar) for _ in range(300)]
+    for row, matcher in enumerate(matchers):
+        matcher.advance(*writer.ids("ace"[row % 3]))
+
+    masks = token_masks(list(enumerate(matchers)), room(matchers[0], 300))
+
+    assert 1 < len({matcher.compiled for matcher in matchers}) <= 16
+    rows, tokens = np.unpackbits(masks.bits, axis=1, bitorder="little").nonzero()
+    assert (rows.tolist(), tokens.tolist()) == (masks.rows.tolist(), writer.ids("bdf" * 100))
+
+
+def test_grammar_that_is_slow_to_compile_has_one_replica(writer, monkeypatch):
+    monkeypatch.setattr("snugllm._engine.grammar.compiler._QUICK_SECONDS", 0)
+    grammar = write_grammar(StructuredOutputsParams(regex="slow"))
+
+    assert len({writer.matcher(grammar).compiled for _ in range(40)}) == 1
+
+
+def test_masks_through_drafts_are_those_of_the_tokens_one_by_one(writer):
+    grammar = write_grammar(StructuredOutputsParams(json={"type": "array", "items": {"type": "string"}}))
+    drafts = np.array([writer.ids('["a'), writer.ids("[x]"), [*writer.ids("[]"), 9999], [-4, -4, -4]])
+    matchers = [writer.matcher(grammar) for _ in drafts]
+
+    ahead = masks_through_drafts(list(enumerate(matchers)), drafts, room(matchers[0], 16))
+
+    assert sorted(ahead.rows) == [0, 1, 2, 3, 4, 5, 8, 9, 10, 12]
+    for row in sorted(ahead.rows):
+        matcher, (place,) = matchers[row // 4], np.flatnonzero(ahead.rows == row)
+        if row % 4:
+            matcher.advance(int(drafts[row // 4, row % 4 - 1]))
+        alone = token_masks([(0, matcher)], room(matcher, 1))
+        assert (ahead.bits[place] == alone.bits).all()
+        redirects = ahead.eos_redirects[ahead.eos_redirects[:, 0] == place]
+        assert redirects[:, 1:].tolist() == alone.eos_redirects[:, 1:].tolist()
+
+
 def test_either_a_call_or_the_answer(writer):
     grammar = write_grammar(StructuredOutputsParams(choice=["yes"]), writer.calls({}))
 
@@ -281,7 +324,7 @@ def test_a_budget_closes_a_thought_even_through_drafts_and_each_later_one_at_onc
     opener, closer, x = writer.ids("<|channel><channel|>x")
     matcher = writer.matcher(NO_GRAMMAR, Thought(opener, closer, (EOS,), has_begun=True, budget=2))
 
-    ahead = masks_through_drafts([(0, matcher)], np.array([[x, x, x]]), writer.size)
+    ahead = masks_through_drafts([(0, matcher)], np.array([[x, x, x]]), room(matcher, 4))
 
     assert ahead.rows.tolist() == [2] and writer.allowed(matcher) is None
     for tokens in [x, x], [closer, x, x, x, opener]:

@@ -174,15 +174,15 @@ class Engine:
 
     def _give_masks(self, plan: Plan) -> None:
         """Called as a step becomes the oldest in flight, when every token before it is known."""
-        if plan.step.awaits_masks:
-            live = (
-                (row, request.matcher) for row, request in enumerate(plan.sampled) if not request.finished
-            )
-            matchers = [(row, matcher) for row, matcher in live if matcher is not None]
-            if plan.step.drafts:
-                self.runner.sample(masks_through_drafts(matchers, self.runner.drafts(), self.spec.vocab_size))
-            else:
-                self.runner.sample(token_masks(matchers, self.spec.vocab_size, self.runner.mask_memory))
+        if not plan.step.awaits_masks:
+            return
+        matchers = [(row, r.matcher) for row, r in enumerate(plan.sampled) if r.matcher and not r.finished]
+        mask_bytes = matchers[0][1].compiled.mask_bytes if matchers else 0
+        bits = self.runner.mask_memory((len(matchers) * (1 + plan.step.drafts), mask_bytes))
+        if plan.step.drafts:
+            self.runner.sample(masks_through_drafts(matchers, self.runner.drafts(), bits))
+        else:
+            self.runner.sample(token_masks(matchers, bits))
 
     def _discard_steps(self) -> None:
         while self._in_flight:

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from snugllm._jax.platform import mesh_for, spare_bytes
 from snugllm._jax.programs import OWN, SAME, precompiled, program, zeros
 from snugllm._jax.sampler import Sampler, in_batches
 from snugllm._kv_cache.layout import NULL_SLAB
+from snugllm._runner.deferral import Deferral, Wait
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Arrival, Ints, Logprobs, Sampling, Step, StepResult, TokenMasks
 from snugllm._weights.cache_scales import read_cache_scales
@@ -51,7 +53,7 @@ class JaxRunner:
         self._spare_slot = setup.max_num_seqs  # for padding. Its table points at the null slab
         self._prompt_buckets = _needed(_PROMPT_BUCKETS, -(-setup.max_num_batched_tokens // _PROMPT_WIDTH))
         self._decode_buckets = _needed(_DECODE_BUCKETS, setup.max_num_seqs)
-        self._unsampled: Callable[[TokenMasks], None] | None = None
+        self._deferral = Deferral()
         self._read_slab, self._write_slab, self._set_cells = (
             change.on(self._mesh) for change in (_read_slab, _write_slab, _set_cells)
         )
@@ -70,7 +72,7 @@ class JaxRunner:
             ) from error
         logger.info("Compiled and ran every shape of step in %.1f s.", time.monotonic() - started)
 
-    def submit(self, step: Step) -> Callable[[], StepResult]:
+    def submit(self, step: Step) -> Wait:
         self._replace_lost_state()
         for arrival in step.arrivals:
             self._sampler.admit(arrival)
@@ -105,27 +107,24 @@ class JaxRunner:
         passes = list(self._passes(lasts[step.samples], self._decode_buckets))
         logits = [self._model.logits(self._forward(inputs, self._model.layers)) for _, _, inputs in passes]
         top = int(self._sampler.tops[step.slots[step.samples]].max(initial=-1))
-        sampled: list[tuple[Array, int]] = []
-        logprobs: list[Pending] = []
 
-        def sample(masks: TokenMasks | None) -> None:
+        def sample(masks: TokenMasks | None) -> Wait:
+            sampled: list[tuple[Array, int]] = []
+            logprobs: list[Pending] = []
             for first, count, inputs in passes:
                 own, own_masks = logits.pop(0), masks and replace(masks, rows=masks.rows - first)
                 sampled.append((self._sampler.sample(own, inputs[:, 0], inputs[:, 2], own_masks), count))
                 if top >= 0:
                     logprobs.append(self._sampler.score(own, sampled[-1][0], count, top))
+            return partial(result, sampled, logprobs)
 
-        def result() -> StepResult:
+        def result(sampled: list[tuple[Array, int]], logprobs: list[Pending]) -> StepResult:
             token_ids = np.concatenate([np.zeros(0, np.int32), *(np.asarray(ids)[:n] for ids, n in sampled)])
             return StepResult(
                 token_ids[:, None], _joined(logprobs) if logprobs else None, tuple(map(_joined, scorings))
             )
 
-        if step.awaits_masks:
-            self._unsampled = sample
-        else:
-            sample(None)
-        return result
+        return self._deferral.sample_when_ready(step, sample)
 
     def drafts(self) -> Ints:
         raise AssertionError("Start-up refuses speculation on this runtime.")
@@ -134,14 +133,11 @@ class JaxRunner:
         return np.empty(shape, np.uint8)
 
     def sample(self, masks: TokenMasks) -> None:
-        sample, self._unsampled = self._unsampled, None
-        assert sample is not None
-        sample(masks)
+        self._deferral.give(masks)
 
     def close(self) -> None:
         if hasattr(self, "_pool"):
-            self._unsampled = None
-            del self._model, self._sampler, self._pool, self._tables
+            del self._deferral, self._model, self._sampler, self._pool, self._tables
 
     def _passes(self, tiles: Ints, buckets: Sequence[int]) -> Iterator[tuple[int, int, Ints]]:
         """Each pass's first tile, how many it takes, and those tiles padded to a bucket."""

@@ -78,7 +78,7 @@ class Sampler:
             for batch in in_batches(eos_redirects, _EOS_REDIRECTS):
                 logits = self._bequeath(logits, batch)
             bits = np.zeros((len(slots), -(-self._vocab_size // 8)), np.uint8)
-            bits[masks.rows[own]] = masks.bits[own, : bits.shape[1]]
+            bits[masks.rows[own], : masks.bits.shape[1]] = masks.bits[own, : bits.shape[1]]
             logits = self._mask(logits, bits, np.isin(np.arange(len(slots)), masks.rows))
         if self._settings[slots, 0].any():
             seeds = self._seeds[slots].view(np.uint32).reshape(-1, 2)

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+Fence = Callable[[], None]
+
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return _pinned(array, device).to(device, non_blocking=True)
@@ -22,7 +24,7 @@ def upload_into(target: Tensor, array: NDArray[Any]) -> None:
 
 
 def staging_bytes(shape: tuple[int, ...], device: torch.device) -> NDArray[np.uint8]:
-    """An array that `upload` sends without a copy. It must not change after that."""
+    """An array whose first rows `upload` sends without a copy. It must not change after that."""
     return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type != "cpu").numpy()
 
 
@@ -31,7 +33,7 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
-def fence(device: torch.device) -> Callable[[], None]:
+def fence(device: torch.device) -> Fence:
     """A function that waits for all work queued until now, and for none queued later."""
     if device.type == "cpu":
         return lambda: None
@@ -44,7 +46,9 @@ def _pinned(array: NDArray[Any], device: torch.device) -> Tensor:
     host = torch.from_numpy(array)
     if device.type == "cpu":
         return host
-    owner: object = array.base
-    if isinstance(owner, Tensor) and owner.shape == host.shape and owner.is_pinned():  # from `staging_bytes`
-        return owner
+    owner = array.base.base if isinstance(array.base, np.ndarray) else array.base
+    if isinstance(owner, Tensor) and owner.is_pinned():  # from `staging_bytes`
+        rows = owner[: len(host)]
+        if (rows.data_ptr(), rows.shape, rows.stride()) == (host.data_ptr(), host.shape, host.stride()):
+            return rows
     return torch.empty(host.shape, dtype=host.dtype, pin_memory=True).copy_(host)

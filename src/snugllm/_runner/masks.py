@@ -26,7 +26,8 @@ class DeviceMasks:
             rows = np.full(self.table.rows.shape, -1, np.int32)
             rows[masks.rows, 0], rows[masks.rows[places], 1] = np.arange(len(masks.rows)), closers
             end_ids = np.append(np.unique(ends), np.int32(-1))
-            upload_into(self.table.bits[: len(masks.bits), : masks.bits.shape[1]], masks.bits)
+            bits = masks.bits[:, : self.table.bits.shape[1]]
+            upload_into(self.table.bits[: len(bits), : bits.shape[1]], bits)
             upload_into(self.table.rows, rows)
             upload_into(self.table.end_ids[: len(end_ids)], end_ids)
             self._is_clear = False

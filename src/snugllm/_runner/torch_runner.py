@@ -18,9 +18,10 @@ from snugllm._ops.interface import Ops
 from snugllm._ops.ranks import ALONE, Ranks
 from snugllm._ops.reference import ReferenceOps
 from snugllm._ops.sampling import NO_LOGPROBS
-from snugllm._ops.transfer import download, fence, staging_bytes, upload
+from snugllm._ops.transfer import Fence, download, fence, staging_bytes, upload
 from snugllm._runner.calibration import calibrate
 from snugllm._runner.capture import Work
+from snugllm._runner.deferral import Deferral, Wait
 from snugllm._runner.device import spare_host_bytes
 from snugllm._runner.drafters.load import load_drafter
 from snugllm._runner.forward import Forward, short_chunks, split_for_kv_sharing
@@ -95,8 +96,8 @@ class TorchRunner:
         self.picker = Picker(self.model, self.sampler, self.drafter, self._latest, ranks, setup)
         self.graphs: Graphs | None = None
         self._compiled_for: CacheLayout | None = None
-        self._unsampled: Callable[[TokenMasks], None] | None = None
-        self._drafts: tuple[Tensor, Callable[[], None]] | None = None  # on their way to the host
+        self._deferral = Deferral()
+        self._drafts: tuple[Tensor, Fence] | None = None  # on their way to the host
         if budget is None:
             budget = ranks.least(self._measure_cache_bytes(start))
         self._open_pool(setup.layout.slabs_in(budget))
@@ -118,7 +119,7 @@ class TorchRunner:
         return len(self.pool.slabs)
 
     @_on_its_device
-    def submit(self, step: Step) -> Callable[[], StepResult]:
+    def submit(self, step: Step) -> Wait:
         if step.arrivals:
             self._admit(step.arrivals)
         if self.forward.adapters:
@@ -136,14 +137,12 @@ class TorchRunner:
         if len(hidden) > len(sampling_rows) * (1 + step.drafts):
             hidden = hidden.index_select(0, upload(sampling_rows, self._device))
         finish_pick = self._start_pick(hidden, step.slots[step.samples])
-        sampled: list[tuple[Tensor, LogprobsReport | None, Callable[[], None]]] = []
 
-        def sample(masks: TokenMasks | None) -> None:
+        def sample(masks: TokenMasks | None) -> Wait:
             self.masks.load(masks)
-            sampled.append((*finish_pick(), fence(self._device)))
+            return partial(result, *finish_pick(), fence(self._device))
 
-        def result() -> StepResult:
-            ((token_ids, logprobs, wait),) = sampled
+        def result(token_ids: Tensor, logprobs: LogprobsReport | None, wait: Fence) -> StepResult:
             wait()
             return StepResult(
                 token_ids.numpy().copy(),
@@ -152,11 +151,7 @@ class TorchRunner:
                 loading=is_loading is not None and is_loading(),
             )
 
-        if step.awaits_masks:
-            self._unsampled = sample
-        else:
-            sample(None)
-        return result
+        return self._deferral.sample_when_ready(step, sample)
 
     def drafts(self) -> Ints:
         assert self._drafts is not None
@@ -170,15 +165,14 @@ class TorchRunner:
 
     @_on_its_device
     def sample(self, masks: TokenMasks) -> None:
-        sample, self._unsampled = self._unsampled, None
-        assert sample is not None
-        sample(masks)
+        self._deferral.give(masks)
 
     def close(self) -> None:
         if hasattr(self, "pool"):
             if self._host_slabs:
                 self._host_slabs.close()
-            self.graphs = self.media = self.drafter = self._unsampled = None
+            self.graphs = self.media = self.drafter = None
+            self._deferral = Deferral()
             del self._ops, self.model, self.forward, self.masks, self.sampler, self.picker, self.pool
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()

@@ -3,35 +3,38 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from snugllm._engine.grammar.matcher import GrammarMatcher, token_masks
 from snugllm._step import Ints, TokenMasks
 
 
 def masks_through_drafts(
-    matchers: Sequence[tuple[int, GrammarMatcher]], drafts: Ints, vocab_size: int
+    matchers: Sequence[tuple[int, GrammarMatcher]], drafts: Ints, bits: NDArray[np.uint8]
 ) -> TokenMasks:
-    """A draft that its grammar forbids cannot be sampled, so the rows after it need no mask."""
+    """As `token_masks`, but `bits` needs room for each draft too.
+
+    A draft that its grammar forbids cannot be sampled, so the rows after it need no mask.
+    """
     width = 1 + drafts.shape[1]
     going = [(request * width, matcher) for request, matcher in matchers]
-    parts = [token_masks(going, vocab_size)]
-    for depth in range(width - 1):
-        bits, ahead = dict(zip(parts[-1].rows.tolist(), parts[-1].bits, strict=True)), []
+    masks = token_masks(going, bits)
+    rows, redirects, filled = [masks.rows], [masks.eos_redirects], len(masks.rows)
+    for depth, column in enumerate(drafts.T.tolist()):
+        mask_of_row, ahead = dict(zip(masks.rows.tolist(), masks.bits, strict=True)), []
         for row, matcher in going:
-            draft = int(drafts[row // width, depth])
-            if draft >= 0 and (row not in bits or bits[row][draft // 8] >> draft % 8 & 1):
+            if _allows(mask_of_row.get(row), draft := column[row // width]):
                 fork = matcher if depth else matcher.fork()
                 if fork.advance(draft) is None:
                     ahead.append((row + 1, fork))
-        parts.append(token_masks(going := ahead, vocab_size))
+        masks = token_masks(going := ahead, bits[filled:])
+        rows.append(masks.rows)
+        redirects.append(masks.eos_redirects + np.array([filled, 0, 0], np.int32))
+        filled += len(masks.rows)
+    return TokenMasks(np.concatenate(rows), bits[:filled], np.concatenate(redirects))
 
-    firsts = np.cumsum([0, *(len(part.rows) for part in parts[:-1])])
-    redirects = [
-        part.eos_redirects + np.array([first, 0, 0], np.int32)
-        for part, first in zip(parts, firsts, strict=True)
-    ]
-    return TokenMasks(
-        np.concatenate([part.rows for part in parts]),
-        np.concatenate([part.bits for part in parts]),
-        np.concatenate(redirects),
-    )
+
+def _allows(mask: NDArray[np.uint8] | None, draft: int) -> bool:
+    if mask is None:
+        return draft >= 0
+    return 0 <= draft < 8 * len(mask) and bool(mask.item(draft // 8) >> draft % 8 & 1)

@@ -16,7 +16,6 @@ from snugllm._step import Ints, TokenMasks
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MaskMemory = Callable[[tuple[int, int]], NDArray[np.uint8]]
 ParserRows = list[tuple["LLMatcher", int]]  # each with the row that its mask goes to
 
 # Masks take microseconds. An ambiguous grammar's take ever longer, and the whole batch waits for them.
@@ -164,18 +163,15 @@ class GrammarMatcher:
             bits[place, thought.opener // 8] |= 1 << thought.opener % 8
 
 
-def _plain_memory(shape: tuple[int, int]) -> NDArray[np.uint8]:
-    return np.empty(shape, np.uint8)
+def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], bits: NDArray[np.uint8]) -> TokenMasks:
+    """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask.
 
-
-def token_masks(
-    matchers: Sequence[tuple[int, GrammarMatcher]], vocab_size: int, memory: MaskMemory = _plain_memory
-) -> TokenMasks:
-    """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask."""
+    A large batch's masks take megabytes, so they are written in place, to the first rows of `bits`.
+    """
     free = _Phase.UNTRIGGERED, _Phase.RELEASED
     bound = {row: m for row, m in matchers if (m._phase not in free or m._must_close) and not m.error}
     rows, masked = list(bound), list(bound.values())
-    bits = _grammar_masks(masked, -(-vocab_size // 8), memory)
+    _write_grammar_masks(masked, bits := bits[: len(masked)])
     for place, matcher in enumerate(masked):
         matcher._amend(bits, place)
     return TokenMasks(np.array(rows, np.int32), bits, _eos_redirects(masked, bits))
@@ -198,11 +194,8 @@ def _eos_redirects(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) 
     return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, 3)
 
 
-def _grammar_masks(
-    matchers: Sequence[GrammarMatcher], row_bytes: int, memory: MaskMemory
-) -> NDArray[np.uint8]:
-    """Written in place, since a large batch's take megabytes. A thought's row is left to `_amend`."""
-    bits = memory((len(matchers), matchers[0].compiled.mask_bytes if matchers else row_bytes))
+def _write_grammar_masks(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) -> None:
+    """A thought's row is left to `_amend`."""
     untimed: defaultdict[CompiledGrammar, ParserRows] = defaultdict(list)
     for place, matcher in enumerate(matchers):
         if matcher._phase is _Phase.THINKING or matcher._must_close:
@@ -216,11 +209,6 @@ def _grammar_masks(
         matchers[0].compiled.fill_masks(untimed.values(), bits)
         if monotonic() - start > _SLOW_MASK_SECONDS:
             _time_some([matchers[place] for rows in untimed.values() for _, place in rows])
-    if (
-        missing := row_bytes - bits.shape[1]
-    ) > 0:  # a model may have more logits than its tokenizer has tokens
-        return np.pad(bits, ((0, 0), (0, missing)))
-    return bits[:, :row_bytes].copy() if missing else bits
 
 
 def _time_some(matchers: list[GrammarMatcher]) -> None:
