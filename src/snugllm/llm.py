@@ -2,7 +2,8 @@
 
 import reprlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -116,12 +117,15 @@ class LLM(LocalModel):
         adapters = self._adapters.for_each(lora_request, len(batch))
         requests = []
         for position, (prompt, params, adapter) in enumerate(zip(batch, all_params, adapters, strict=True)):
-            try:
+            with _naming_prompt(position, len(batch)):
                 requests.append(self._prepare(prompt, params, adapter, are_chats))
-            except RequestError as error:
-                raise type(error)(f"Prompt {position}: {error}" if len(batch) > 1 else str(error)) from None
+        choices = [choice for request in requests for choice in request.choices]
+        ready = self._grammars.compile_new(choices)
+        for position, request in enumerate(requests):
+            with _naming_prompt(position, len(batch)):
+                self._grammars.compile(request.choices, ready)
         with self._one_batch_at_a_time:
-            run_batch(self._engine, [choice for request in requests for choice in request.choices], use_tqdm)
+            run_batch(self._engine, choices, use_tqdm)
         return [OutputReader(request).read() for request in requests]
 
     def _params_for_each(self, given: object, count: int) -> list[SamplingParams]:
@@ -139,6 +143,14 @@ class LLM(LocalModel):
                 f"Got {len(given)} SamplingParams for {count} prompts. Give one, or one for each."
             )
         return [params.clone() for params in given]
+
+
+@contextmanager
+def _naming_prompt(position: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise type(error)(f"Prompt {position}: {error}" if count > 1 else str(error)) from None
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -55,8 +55,9 @@ def run(model, device, overlap, all_params):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @on_both_runners
-def test_guided_and_free_requests_share_a_crowded_batch(toy_model, device, overlap, tmp_path):
+def test_guided_and_free_requests_share_a_crowded_batch(toy_model, device, overlap, tmp_path, monkeypatch):
     spare_jax(device)
+    monkeypatch.setattr("snugllm._engine.grammar.threads._LEAST_IN_BACKGROUND", 4)
     model = toy_model
     if device == "jax":
         save_toy_model(model := tmp_path, "gemma4-12b")
@@ -79,6 +80,24 @@ def test_grammar_keeps_two_steps_in_flight_and_changes_no_token(toy_model):
 
     assert overlapped.token_ids == in_turn.token_ids
     assert calls[:201] == ["submit"] + ["submit", "wait"] * 100
+
+
+def test_requests_may_leave_while_their_masks_are_being_made(toy_model):
+    options = engine_options(toy_model, "cpu", max_model_len=256, kv_cache_memory_bytes=2**22)
+    files, params = TextFiles.load(options), matching(PATTERNS[0])
+    with closing(Engine(options, overlap=True)) as engine:
+        processor = InputProcessor(options, files, engine.spec, engine.max_model_len)
+        choices = [processor.choices(str(n), [5], params, grammar=grammar_of(params))[0] for n in range(41)]
+        LocalGrammars(files).compile(choices)
+        for choice in choices[1:]:
+            engine.add(choice.request, choice.matcher)
+        assert len(engine.step()) == 40
+        for choice in choices[1:]:
+            engine.abort(choice.request.request_id)
+
+        run_batch(engine, choices[:1], use_tqdm=False)
+
+    assert re.fullmatch(PATTERNS[0], choices[0].text)
 
 
 def test_object_closes_though_the_model_prefers_whitespace(llm):

@@ -12,7 +12,7 @@ from support.toy import EOS, save_toy_tokenizer
 from snugllm import StructuredOutputsParams
 from snugllm._engine.grammar.compiler import GrammarCompiler
 from snugllm._engine.grammar.lookahead import masks_through_drafts
-from snugllm._engine.grammar.matcher import NO_GRAMMAR, GrammarMatcher, Thought, Vocabulary, token_masks
+from snugllm._engine.grammar.matcher import NO_GRAMMAR, GrammarMatcher, Thought, Vocabulary, start_masks
 from snugllm._errors import RequestError
 from snugllm._frontend.grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
 from snugllm._frontend.grammar.trial import _idle_workers, has_passed, try_grammar
@@ -98,7 +98,7 @@ class Writer:
         return GrammarMatcher(grammar, compiled, thought)
 
     def allowed(self, matcher):
-        bits = token_masks([(0, matcher)], room(matcher, 1)).bits
+        bits = start_masks([(0, matcher)], room(matcher, 1))().bits
         return np.flatnonzero(np.unpackbits(bits[0], bitorder="little")) if len(bits) else None
 
     def write(self, grammar, seed, likes='"}],' + GEMMA.quote + GEMMA.closer, liking=60):
@@ -250,7 +250,7 @@ def test_many_sequences_of_one_grammar_are_dealt_among_replicas_that_agree(write
     for row, matcher in enumerate(matchers):
         matcher.advance(*writer.ids("ace"[row % 3]))
 
-    masks = token_masks(list(enumerate(matchers)), room(matchers[0], 300))
+    masks = start_masks(list(enumerate(matchers)), room(matchers[0], 300))()
 
     assert 1 < len({matcher.compiled for matcher in matchers}) <= 16
     rows, tokens = np.unpackbits(masks.bits, axis=1, bitorder="little").nonzero()
@@ -276,7 +276,7 @@ def test_masks_through_drafts_are_those_of_the_tokens_one_by_one(writer):
         matcher, (place,) = matchers[row // 4], np.flatnonzero(ahead.rows == row)
         if row % 4:
             matcher.advance(int(drafts[row // 4, row % 4 - 1]))
-        alone = token_masks([(0, matcher)], room(matcher, 1))
+        alone = start_masks([(0, matcher)], room(matcher, 1))()
         assert (ahead.bits[place] == alone.bits).all()
         redirects = ahead.eos_redirects[ahead.eos_redirects[:, 0] == place]
         assert redirects[:, 1:].tolist() == alone.eos_redirects[:, 1:].tolist()

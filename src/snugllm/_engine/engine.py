@@ -11,7 +11,7 @@ from snugllm._config.options import EngineOptions
 from snugllm._distributed.runner import ParallelRunner, start_group
 from snugllm._engine.cache_size import fit_length
 from snugllm._engine.grammar.lookahead import masks_through_drafts
-from snugllm._engine.grammar.matcher import GrammarMatcher, token_masks
+from snugllm._engine.grammar.matcher import GrammarMatcher, start_masks
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._engine.scheduler.roster import Totals
@@ -26,7 +26,7 @@ from snugllm._kv_cache.capacity import capacity, describe_host_tier
 from snugllm._kv_cache.host_tier import HostTier
 from snugllm._kv_cache.tables import SlabTables
 from snugllm._runner.protocol import Runner, RunnerSetup
-from snugllm._step import Sampling, StepResult
+from snugllm._step import Sampling, StepResult, TokenMasks
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Engine:
 
     With `overlap`, which is the default on a GPU, a step is scheduled while the one before it runs.
     Where a grammar is in it, its forward pass is queued as early, and only its sampling waits for the
-    tokens of the step before. So the masks are worked out while the device is busy.
+    tokens of the step before. Other threads make the masks meanwhile, as this one plans the next step.
     """
 
     def __init__(
@@ -82,6 +82,7 @@ class Engine:
         self._slab_bytes = setup.layout.slab_bytes * setup.placement.ranks
         self._depth = 2 if (setup.device != "cpu" if overlap is None else overlap) else 1
         self._in_flight: deque[tuple[Plan, Callable[[], StepResult], float]] = deque()  # and when it began
+        self._masks: Callable[[], TokenMasks] | None = None  # what the oldest of those awaits
         self._stats_log: StatsLog | None = None
         try:
             self.max_model_len = fit_length(options, self.layout, self.runner.num_slabs, setup.max_model_len)
@@ -157,22 +158,24 @@ class Engine:
 
     def _advance(self) -> list[EngineOutput]:
         while len(self._in_flight) < self._depth and (plan := self._scheduler.schedule()):
+            self._give_masks()
             submitted = perf_counter()
             self._in_flight.append((plan, self.runner.submit(plan.step), submitted))
             if len(self._in_flight) == 1:
-                self._give_masks(plan)
+                self._start_masks(plan)
         if not self._in_flight:
             return []
+        self._give_masks()
         plan, wait, submitted = self._in_flight.popleft()
         result = wait()
         if self._speculator:
             self._speculator.observe(plan, result, submitted)
         outputs = self._scheduler.update(plan, result)
         if self._in_flight:
-            self._give_masks(self._in_flight[0][0])
+            self._start_masks(self._in_flight[0][0])
         return outputs
 
-    def _give_masks(self, plan: Plan) -> None:
+    def _start_masks(self, plan: Plan) -> None:
         """Called as a step becomes the oldest in flight, when every token before it is known."""
         if not plan.step.awaits_masks:
             return
@@ -180,14 +183,22 @@ class Engine:
         mask_bytes = matchers[0][1].compiled.mask_bytes if matchers else 0
         bits = self.runner.mask_memory((len(matchers) * (1 + plan.step.drafts), mask_bytes))
         if plan.step.drafts:
-            self.runner.sample(masks_through_drafts(matchers, self.runner.drafts(), bits))
+            self._masks = lambda: masks_through_drafts(matchers, self.runner.drafts(), bits)
         else:
-            self.runner.sample(token_masks(matchers, bits))
+            self._masks = start_masks(matchers, bits)
+
+    def _give_masks(self) -> None:
+        """As late as can be. The draw is short, and the device needs nothing else until the next step."""
+        masks, self._masks = self._masks, None
+        if masks:
+            self.runner.sample(masks())
 
     def _discard_steps(self) -> None:
+        with suppress(Exception):  # the failure that brought us here is the one to report
+            self._give_masks()
         while self._in_flight:
             _, wait, _ = self._in_flight.popleft()
-            with suppress(Exception):  # the failure that brought us here is the one to report
+            with suppress(Exception):
                 wait()
 
     def _start_afresh(self, options: EngineOptions, setup: RunnerSetup) -> None:

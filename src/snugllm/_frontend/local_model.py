@@ -55,6 +55,7 @@ class LocalModel:
     def _prepare(
         self, prompt: object, params: SamplingParams, adapter: Adapter | None, is_chat: bool = False
     ) -> LocalRequest:
+        """Its grammar is still to be compiled."""
         fields = _prompt_fields(prompt)
         text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if token_ids is None:
@@ -74,7 +75,6 @@ class LocalModel:
         choices = self._processor.choices(
             request_id, token_ids, params, salt, grammar_of(params), form, media, adapter
         )
-        self._grammars.compile(choices)
         return LocalRequest(request_id, text, choices)
 
     def _chat_format(self, prompt: Sequence[int], params: SamplingParams) -> ReplyFormat:

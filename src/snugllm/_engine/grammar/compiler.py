@@ -5,26 +5,20 @@ that meet at the lock are slower than one thread alone. So a grammar that many s
 several times over, and the sequences are dealt among these *replicas*.
 """
 
-import os
 import threading
 from collections import OrderedDict
-from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import chain
 from time import thread_time
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
-from numpy.typing import NDArray
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from snugllm._engine.grammar.matcher import CompiledGrammar, ParserRows, Vocabulary, describe_failure
+from snugllm._engine.grammar.matcher import CompiledGrammar, Vocabulary, describe_failure
+from snugllm._engine.grammar.threads import MaskThreads
 
 _KEPT_REPLICAS = 256  # of all grammars together
 _MOST_REPLICAS = 16  # of one
 _USES_IN_A_ROW = 8  # of one replica, before the next has its turn
 _QUICK_SECONDS = 0.02  # a grammar that takes longer is compiled only once
-_MASK_THREADS = 4
 _CLOSERS = '"}],'
 
 
@@ -43,8 +37,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._end_ids = vocabulary.end_ids
-        threads = min(_MASK_THREADS, os.cpu_count() or 1)
-        self._executors = [LLExecutor(count) for count in range(1, threads + 1)]
+        self._threads = MaskThreads()
         self._kept: OrderedDict[str, _Kept] = OrderedDict()  # by source, the last used last
         self._keeping = threading.Lock()
         self._tokenizer: LLTokenizer | str
@@ -54,7 +47,7 @@ class GrammarCompiler:
             self._tokenizer = describe_failure(f"llguidance cannot read this model's tokenizer ({error})")
 
     def knows(self, source: str) -> bool:
-        """Whether `compile` would return at once."""
+        """Whether `compile` would return at once, or after a quick replica."""
         return source in self._kept
 
     def compile(self, source: str) -> CompiledGrammar | str:
@@ -96,9 +89,4 @@ class GrammarCompiler:
             return describe_failure(parser.get_error())
         closer_ids = tuple(token for closer in _CLOSERS for token in self._tokenizer.greedy_tokenize(closer))
         mask_bytes = -(-self._tokenizer.vocab_size // 32) * 4  # the library writes words of 32 bits
-        return CompiledGrammar(parser, self._end_ids, closer_ids, mask_bytes, self._fill_masks)
-
-    def _fill_masks(self, by_replica: Collection[ParserRows], bits: NDArray[np.uint8]) -> None:
-        """Each thread takes a stretch of the list, so with two replicas for each they seldom meet."""
-        executor = self._executors[min(max(len(by_replica) // 2, 1), len(self._executors)) - 1]
-        fill_next_token_bitmask_par(executor, list(chain.from_iterable(by_replica)), bits.view(np.int32))
+        return CompiledGrammar(parser, self._end_ids, closer_ids, mask_bytes, self._threads)

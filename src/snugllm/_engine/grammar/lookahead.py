@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from snugllm._engine.grammar.matcher import GrammarMatcher, token_masks
+from snugllm._engine.grammar.matcher import GrammarMatcher, start_masks
 from snugllm._step import Ints, TokenMasks
 
 
 def masks_through_drafts(
     matchers: Sequence[tuple[int, GrammarMatcher]], drafts: Ints, bits: NDArray[np.uint8]
 ) -> TokenMasks:
-    """As `token_masks`, but `bits` needs room for each draft too.
+    """`bits` needs a row for each matcher and for each of its drafts.
 
     A draft that its grammar forbids cannot be sampled, so the rows after it need no mask.
     """
     width = 1 + drafts.shape[1]
     going = [(request * width, matcher) for request, matcher in matchers]
-    masks = token_masks(going, bits)
+    masks = start_masks(going, bits)()
     rows, redirects, filled = [masks.rows], [masks.eos_redirects], len(masks.rows)
     for depth, column in enumerate(drafts.T.tolist()):
         mask_of_row, ahead = dict(zip(masks.rows.tolist(), masks.bits, strict=True)), []
@@ -27,7 +27,7 @@ def masks_through_drafts(
                 fork = matcher if depth else matcher.fork()
                 if fork.advance(draft) is None:
                     ahead.append((row + 1, fork))
-        masks = token_masks(going := ahead, bits[filled:])
+        masks = start_masks(going := ahead, bits[filled:])()
         rows.append(masks.rows)
         redirects.append(masks.eos_redirects + np.array([filled, 0, 0], np.int32))
         filled += len(masks.rows)

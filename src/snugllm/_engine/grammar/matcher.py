@@ -1,7 +1,7 @@
 """Follows one sequence through its grammar. Importing this does not import the grammar library."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,6 +15,8 @@ from snugllm._step import Ints, TokenMasks
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+    from snugllm._engine.grammar.threads import MaskThreads
 
 ParserRows = list[tuple["LLMatcher", int]]  # each with the row that its mask goes to
 
@@ -61,8 +63,7 @@ class CompiledGrammar:
     end_ids: tuple[int, ...]
     closer_ids: tuple[int, ...]  # the first of these that JSON allows brings it nearer to its end
     mask_bytes: int  # of a row of bits, which has one for each token
-    # Fills rows in parallel, for any grammars of the same compiler. A list has the copies of one parser.
-    fill_masks: Callable[[Collection[ParserRows], NDArray[np.uint8]], None]
+    threads: "MaskThreads"  # shared by all grammars of one compiler
 
 
 class _Phase(Enum):
@@ -71,6 +72,9 @@ class _Phase(Enum):
     UNTRIGGERED = auto()
     BOUND = auto()
     RELEASED = auto()  # past its end token, as ignore_eos allows
+
+
+_FREE = _Phase.UNTRIGGERED, _Phase.RELEASED
 
 
 class GrammarMatcher:
@@ -82,6 +86,8 @@ class GrammarMatcher:
         self.error: str | None = None
         self._thought = thought
         self._parser: LLMatcher | None = None
+        # The same parser, while it alone decides and nothing is timed. That is the usual case, kept short.
+        self._plain_parser: LLMatcher | None = None
         self._is_timed = False
         self._last_timed = 0.0
         self._slow_seconds = 0.0
@@ -96,6 +102,10 @@ class GrammarMatcher:
 
     def advance(self, token: int) -> str | None:
         """Take the token that was sampled. Returns the error, if the grammar cannot go on."""
+        if (parser := self._plain_parser) is not None and token not in self.compiled.end_ids:
+            if not parser.consume_token(token):
+                self._fail(parser.get_error())
+            return self.error
         phase, thought = self._phase, self._thought
         if self.error or phase is _Phase.RELEASED:
             return self.error
@@ -112,14 +122,23 @@ class GrammarMatcher:
             elif parser.consume_token(token):
                 self._phase = _Phase.BOUND
             else:
-                self.error = describe_failure(parser.get_error())
+                self._fail(parser.get_error())
+        self._update_plain()
         return self.error
 
     def fork(self) -> "GrammarMatcher":
         """A copy to try drafts on."""
         fork = copy(self)
         fork._parser = self._parser and self._parser.deep_copy()
+        fork._update_plain()
         return fork
+
+    def _update_plain(self) -> None:
+        is_plain = self._phase is _Phase.BOUND and not (self._must_close or self._is_timed or self.error)
+        self._plain_parser = self._parser if is_plain else None
+
+    def _fail(self, cause: str) -> None:
+        self.error, self._plain_parser = describe_failure(cause), None
 
     def _spend(self, token: int, thought: Thought, budget: int) -> None:
         if token == thought.closer or token in thought.banned:
@@ -143,7 +162,7 @@ class GrammarMatcher:
         self._is_timed, self._last_timed = seconds > _SLOW_MASK_SECONDS, monotonic()
         self._slow_seconds += seconds * self._is_timed
         if self._slow_seconds > _MOST_SLOW_SECONDS:
-            self.error = describe_failure("it is too slow to follow. Make it less ambiguous")
+            self._fail("it is too slow to follow. Make it less ambiguous")
         return mask
 
     def _amend(self, bits: NDArray[np.uint8], place: int) -> None:
@@ -157,64 +176,74 @@ class GrammarMatcher:
             for token in thought.banned:
                 bits[place, token // 8] &= 0xFF ^ 1 << token % 8
         elif (parser := self._own_parser()).is_error():
-            self.error = describe_failure(parser.get_error())
+            self._fail(parser.get_error())
             bits[place] = 0xFF  # the row still needs a token, though it is dropped
         elif thought and self._phase is _Phase.MAY_THINK:
             bits[place, thought.opener // 8] |= 1 << thought.opener % 8
 
 
-def token_masks(matchers: Sequence[tuple[int, GrammarMatcher]], bits: NDArray[np.uint8]) -> TokenMasks:
-    """The tokens that each matcher allows next. Each comes with its row, and free rows get no mask.
+def start_masks(
+    matchers: Sequence[tuple[int, GrammarMatcher]], bits: NDArray[np.uint8]
+) -> Callable[[], TokenMasks]:
+    """Returns a function that waits for the tokens that each matcher allows next. None may advance till then.
 
-    A large batch's masks take megabytes, so they are written in place, to the first rows of `bits`.
+    Each matcher comes with its row, and free rows get no mask. A large batch's masks take megabytes, so they
+    are written in place, to the first rows of `bits`.
     """
-    free = _Phase.UNTRIGGERED, _Phase.RELEASED
-    bound = {row: m for row, m in matchers if (m._phase not in free or m._must_close) and not m.error}
-    rows, masked = list(bound), list(bound.values())
-    _write_grammar_masks(masked, bits := bits[: len(masked)])
-    for place, matcher in enumerate(masked):
-        matcher._amend(bits, place)
-    return TokenMasks(np.array(rows, np.int32), bits, _eos_redirects(masked, bits))
+    rows: list[int] = []
+    masked: list[GrammarMatcher] = []
+    by_replica: defaultdict[CompiledGrammar, ParserRows] = defaultdict(list)
+    for row, matcher in matchers:
+        if (parser := matcher._plain_parser) is not None:
+            by_replica[matcher.compiled].append((parser, len(rows)))
+        elif matcher.error or (matcher._phase in _FREE and not matcher._must_close):
+            continue
+        elif matcher._phase is _Phase.THINKING or matcher._must_close:
+            pass  # `_amend` writes the whole row
+        elif matcher._is_timed:
+            bits[len(rows)] = matcher._timed_mask()[: bits.shape[1]]
+        else:
+            by_replica[matcher.compiled].append((matcher._own_parser(), len(rows)))
+        rows.append(row)
+        masked.append(matcher)
+    bits = bits[: len(rows)]
+    wait = masked[0].compiled.threads.start(by_replica.values(), bits) if by_replica else None
+
+    def finish() -> TokenMasks:
+        if wait and wait() > _SLOW_MASK_SECONDS:
+            _time_some([masked[place] for parsers in by_replica.values() for _, place in parsers])
+        for place, matcher in enumerate(masked):
+            if (parser := matcher._plain_parser) is None or parser.is_error():
+                matcher._amend(bits, place)
+        return TokenMasks(np.array(rows, np.int32), bits, _eos_redirects(masked, bits))
+
+    return finish
 
 
 def _eos_redirects(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) -> Ints:
     """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
-    places = [place for place, m in enumerate(matchers) if m.grammar.is_data and m._phase is _Phase.BOUND]
+    bound = _Phase.BOUND
+    places = [place for place, m in enumerate(matchers) if m.grammar.is_data and m._phase is bound]
     if not places:
         return np.empty((0, 3), np.int32)
     ends, closers = matchers[0].compiled.end_ids, matchers[0].compiled.closer_ids
     # A row's first allowed choice wins. Where that is the end itself, there is nothing to redirect.
-    choices = np.tile(np.array([ends[0], ends[0], *closers], np.int32), (len(places), 1))
+    choices = np.empty((len(places), 2 + len(closers)), np.int32)
+    choices[:] = ends[0], ends[0], *closers
     choices[:, 1] = [matchers[place].grammar.quote or ends[0] for place in places]
     rows = np.array(places, np.int32)
-    allowed = bits[rows[:, None], choices // 8] >> choices % 8 & 1
-    first = allowed.argmax(axis=1)
+    first = (bits[rows[:, None], choices >> 3] >> (choices & 7) & 1).argmax(axis=1)
     (open_rows,) = first.nonzero()
-    columns = rows[open_rows, None], np.array(ends, np.int32), choices[open_rows, first[open_rows], None]
-    return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, 3)
-
-
-def _write_grammar_masks(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) -> None:
-    """A thought's row is left to `_amend`."""
-    untimed: defaultdict[CompiledGrammar, ParserRows] = defaultdict(list)
-    for place, matcher in enumerate(matchers):
-        if matcher._phase is _Phase.THINKING or matcher._must_close:
-            continue
-        if matcher._is_timed:
-            bits[place] = matcher._timed_mask()[: bits.shape[1]]
-        else:
-            untimed[matcher.compiled].append((matcher._own_parser(), place))
-    if untimed:
-        start = monotonic()
-        matchers[0].compiled.fill_masks(untimed.values(), bits)
-        if monotonic() - start > _SLOW_MASK_SECONDS:
-            _time_some([matchers[place] for rows in untimed.values() for _, place in rows])
+    redirects = np.empty((len(open_rows), len(ends), 3), np.int32)
+    redirects[..., 0], redirects[..., 1] = rows[open_rows, None], ends
+    redirects[..., 2] = choices[open_rows, first[open_rows], None]
+    return redirects.reshape(-1, 3)
 
 
 def _time_some(matchers: list[GrammarMatcher]) -> None:
     """The next step works these out alone, to find a grammar that is to blame."""
     for matcher in sorted(matchers, key=lambda m: m._last_timed)[: -(-len(matchers) // _TIMING_ROUNDS)]:
-        matcher._is_timed = True
+        matcher._is_timed, matcher._plain_parser = True, None
 
 
 def describe_failure(cause: str) -> str:

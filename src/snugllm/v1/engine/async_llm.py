@@ -10,7 +10,7 @@ from typing import Any, Self
 from snugllm._errors import RequestError
 from snugllm._frontend.engine_thread import EngineThread, Stream
 from snugllm._frontend.local_model import LocalModel
-from snugllm._frontend.output.request_output import OutputReader
+from snugllm._frontend.output.request_output import LocalRequest, OutputReader
 from snugllm.engine.arg_utils import AsyncEngineArgs
 from snugllm.inputs import PromptType
 from snugllm.lora.request import LoRARequest
@@ -54,11 +54,15 @@ class AsyncLLM(LocalModel):
             raise RequestError(
                 f"The request {reprlib.repr(request_id)} is still open. Use another request_id."
             )
+
+        def prepare() -> LocalRequest:
+            request = self._prepare(prompt, params, self._adapters.find(lora_request))
+            self._grammars.compile(request.choices)
+            return request
+
         try:
             # Adapters, media and grammars may take seconds, which the other streams must not wait for.
-            request = await asyncio.to_thread(
-                lambda: self._prepare(prompt, params, self._adapters.find(lora_request))
-            )
+            request = await asyncio.to_thread(prepare)
             reader = OutputReader(request._replace(request_id=request_id), params.output_kind)
             self._thread.add(stream, request.choices)
             while not await stream.changed():
