@@ -37,7 +37,7 @@ def test_settings_are_set_beside_greedy(capsys, tmp_path):
     greedy, *others = json.loads(file.read_text())["settings"]
     for record in others:
         assert record["share_of_greedy"] == record["tokens_per_second"] / greedy["tokens_per_second"]
-    assert len(others) == 10 and "a forced tool" in capsys.readouterr().out
+    assert len(others) == 11 and "a forced tool" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_grammar_keeps_two_steps_in_flight_and_changes_no_token(toy_model):
 
 
 def test_requests_may_leave_while_their_masks_are_being_made(toy_model):
-    options = engine_options(toy_model, "cpu", max_model_len=256, kv_cache_memory_bytes=2**22)
+    options = engine_options(toy_model, "cpu", max_model_len=256, max_num_seqs=40, max_num_batched_tokens=64)
     files, params = TextFiles.load(options), matching(PATTERNS[0])
     with closing(Engine(options, overlap=True)) as engine:
         processor = InputProcessor(options, files, engine.spec, engine.max_model_len)

@@ -70,6 +70,7 @@ def measure(
             batches["all of those, mixed"] = [*_SAMPLED.values(), _GREEDY] * streams
             batches["one slow among greedy"] = [_SLOWEST, *batches["greedy"]]
         batches["JSON schema"] = [_GREEDY | _JSON] * streams
+        batches["a schema for each"] = [_GREEDY | _own_schema(stream) for stream in range(streams)]
         batches[_FORCED_TOOL] = batches["greedy"]
         rates = {}
         for name, settings in batches.items():
@@ -83,6 +84,17 @@ def measure(
                 "tokens_per_second": rates[name],
                 "share_of_greedy": share,
             }
+
+
+def _own_schema(stream: int) -> dict[str, Any]:
+    """It has no free text. Random weights never leave a string, and there each mask repeats the last."""
+    properties = {
+        f"role_{stream}": {"enum": ["admin", "guest"]},
+        "active": {"type": "boolean"},
+        "age": {"type": "integer", "minimum": 0, "maximum": 99},
+    }
+    person = _PERSON | {"properties": properties, "required": list(properties)}
+    return {"structured_outputs": StructuredOutputsParams(json=_PEOPLE | {"items": person})}
 
 
 def _call_tool(llm: LLM, prompts: list[list[int]], all_params: list[SamplingParams]) -> list[RequestOutput]:
