@@ -9,12 +9,13 @@ import torch
 from support.paths import shared
 
 from snugllm._cli import main
+from snugllm._config import host
 from snugllm._config.offload import NO_OFFLOAD
 from snugllm._config.options import EngineOptions
 from snugllm._engine import cache_size
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
-from snugllm._runner import device, host, memory
+from snugllm._runner import device, memory
 from snugllm._runner.accounting import CONTEXT_BYTES, Accountant
 from snugllm._runner.budget import MARGIN_BYTES
 

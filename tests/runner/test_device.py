@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from snugllm._config import host
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
 from snugllm._errors import ConfigError
-from snugllm._runner import device, host
+from snugllm._ops.host_memory import empty_in_host
+from snugllm._runner import device
 from snugllm._runner.device import Platform, choose_platform
 
 HEAD_512 = LayerSpec(2, 1, 512, RopeSpec((1.0,), 256), 1.0, 64)
@@ -97,6 +99,14 @@ def test_what_cannot_run_is_refused_in_one_line(choose, gpu, options, cause):
     with pytest.raises(ConfigError, match=cause) as refusal:
         choose(gpu, **options)
     assert "\n" not in str(refusal.value)
+
+
+def test_memory_that_was_taken_since_the_plan_is_not_pinned(monkeypatch, tmp_path):
+    (tmp_path / "meminfo").write_text(f"MemAvailable: {2**20} kB\n")
+    monkeypatch.setattr(host, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    with pytest.raises(ConfigError, match="600 MiB more of host memory, and 512 MiB can be spared"):
+        empty_in_host([600 * 2**20], torch.uint8, torch.device("cuda"))
 
 
 @pytest.mark.parametrize(("limit", "dtype"), [("max\n", "float32"), ("100000\n", "bfloat16")])

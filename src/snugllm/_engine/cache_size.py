@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from snugllm._config.cache_formats import FORMATS
+from snugllm._config.host import total_host_bytes
 from snugllm._config.options import EngineOptions
 from snugllm._engine.fitting import Fitter, describe_offload
 from snugllm._engine.host_tier_size import fit_host_tier
@@ -11,7 +12,6 @@ from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import budget_for, format_bytes, longest_request
 from snugllm._kv_cache.layout import CacheLayout, plan_layout
 from snugllm._runner.budget import GpuMemory
-from snugllm._runner.host import total_host_bytes
 from snugllm._runner.protocol import RunnerSetup
 
 logger = logging.getLogger(__name__)

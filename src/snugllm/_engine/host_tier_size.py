@@ -1,10 +1,10 @@
 """Sizes the host tier, and refuses one that cannot be had."""
 
+from snugllm._config.host import available_host_bytes
 from snugllm._config.options import EngineOptions
 from snugllm._errors import ConfigError
 from snugllm._kv_cache.capacity import format_bytes
 from snugllm._kv_cache.layout import CacheLayout
-from snugllm._runner.host import available_host_bytes
 from snugllm._runner.protocol import RunnerSetup
 
 _MOST_GIB = 2**16

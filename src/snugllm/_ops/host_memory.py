@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugllm._config.host import RESERVE_BYTES, available_host_bytes
 from snugllm._errors import ConfigError
 from snugllm._ops.packed import Matrix
 
@@ -21,6 +22,12 @@ class _Pinned:
     """torch's own pinned memory comes only in powers of two, which would waste up to half."""
 
     def __init__(self, size: int) -> None:
+        # Engines that start together all planned with the same free memory, and the OOM killer says nothing.
+        if size > (available := available_host_bytes(RESERVE_BYTES // 2)):  # this one has grown since, too
+            raise ConfigError(
+                f"The engine needs {size / 2**20:,.0f} MiB more of host memory, and {available / 2**20:,.0f} "
+                "MiB can be spared. There was more when it started. Close other programs, or start it again."
+            )
         from cuda.bindings import driver
 
         torch.cuda.synchronize()  # the driver's calls need a context

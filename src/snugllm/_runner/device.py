@@ -8,12 +8,12 @@ from importlib.util import find_spec
 import torch
 
 from snugllm._config.cache_formats import cache_format
+from snugllm._config.host import available_host_bytes, total_host_bytes
 from snugllm._config.model.size import parameter_count, weight_bytes
 from snugllm._config.model.spec import ModelSpec
 from snugllm._errors import ConfigError
 from snugllm._runner.accounting import CONTEXT_BYTES
 from snugllm._runner.budget import GpuMemory
-from snugllm._runner.host import available_host_bytes, total_host_bytes
 from snugllm._runner.protocol import Backend, Placement, RunnerSetup
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")
-_RESERVE_BYTES = 2**30  # for this process's growth, and for the files that it has yet to read
+RESERVE_BYTES = 2**30  # for this process's growth, and for the files that it has yet to read
 
 
 def total_host_bytes() -> int:
@@ -14,13 +14,13 @@ def total_host_bytes() -> int:
     return min(memory, _container_limit() or memory)
 
 
-def available_host_bytes() -> int:
+def available_host_bytes(reserve: int = RESERVE_BYTES) -> int:
     """What can be pinned without swapping or meeting the OOM killer. The page cache counts as available."""
     available = _figure(_MEMINFO, "MemAvailable") * 1024
     if limit := _container_limit():
         cached = sum(_figure(_CGROUP / "memory.stat", name) for name in ("active_file", "inactive_file"))
         available = min(available, limit - int((_CGROUP / "memory.current").read_text()) + cached)
-    return max(available - _RESERVE_BYTES, 0)
+    return max(available - reserve, 0)
 
 
 def _container_limit() -> int | None:
