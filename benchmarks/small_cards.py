@@ -53,7 +53,7 @@ def expert_misses(engine, steps=64):
     cache, held = engine.runner.model.ops.expert_cache, []
     if cache is None:
         return 0.0
-    layers = cache.layers.values()
+    layers = cache.layers
     generate(engine, 1, 128, steps, lambda: held.append(torch.cat([x.homes >= x.count for x in layers])))
     states = torch.stack(held)[4:-4]
     return (states[1:] & ~states[:-1]).sum(1).float().mean().item()

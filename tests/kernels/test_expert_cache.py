@@ -36,33 +36,51 @@ def run(ops, layer, original, chosen):
     """Checks that each pair is handed its own expert's weights. Returns how many the products could see."""
     chosen = torch.tensor(chosen, dtype=torch.int32, device=DEVICE)
 
-    def products(routes, experts):
-        for found, expected in (experts.gate_up, original.gate_up), (experts.down, original.down):
-            for own, theirs in zip(tensors_of(found).values(), tensors_of(expected).values(), strict=True):
-                assert torch.equal(own[routes.chosen], theirs[chosen])
+    def check(routes, found, expected):
+        for own, theirs in zip(tensors_of(found).values(), tensors_of(expected).values(), strict=True):
+            assert torch.equal(own[routes.chosen], theirs[chosen])
+
+    def products(routes, experts, between=lambda: None):
+        check(routes, experts.gate_up, original.gate_up)
+        between()
+        check(routes, experts.down, original.down)
         return experts.down.shape[0]
 
     return ops.expert_cache.run(Routes(chosen, chosen.float()), layer, products)
 
 
-def held(ops, layer):
-    return set((ops.expert_cache.layers[id(layer)].homes >= COUNT).nonzero().flatten().tolist())
+def held(ops, index=0):
+    return set((ops.expert_cache.layers[index].homes >= COUNT).nonzero().flatten().tolist())
 
 
 def test_every_pair_finds_its_expert_through_any_traffic(ops):
-    """The layers differ in scheme and size, and one has tensors of an odd number of bytes."""
+    """The first two layers differ in scheme and size, and one has tensors of an odd number of bytes."""
     torch.manual_seed(0)
     odd = replace(random_stack(3, True), zeros=torch.ones(COUNT, 3, 1, dtype=torch.uint8, device=DEVICE))
-    stacks = [(random_stack(160, False), random_stack(16, True)), (random_stack(32, True), odd)]
+    stacks = [(random_stack(160, False), random_stack(16, True))]
+    stacks += [(random_stack(32, True), replace(odd, words=odd.words + shift)) for shift in range(3)]
     originals, layers = zip(*(on_gpu_and_in_host(*pair) for pair in stacks), strict=True)
-    ops.cache_experts(layers, slots=5, prefetched=2)
+    ops.cache_experts(layers, slots=5, prefetched=3)
 
     for rows in 1, 2, 3, 1, 30, 2, 600, 1:
-        for layer, original in zip(layers, originals, strict=True):
+        for index, (layer, original) in enumerate(zip(layers, originals, strict=True)):
             chosen = torch.rand(rows, COUNT).topk(PER_TOKEN).indices.tolist()
             assert run(ops, layer, original, chosen) == (5 if rows <= 2 else COUNT)
-            assert len(held(ops, layer)) == 5
+            assert len(held(ops, index)) == 5
         ops.end_pass()
+
+
+def test_a_prompt_is_right_after_a_pass_that_failed_or_that_the_host_has_not_seen(ops):
+    stacks = [(random_stack(16, True), random_stack(16, True)) for _ in range(2)]
+    originals, layers = zip(*(on_gpu_and_in_host(*pair) for pair in stacks), strict=True)
+    ops.cache_experts(layers, slots=4, prefetched=2)
+    chosen = torch.tensor([[8, 9]] * 30, dtype=torch.int32, device=DEVICE)
+    with pytest.raises(ZeroDivisionError):
+        ops.expert_cache.run(Routes(chosen, chosen.float()), layers[0], lambda *_, between: 1 / 0)
+    ops.end_pass()
+    for picks in [[8, 9]], [[5, 6], [7, 10]], [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9], [10, 11]] * 5:
+        for layer, original in zip(layers, originals, strict=True):
+            run(ops, layer, original, picks)
 
 
 def test_the_most_used_experts_stay(ops):
@@ -70,10 +88,10 @@ def test_the_most_used_experts_stay(ops):
     ops.cache_experts([layer], slots=4, prefetched=1)
 
     run(ops, layer, original, [[7, 9]] * 20 + [[2, 11]])
-    assert held(ops, layer) == {7, 9, 2, 11}  # a prompt's favourites
+    assert held(ops) == {7, 9, 2, 11}  # a prompt's favourites
     for passing in [0, 1], [3, 4], [5, 6]:
         run(ops, layer, original, [passing])
-        assert held(ops, layer) == {7, 9, *passing}
+        assert held(ops) == {7, 9, *passing}
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -6,7 +6,9 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snugllm._ops.host_memory import map_tensors, tensors_of
@@ -29,6 +31,17 @@ class ExpertLayout:
         self.sizes = [tensor[0].nbytes for tensor in _tensors(gate_up, down)]
         padded = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in self.sizes)
         *self.starts, self.expert_bytes = accumulate(padded, initial=0)
+        places, first = np.array([self.starts, self.sizes], np.int64).T, len(tensors_of(gate_up))
+        self.places = places[:first], places[first:]  # by matrix, each tensor's start and size
+
+    def spans(self, matrix: int, wanted: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The offsets and sizes that cover one matrix of the `wanted` experts. Neighbours share a span."""
+        edges = np.zeros(len(wanted) + 1, np.int32)
+        edges[:-1] = wanted
+        edges[1:] -= wanted
+        firsts, ends = edges.nonzero()[0].reshape(-1, 2).T
+        starts, sizes = self.places[matrix].T[:, :, None]
+        return (len(wanted) * starts + firsts * sizes).ravel(), ((ends - firsts) * sizes).ravel()
 
     def views(self, data: Tensor, count: int) -> ExpertBuffer:
         places = iter(zip(self.starts, self.sizes, strict=True))

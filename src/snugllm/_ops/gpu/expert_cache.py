@@ -4,7 +4,7 @@ All is decided on the device, so it works inside a CUDA graph. An expert crosses
 
     few rows:   host --missing--> slots, and the products read the slots
     more rows:  host --missing--> staging <--held-- slots, and the products read the staging buffer
-    a prompt:   the same for every expert, on a second stream, under the layer's attention
+    a prompt:   the same, but the missing ones come ahead of time: see `expert_prefetch.py`
 
 One staging buffer serves all layers. From it, experts that have become popular go on to the slots.
 """
@@ -12,7 +12,7 @@ One staging buffer serves all layers. From it, experts that have become popular 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import cache
 
 import torch
 import triton
@@ -20,16 +20,20 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.expert_buffer import ExpertBuffer, ExpertLayout
-from snugllm._ops.gpu.info import GpuInfo, padded
-from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.expert_prefetch import ExpertPrefetch
+from snugllm._ops.gpu.info import GpuInfo, cdiv, padded
+from snugllm._ops.gpu.launch import await_inputs, current_precompilation, launch
 from snugllm._ops.gpu.routing import Routes
 from snugllm._ops.interface import Experts
 
 _MEMORY_TOKENS = 32  # an expert's popularity is its share of about this many recent rows
 _PREFETCH_PAIRS = 4  # for each expert. From here on, a pass leaves out hardly any
 _BLOCK_BYTES = 2**14
-_PREFETCH_PROGRAMS = 16  # enough to fill the link
 _SCAN_PAIRS = 1024
+_INCUMBENCY = tl.constexpr(1.25)  # near ties move no expert, so the prefetch's guess stays right
+
+# `run_experts`, given all but the routes, the experts and `between`.
+Products = Callable[..., Tensor]
 
 
 @triton.jit
@@ -43,13 +47,13 @@ def _rank(keys, experts):
 
 @triton.jit(do_not_specialize=["pairs"])
 def _admit(
-    chosen, pairs, weight, popularity, homes, sources, admitted, in_slots, EXPERTS: tl.constexpr,
+    chosen, pairs, weight, popularity, homes, sources, admitted, fetched, in_slots, EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Give the slots to the most popular of the experts that are held or chosen. This copies nothing.
 
     homes[expert]     itself in the host, or EXPERTS + its slot
-    sources[expert]   its home until now if it was chosen, or else -1
+    sources[expert]   its home until now if it was chosen and is not `fetched` already, or else -1
     admitted[slot]    its new expert, or -1
     in_slots[pair]    if given, every chosen expert gets a slot, and this is `chosen` in terms of slots
     """
@@ -68,6 +72,9 @@ def _admit(
     keys = tl.where(held | wanted, share, -1.0)
     if in_slots is not None:
         keys = tl.where(wanted, 2.0, keys)
+    else:
+        keys = tl.where(held, keys * _INCUMBENCY, keys)
+        wanted &= tl.load(fetched + experts, mask=real, other=0) == 0
     kept = _rank(keys, experts) < SLOTS
     entering, leaving = kept & ~held, held & ~kept
     # The nth to enter takes the slot of the nth to leave.
@@ -87,21 +94,21 @@ def _admit(
         tl.store(in_slots + cells, tl.load(homes + picks) - EXPERTS, mask=cells < pairs)
 
 
-@triton.jit(do_not_specialize=["least", "end"])
+@triton.jit(do_not_specialize=["first_block", "block_count"])
 def _gather(
-    target, sources, least, end, stack, slots, blocks, TARGETS: tl.constexpr, EXPERTS: tl.constexpr,
-    SLOTS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, GRAIN: tl.constexpr, PDL: tl.constexpr,
+    target, sources, stack, slots, blocks, first_block, block_count, TARGETS: tl.constexpr,
+    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, GRAIN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`target[i] = (stack, then slots)[sources[i]]`, for sources in [least, end)."""
+    """`target[i] = (stack, then slots)[sources[i]]`, for sources other than -1. Only these blocks."""
     places = tl.arange(0, padded(TARGETS))
     await_inputs(PDL)
     listed = tl.load(sources + places, mask=places < TARGETS, other=-1)
-    copied = ((listed >= least) & (listed < end)).to(tl.int32)
+    copied = (listed >= 0).to(tl.int32)
     copies_until = tl.cumsum(copied)
-    for item in range(tl.program_id(0), tl.sum(copied) * BLOCKS, tl.num_programs(0)):
-        place = tl.sum((copies_until <= item // BLOCKS).to(tl.int32))
+    for item in range(tl.program_id(0), tl.sum(copied) * block_count, tl.num_programs(0)):
+        place = tl.sum((copies_until <= item // block_count).to(tl.int32))
         source = tl.load(sources + place)
-        block = blocks + 3 * (item % BLOCKS)
+        block = blocks + 3 * (first_block + item % block_count)
         start, size, first = tl.load(block) * GRAIN, tl.load(block + 1) * GRAIN, tl.load(block + 2) * GRAIN
         cells = first + tl.arange(0, BLOCK)
         if source < EXPERTS:
@@ -114,50 +121,59 @@ def _gather(
 class _Layer:
     """One layer's slots, and its views of the host's and the staging buffer."""
 
-    def __init__(self, gpu: GpuInfo, experts: Experts, slots: int, memory: Tensor, staging: Tensor) -> None:
+    def __init__(
+        self, gpu: GpuInfo, experts: Experts, homes: Tensor, memory: Tensor, staging: Tensor
+    ) -> None:
         assert experts.in_host is not None
-        layout, device = ExpertLayout(experts.gate_up, experts.down), staging.device
-        self._gpu, self.count, self.slot_count = gpu, len(experts.scales), slots
-        self.host = ExpertBuffer(experts.in_host, experts.gate_up, experts.down)
-        self.staging = layout.views(staging, self.count)
-        self.slots = layout.filled(memory, slots)
-        self.homes = torch.arange(self.count, dtype=torch.int32, device=device)
-        self.homes[:slots] += self.count
-        self._popularity = torch.zeros(self.count, device=device)
-        self.sources, self.admitted = self.homes.new_empty(self.count), self.homes.new_empty(slots)
-        self.next: _Layer | None = None
+        self.layout = layout = ExpertLayout(experts.gate_up, experts.down)
+        self._gpu, self.count, self.slot_count = gpu, len(homes), len(memory) // layout.expert_bytes
+        self.in_staging = _reading(experts, layout.views(staging, self.count))
+        self.in_slots = _reading(experts, layout.filled(memory, self.slot_count))
+        self.homes = homes
+        self._popularity = torch.zeros(self.count, device=homes.device)
+        self._sources, self._admitted = homes.new_empty(self.count), homes.new_empty(self.slot_count)
+        self._none = torch.zeros_like(homes)
 
         self._grain = math.gcd(64, *layout.sizes)  # the table counts in these, which shows their alignment
-        self._unit = torch.int32 if self._grain >= 4 else torch.uint8
-        places = zip(layout.starts, layout.sizes, strict=True)
-        blocks = [(start, size, first) for start, size in places for first in range(0, size, _BLOCK_BYTES)]
-        self._blocks = torch.tensor(blocks, device=device) // self._grain
+        unit = torch.int32 if self._grain >= 4 else torch.uint8
+        self.host, self._staging, self._slots = (
+            data.view(unit) for data in (experts.in_host, staging, memory)
+        )
+        gate_up, down = (
+            [
+                (start, size, first)
+                for start, size in places.tolist()
+                for first in range(0, size, _BLOCK_BYTES)
+            ]
+            for places in layout.places
+        )
+        self._blocks = torch.tensor(gate_up + down, device=homes.device) // self._grain
+        self.whole = range(len(self._blocks))
+        self.matrices = self.whole[: len(gate_up)], self.whole[len(gate_up) :]
 
-    def admit(self, chosen: Tensor, in_slots: Tensor | None) -> None:
+    def admit(self, chosen: Tensor, in_slots: Tensor | None = None, fetched: Tensor | None = None) -> None:
         weight = min(len(chosen) / _MEMORY_TOKENS, 0.5)
         block = _SCAN_PAIRS if in_slots is None else padded(self.slot_count, 128)
         launch(
             self._gpu, _admit, (1,), chosen, chosen.numel(), weight, self._popularity, self.homes,
-            self.sources, self.admitted, in_slots, self.count, self.slot_count, block, num_warps=8,
+            self._sources, self._admitted, self._none if fetched is None else fetched, in_slots, self.count,
+            self.slot_count, block, num_warps=8,
         )  # fmt: skip
 
-    def gather(self, target: ExpertBuffer, sources: Tensor, stack: ExpertBuffer) -> None:
-        self._copy(target, sources, range(self.count + self.slot_count), stack)
+    def fill_slots(self) -> None:
+        self._copy(self._slots, self._admitted, self.host, self.whole)
 
-    def stage_all(self) -> None:
-        """The slow part has few programs, which leaves the rest of the GPU to other work."""
-        self._copy(self.staging, self.homes, range(self.count, self.count + self.slot_count), self.host)
-        self._copy(self.staging, self.homes, range(self.count), self.host, _PREFETCH_PROGRAMS)
+    def stage(self, blocks: range) -> None:
+        """Gather the chosen experts, and then pass the admitted ones on to their slots."""
+        self._copy(self._staging, self._sources, self.host, blocks)
+        self._copy(self._slots, self._admitted, self._staging, blocks)
 
-    def _copy(
-        self, target: ExpertBuffer, sources: Tensor, only: range, stack: ExpertBuffer, programs: int = 0
-    ) -> None:
-        unit = self._unit
+    def _copy(self, target: Tensor, sources: Tensor, stack: Tensor, blocks: range) -> None:
+        unit = target.itemsize
         launch(
-            self._gpu, _gather, (programs or 2 * self._gpu.multiprocessors,), target.data.view(unit), sources,
-            only.start, only.stop, stack.data.view(unit), self.slots.data.view(unit), self._blocks,
-            len(sources), self.count, self.slot_count, len(self._blocks), _BLOCK_BYTES // unit.itemsize,
-            self._grain // unit.itemsize,
+            self._gpu, _gather, (2 * self._gpu.multiprocessors,), target, sources, stack, self._slots,
+            self._blocks, blocks.start, len(blocks), len(sources), self.count, self.slot_count,
+            _BLOCK_BYTES // unit, self._grain // unit,
         )  # fmt: skip
 
 
@@ -165,55 +181,65 @@ class ExpertCache:
     """The slots of all layers whose experts are offloaded. The first `prefetched` run every row of a pass."""
 
     def __init__(self, gpu: GpuInfo, layers: Sequence[Experts], slots: int, prefetched: int) -> None:
-        device = layers[0].scales.device
+        device, count = layers[0].scales.device, len(layers[0].scales)
         each = [ExpertLayout(layer.gate_up, layer.down).expert_bytes for layer in layers]
-        sizes = [len(layers[0].scales) * max(each), *(slots * size for size in each)]
+        sizes = [count * max(each), *(slots * size for size in each)]
         torch.cuda.empty_cache()  # of loading's temporaries
         staging, *memories = torch.empty(sum(sizes), dtype=torch.uint8, device=device).split_with_sizes(sizes)
-        self.layers = {
-            id(layer): _Layer(gpu, layer, slots, memory, staging)
-            for layer, memory in zip(layers, memories, strict=True)
-        }
-        for layer, following in pairwise(list(self.layers.values())[:prefetched]):
-            layer.next = following
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._prefetching: _Layer | None = None
+        # Rows start on 16-byte borders, or Triton would compile its kernels again for the others.
+        homes = torch.arange(cdiv(count, 4) * 4, dtype=torch.int32, device=device).repeat(len(layers), 1)
+        homes[:, :slots] += count
+        self._indices = {id(layer): index for index, layer in enumerate(layers)}
+        self.layers = [
+            _Layer(gpu, layer, row[:count], memory, staging)
+            for layer, row, memory in zip(layers, homes, memories, strict=True)
+        ]
+        ahead = [(layer.layout, layer.host) for layer in self.layers[:prefetched]]
+        self._prefetch = ExpertPrefetch(homes, count, ahead, staging)
 
-    def run(self, routes: Routes, experts: Experts, products: Callable[[Routes, Experts], Tensor]) -> Tensor:
-        layer, pairs = self.layers[id(experts)], routes.chosen.numel()
-        staged = self._prefetching is layer
-        self.await_prefetch()
+    def run(self, routes: Routes, experts: Experts, products: Products) -> Tensor:
+        index, pairs = self._indices[id(experts)], routes.chosen.numel()
+        layer = self.layers[index]
+        if index == 0 and pairs >= _PREFETCH_PAIRS * layer.count and _runs_now(routes.chosen):
+            self._prefetch.begin()
+        if self._prefetch.under_way:
+            return self._run_prefetched(index, routes, products)
         if pairs <= layer.slot_count:
             in_slots = torch.empty_like(routes.chosen)
             layer.admit(routes.chosen, in_slots)
-            layer.gather(layer.slots, layer.admitted, layer.host)
-            return products(routes._replace(chosen=in_slots), _reading(experts, layer.slots))
+            layer.fill_slots()
+            return products(routes._replace(chosen=in_slots), layer.in_slots)
+        layer.admit(routes.chosen)
+        layer.stage(layer.whole)
+        return products(routes, layer.in_staging)
 
-        layer.admit(routes.chosen, None)
-        if not staged:
-            layer.gather(layer.staging, layer.sources, layer.host)
-        layer.gather(layer.slots, layer.admitted, layer.staging)
-        parts = products(routes, _reading(experts, layer.staging))
-        if layer.next and pairs >= _PREFETCH_PAIRS * layer.count:
-            self._prefetch(layer.next)
+    def end_pass(self) -> None:
+        self._prefetch.end_pass()
+
+    def _run_prefetched(self, index: int, routes: Routes, products: Products) -> Tensor:
+        layer, prefetch = self.layers[index], self._prefetch
+
+        @cache
+        def between() -> None:
+            prefetch.release(index, 0)
+            prefetch.await_next()
+            layer.stage(layer.matrices[1])
+
+        layer.admit(routes.chosen, fetched=prefetch.fetched[index])
+        try:
+            prefetch.await_next()
+            layer.stage(layer.matrices[0])
+            parts = products(routes, layer.in_staging, between=between)
+        finally:  # or a failed product would leave the admitted experts half copied
+            between()
+        prefetch.release(index, 1)
         return parts
 
-    def await_prefetch(self) -> None:
-        """Make the current stream, not the host, wait."""
-        if self._prefetching and self._stream:
-            torch.cuda.current_stream().wait_stream(self._stream)
-        self._prefetching = None
 
-    def _prefetch(self, layer: _Layer) -> None:
-        if self._stream is None:
-            layer.stage_all()
-        elif torch.cuda.is_current_stream_capturing():
-            return  # a decode step has too little other work to hide a copy under
-        else:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                layer.stage_all()
-        self._prefetching = layer
+def _runs_now(tensor: Tensor) -> bool:
+    """A graph would replay one pass's copies for ever."""
+    capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not capturing and current_precompilation.get() is None
 
 
 def _reading(experts: Experts, buffer: ExpertBuffer) -> Experts:

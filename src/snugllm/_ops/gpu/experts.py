@@ -120,15 +120,23 @@ def grouped_product(
 
 
 def run_experts(
-    gpu: GpuInfo, cuda: bool, x: Tensor, routes: Routes, experts: Experts, activation: Activation
+    gpu: GpuInfo,
+    cuda: bool,
+    x: Tensor,
+    routes: Routes,
+    experts: Experts,
+    activation: Activation,
+    between: Callable[[], None] = lambda: None,
 ) -> Tensor:
-    """[rows, experts per row, hidden], each part already times its share."""
+    """[rows, experts per row, hidden], each part already times its share. Calls `between` the products."""
     gate_up, down = experts.gate_up, experts.down
     if len(x) == 1 and isinstance(gate_up, Tensor) and isinstance(down, Tensor):
         inner = matvec(gpu, x, gate_up, activation, chosen=routes.chosen)
+        between()
         return matvec(gpu, inner, down, chosen=routes.chosen, shares=routes.shares)[None]
     rosters = functools.cache(lambda: list_pairs(gpu, routes, gate_up.shape[0]))
     inner = _product(gpu, cuda, x, gate_up, activation, routes, rosters)
+    between()
     return _product(gpu, cuda, inner, down, None, routes, rosters).view(*routes.chosen.shape, -1)
 
 

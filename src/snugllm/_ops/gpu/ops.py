@@ -110,7 +110,7 @@ class TritonOps:
 
     def end_pass(self) -> None:
         if self.expert_cache:
-            self.expert_cache.await_prefetch()
+            self.expert_cache.end_pass()
 
     def store(self, layer: AttentionLayer, batch: InputBatch, rope: Tensor, k: Tensor, v: Tensor) -> None:
         heads.prepare_heads(self._gpu, layer, batch, rope, None, (k, v))
