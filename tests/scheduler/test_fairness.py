@@ -61,6 +61,22 @@ def test_each_prompt_adds_only_its_share_to_a_step_that_decodes(streamed, thresh
     assert sim.scheduler.schedule().step.counts.tolist() == [1, tokens]
 
 
+@pytest.mark.parametrize("beside_a_stream", [False, True])
+def test_chunks_stay_whole_where_each_step_fetches_weights(beside_a_stream):
+    def first_chunk(fetches_weights):
+        layout = fake_layout((64, 16), (None, 16))
+        sim = Simulation(layout, 400, 4000, tokens=2048, overlap=False, fetches_weights=fetches_weights)
+        for number in range(0 if beside_a_stream else 60):  # they fill the pool with kept slabs
+            sim.run(str(number), prompt(64, number))
+        if beside_a_stream:
+            sim.add("running", [1], 50, streamed=True)
+            sim.step()
+        sim.add("long", prompt(3000, 100))
+        return sim.scheduler.schedule().step.counts[-1]
+
+    assert first_chunk(False) < 500 and first_chunk(True) == 2048 - beside_a_stream
+
+
 def test_a_prompt_that_is_alone_takes_whole_steps():
     sim = Simulation(LAYOUT, 2000, 4000, tokens=2048, threshold=100)
     sim.add("long", prompt(3000, 0), streamed=True)

@@ -29,9 +29,12 @@ class Simulation:
         threshold=0,
         host_slabs=0,
         loras=0,
+        fetches_weights=False,
     ):
         self.layout = layout
-        self.limits = Limits(max_model_len, min(seqs, tokens), tokens, frozenset(whole), threshold, loras)
+        self.limits = Limits(
+            max_model_len, min(seqs, tokens), tokens, frozenset(whole), threshold, loras, fetches_weights
+        )
         self.tables = SlabTables(layout, slabs, caching, HostTier(layout, host_slabs, tokens))
         self.scheduler = Scheduler(
             self.tables, self.limits, drafts=RandomDraftCounts(drafts) if drafts else None

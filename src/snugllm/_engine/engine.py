@@ -96,6 +96,7 @@ class Engine:
                 setup.media.whole_kinds,
                 options.long_prefill_token_threshold,
                 setup.lora.places if setup.lora else 0,
+                bool(setup.offload.expert_layers or setup.offload.dense_layers),
             )
             for line in capacity(self.layout, self.runner.num_slabs, self.max_model_len).describe():
                 logger.info("%s", line)

@@ -37,12 +37,12 @@ class PromptReader:
         limits = self._limits
         budget = limits.max_num_batched_tokens - len(builder.decoding)
         each = limits.long_prefill_token_threshold
-        if not each and any(request.streamed for request in builder.decoding):
+        if not (each or limits.fetches_weights) and any(request.streamed for request in builder.decoding):
             each = max(limits.max_num_batched_tokens // _STREAM_CHUNKS, _LEAST_CHUNK)
         if each and builder.decoding:
             others = min(self._roster.waiting.groups_besides(prefilling), len(self._roster.free_slots))
             budget = min(budget, each * (bool(prefilling) + others))
-        return self._tables.gentle_chunk(budget)
+        return budget if limits.fetches_weights else self._tables.gentle_chunk(budget)
 
     def _prefill(self, builder: StepBuilder, request: Request, budget: int) -> bool:
         """Run as much of a request as the budget and the free slabs allow. Returns whether that is all."""

@@ -31,6 +31,7 @@ class Limits:
     whole_media: frozenset[MediaKind] = frozenset()  # no chunk may end inside one of these
     long_prefill_token_threshold: int = 0  # what each prompt adds to a step that decodes; 0 is the default
     max_loras: int = 0
+    fetches_weights: bool = False  # from the host, so a short chunk takes nearly as long as a full one
 
 
 @dataclass(frozen=True)
