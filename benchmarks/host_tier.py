@@ -7,6 +7,7 @@ turns on one runner, so they share weights, kernels and graphs.
 """
 
 import argparse
+import gc
 import json
 import random
 import time
@@ -99,16 +100,24 @@ def evicted_turn(bench, tokens, repeats=3):
 def no_hits(bench, requests, repeats):
     """The pool starts full, so each slab taken evicts one. With no hits, two engines can share its memory."""
     engines, times = {tier: bench.engine(tier) for tier in (False, True)}, {False: [], True: []}
-    for engine in engines.values():
+
+    def run(tier):
+        return round(timed(engines[tier], [bench.text(SHORT_PROMPT) for _ in range(requests)], 64)[0], 4)
+
+    for tier, engine in engines.items():
         bench.flush(engine)
+        run(tier)
+    gc.freeze()  # as the server does. A full collection would take a tenth of a second out of some run
+    before = engines[True].stats()
     with bench.timing():
-        for tier in (False, True) * repeats:
-            before, prompts = engines[tier].stats(), [bench.text(SHORT_PROMPT) for _ in range(requests)]
-            times[tier].append(timed(engines[tier], prompts, 64)[0])
-    saved = (engines[True].stats().saved_slabs - before.saved_slabs) * before.slab_bytes
-    plain, tiered = min(times[False]), min(times[True])
+        for repeat in range(repeats):
+            for tier in (False, True) if repeat % 2 else (True, False):
+                times[tier].append(run(tier))
+    saved = (engines[True].stats().saved_slabs - before.saved_slabs) * before.slab_bytes / repeats
+    cost = median(tiered / plain for plain, tiered in zip(*times.values(), strict=True)) - 1
+    best = min(times[True]) / min(times[False]) - 1
     report(
-        "no hits", cost=tiered / plain - 1, saved_gib=saved / 2**30, without=times[False], tier=times[True]
+        "no hits", cost=cost, of_the_best=best, saved_gib=saved / 2**30, plain=times[False], tier=times[True]
     )
 
 
@@ -139,7 +148,7 @@ def main(timing=nullcontext):
     parser.add_argument("model")
     parser.add_argument("--turn-tokens", type=int, default=24_000, help="0 leaves this part out")
     parser.add_argument("--requests", type=int, default=24, help="that hit nothing; 0 leaves this part out")
-    parser.add_argument("--repeats", type=int, default=2, help="of those")
+    parser.add_argument("--repeats", type=int, default=6, help="of those")
     parser.add_argument("--chat-tokens", type=int, default=8192, help="0 leaves this part out")
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
     args = parser.parse_args()

@@ -1,12 +1,13 @@
 """A prefix that comes back from the host tier gives the very answer that it gives from the pool."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support.drafters import ALWAYS
+from support.drafters import ALWAYS, save_random_drafter
 from support.engines import assert_like_the_oracle, engine_options, generate, open_engine
-from support.random_models import random_tokens
+from support.random_models import random_tokens, save_random_model
 
 from snugllm._engine.startup import plan_setup
 from snugllm._errors import ConfigError
@@ -50,6 +51,41 @@ def test_a_crowded_batch_is_preempted_and_restored(kv_shared, device, drafts):
         stats = engine.stats()
     assert stats.preemptions and stats.loaded_slabs
     assert_like_the_oracle(answers, kv_shared.oracle, device)
+
+
+def test_a_drafter_reads_restored_slabs(dense, device, tmp_path):
+    """Wrong drafts would only be rejected, so they are compared themselves."""
+    save_random_drafter(tmp_path, dense.oracle.config)
+    drafts = {"model": str(tmp_path), **ALWAYS}
+    with crowded(dense, device, speculative_config=drafts, max_num_batched_tokens=8) as engine:
+        seen = []
+
+        def submit(submit, step):
+            result = submit(step)
+            if step.drafts:
+                seen.append(engine.runner._latest.read(torch.tensor(step.slots, device=device), 5).tolist())
+            return result
+
+        engine.runner.submit = partial(submit, engine.runner.submit)
+        restored, restored_drafts = take_turns(engine, [0, 1, 2, 3] * 2), sorted(seen)
+        loaded = engine.stats().loaded_slabs
+        engine.reset_prefix_cache()
+        seen.clear()
+        resident = take_turns(engine, sorted([0, 1, 2, 3] * 2))
+        assert engine.stats().loaded_slabs == loaded > 0
+    assert restored == resident and restored_drafts == sorted(seen) != []
+    assert all(answer.cached_tokens >= 128 for answer in restored)
+
+
+@pytest.mark.gpu
+def test_two_ranks_each_restore_their_share(tmp_path, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_SHARE_GPU", "1")
+    model = SimpleNamespace(folder=tmp_path, oracle=save_random_model(tmp_path, "gemma4-31b"))
+    with crowded(model, "cuda", tensor_parallel_size=2) as engine:
+        answers = take_turns(engine, [0, 1, 2, 3] * 2)
+        assert engine.stats().loaded_slabs
+    assert all(answer.cached_tokens >= 128 for answer in answers)
+    assert_like_the_oracle(answers, model.oracle, "cuda")
 
 
 @pytest.mark.gpu

@@ -3,10 +3,12 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support.fake_runner import POISON, FakeRunner, expected_output, fake_layout
 from support.simulation import Simulation
 
+from snugllm._runner.host_slabs import independent_batches
 from snugllm._step import Adapter
 
 GEMMA = fake_layout((64, 16), (None, 128))
@@ -102,6 +104,29 @@ def test_slabs_are_saved_before_the_step_that_overwrites_them():
         sim.run(str(seed), text(500, seed))
     assert len(copies(sim)) > 250
     assert all(step.host_copies.unawaited >= len(step.host_copies.rows) for step in sim.runner.steps)
+
+
+@pytest.mark.parametrize("slabs", [3, 30, 3000])
+def test_batches_of_copies_give_what_the_copies_give_in_order(slabs):
+    rng = random.Random(slabs)
+    rows = np.array([rng.sample([rng.randint(1, slabs), -rng.randint(1, slabs)], 2) for _ in range(20)])
+    in_order, batched = np.arange(2 * slabs + 1), np.arange(2 * slabs + 1)
+    for source, target in rows:
+        in_order[target] = in_order[source]
+    for batch in independent_batches(rows):
+        assert len(np.unique(rows[batch])) == rows[batch].size
+        batched[rows[batch, 1]] = batched[rows[batch, 0]]
+    assert batched.tolist() == in_order.tolist()
+
+
+def test_steps_that_decode_save_what_the_next_prompts_evict():
+    sim = Simulation(fake_layout((None, 16)), 400, LENGTH, tokens=128, host_slabs=800)
+    for seed in range(14):
+        sim.run(str(seed), text(500, seed), 8)
+    first_step = len(sim.runner.steps)
+    sim.run("last", text(500, 14), 8)
+    saving = [len(step.token_ids) for step in sim.runner.steps[first_step:] if len(step.host_copies.rows)]
+    assert set(saving) == {1}
 
 
 def test_a_full_tier_drops_the_oldest():

@@ -18,11 +18,12 @@ class CopyQueue:
         """One of the two is a host slab, and so negative."""
         self._rows += source, target
         self._added += 1
-        self._last_copy[max(source, target)] = self._added
+        self._last_copy[source if source > 0 else target] = self._added
 
     def wait_for(self, slab: int) -> None:
         """The step being planned uses this device slab, so the copies from and to it must be over."""
-        self._awaited = max(self._awaited, self._last_copy.pop(slab, 0))
+        if (last := self._last_copy.pop(slab, 0)) > self._awaited:
+            self._awaited = last
 
     def take(self) -> HostCopies:
         rows, self._rows = self._rows, []

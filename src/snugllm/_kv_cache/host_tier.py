@@ -13,12 +13,16 @@ from snugllm._kv_cache.slabs import SlabPool
 # Slabs that are saved ahead of their eviction lie in both pools, so they get only this share of the tier.
 _AHEAD_SHARE = 1 / 4
 _CATCH_UP_BYTES = 2**24  # crosses a slow link within the shortest step
+_LEAD_BYTES = 2**29
+_LEAD_SLABS_A_STEP = 64  # the host lists these while it would wait for the shortest step
 
 
 class HostTier:
     """Decides what is copied. With no slabs, it copies nothing.
 
     A step that overwrites an unsaved slab must wait for its copy. So a step's worth is saved ahead of time.
+    Small slabs cost the host more than the link, and the host is busiest with prompts. So steps that only
+    decode build up a longer lead, which prompts then use up.
     """
 
     def __init__(self, layout: CacheLayout, slabs: int = 0, step_tokens: int = 0) -> None:
@@ -26,33 +30,28 @@ class HostTier:
         self.index = PrefixIndex(layout, self.pool)
         self.queue = CopyQueue()
         self._ahead = min(layout.slabs_for_chunk(0, step_tokens), int(slabs * _AHEAD_SHARE))
+        self._lead = min(_LEAD_BYTES // layout.slab_bytes, int(slabs * _AHEAD_SHARE))
         self._catch_up = max(_CATCH_UP_BYTES // layout.slab_bytes, 1)
 
     def save(self, slab: int, listing: Listing | None) -> bool:
         """Have the host keep the rows of a kept slab of the device. Returns whether that takes a copy."""
         assert listing is not None
-        copies = {self.index.slab_of(listing.group, block_hash) for block_hash in listing.hashes}
-        if NULL_SLAB not in copies:
-            for copy in copies:
-                self.pool.share(copy)
-                self.index.release(copy, keep=True)
+        if (copy := self.index.adopt(listing)) == NULL_SLAB:
             return False
-        if not self.pool.free:  # a hit holds them all
-            return False
-        copy, _ = self.index.take()
-        for block_hash in listing.hashes:
-            self.index.publish(listing.group, block_hash, copy)
-        self.index.release(copy, keep=True)
         self.queue.add(slab, -copy)
         return True
 
-    def save_ahead(self, pool: SlabPool, index: PrefixIndex, taken: int) -> None:
+    def save_ahead(self, pool: SlabPool, index: PrefixIndex, taken: int, prefills: bool) -> None:
         """Save the device's next victims, at the pace of the slabs that this step has `taken` to write.
 
         So the copies end before the step does. Its tokens cross the same link, and would queue behind them.
         """
         copies = 2 * taken + self._catch_up
-        for _ in range(min(self._ahead, pool.free) - pool.ready):
+        wanted = self._ahead
+        if not prefills:
+            lead = min(self._lead, int(pool.size * _AHEAD_SHARE), pool.ready + _LEAD_SLABS_A_STEP)
+            wanted = max(wanted, lead)
+        for _ in range(min(wanted, pool.free) - pool.ready):
             slab = pool.eviction.save_next()
             copies -= self.save(slab, index.listing(slab))
             if not copies:

@@ -7,7 +7,7 @@ that ends with it. A block divides every group's slab, and a slab is listed unde
 from array import array
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import sha256
 from math import gcd
 
@@ -69,7 +69,7 @@ class Listing:
     """The blocks under which a slab is found."""
 
     group: int
-    hashes: set[bytes] = field(default_factory=set)
+    hashes: tuple[bytes, ...] = ()
     kept: bool = False
 
 
@@ -125,11 +125,36 @@ class PrefixIndex:
         """List a slab under a hash. It replaces any older slab there, which is usually nearer to reuse."""
         listing = self._listings.get(slab) or self._listings.setdefault(slab, Listing(group))
         older = self._slabs[group].get(block_hash)
+        if older == slab:
+            return
         if older is not None:
             listing.kept |= self._listings[older].kept
             self._unlist(older, block_hash)
         self._slabs[group][block_hash] = slab
-        listing.hashes.add(block_hash)
+        listing.hashes += (block_hash,)
+
+    def adopt(self, other: Listing) -> int:
+        """A slab to overwrite with another pool's rows, listed as they are there, and kept.
+
+        If this pool has those rows already, they become the last to be reused, and this is the null slab.
+        So it is if no slab is free. A step may save hundreds of slabs, so the usual case is short.
+        """
+        slabs, pool = self._slabs[other.group], self._pool
+        if not slabs.keys().isdisjoint(other.hashes):
+            older = {each: slabs[each] for each in other.hashes if each in slabs}
+            if len(older) == len(other.hashes):
+                for slab in set(older.values()):
+                    pool.share(slab)
+                    self.release(slab, keep=True)
+                return NULL_SLAB
+            for block_hash, slab in older.items():
+                self._unlist(slab, block_hash)
+        if (slab := pool.recycle()) != NULL_SLAB:
+            listing = self._listings[slab] = self._forget_slab(slab) or Listing(other.group)
+            listing.group, listing.hashes, listing.kept = other.group, other.hashes, True
+            for block_hash in other.hashes:
+                slabs[block_hash] = slab
+        return slab
 
     def release(self, slab: int, keep: bool) -> None:
         """Let go of a slab. Once any holder has asked to keep it, it stays among the last to be reused."""
@@ -170,7 +195,7 @@ class PrefixIndex:
     def _unlist(self, slab: int, block_hash: bytes) -> None:
         listing = self._listings[slab]
         del self._slabs[listing.group][block_hash]
-        listing.hashes.remove(block_hash)
+        listing.hashes = tuple(each for each in listing.hashes if each != block_hash)
         if not listing.hashes:
             del self._listings[slab]
             self._pool.write_off(slab)

@@ -33,6 +33,15 @@ class SlabPool:
         self.holders[slab] = 1
         return slab
 
+    def recycle(self) -> int:
+        """The cheapest free slab, if there is one. It stays free, but is now the last to be reused."""
+        eviction = self.eviction
+        if not (self.blank or eviction.kept or eviction.ready):
+            return NULL_SLAB
+        slab = self.blank.pop() if self.blank else eviction.evict()
+        eviction.kept[slab] = None
+        return slab
+
     def share(self, slab: int) -> None:
         """Hold a slab for the rows it has."""
         if not self.holders[slab]:

@@ -155,12 +155,12 @@ class SlabTables:
         self._updates, self._copies = [], []
         return np.array(updates, np.int32).reshape(-1, 4), np.array(copies, np.int32).reshape(-1, 2)
 
-    def take_host_copies(self) -> HostCopies | None:
+    def take_host_copies(self, prefills: bool) -> HostCopies | None:
         """Call this before the step's own slabs are released, since it has yet to write them."""
         taken, self._taken = self._taken, 0
         if not self.host.pool.size:
             return None
-        self.host.save_ahead(self.pool, self.index, taken)
+        self.host.save_ahead(self.pool, self.index, taken, prefills)
         return self.host.queue.take()
 
     def _hold(self, hit: Hit) -> None:
@@ -183,7 +183,7 @@ class SlabTables:
                 self.index.publish(g, table.chain[index], slab)
 
     def _take(self) -> int:
-        unsaved = self.host.pool.size and not self.pool.ready
+        unsaved = self.host.pool.size and not (self.pool.eviction.saved or self.pool.spare)
         slab, evicted = self.index.take()
         if unsaved:
             self.host.save(slab, evicted)

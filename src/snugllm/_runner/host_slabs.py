@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugllm._ops.copy_engine import start_copies
 from snugllm._ops.host_memory import empty_in_host
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import HostCopies, Ints
@@ -62,7 +63,8 @@ class PinnedSlabs(HostSlabs):
                     _, self._loaded = self._marks[-1]
         while self._awaited < self._started - copies.unawaited:
             self._awaited, mark = self._marks.popleft()
-            compute.wait_event(mark)
+            if self._awaited >= self._started - copies.unawaited:  # the last implies the others
+                compute.wait_event(mark)
         loaded = self._loaded
         return lambda: not loaded.query()  # type: ignore[no-untyped-call]
 
@@ -71,19 +73,28 @@ class PinnedSlabs(HostSlabs):
         super().close()
 
     def _queue(self, rows: Ints, pool: Tensor) -> None:
-        """Slabs can be small and many, and a call of the driver costs a fraction of one of torch."""
-        from cuda.bindings import driver
-
-        size, stream = pool.shape[1], driver.CUstream(self._stream.cuda_stream)
+        """Slabs can be small and many, so the driver gets them in batches."""
+        size = pool.shape[1]
         origins = np.where(rows < 0, self.slabs.data_ptr() + self.slabs.nbytes, pool.data_ptr())
+        copies = np.full((3, len(rows)), size, np.int64)
+        copies[1::-1] = (origins + rows.astype(np.int64) * size).T
         try:
-            for source, target in (origins + rows.astype(np.int64) * size).tolist():
-                (status,) = driver.cuMemcpyAsync(target, source, size, stream)
-                if status.value:
-                    raise RuntimeError(f"A copy of the host tier failed with {status.name}.")
+            for batch in independent_batches(rows):
+                start_copies(copies[:, batch], self._stream)
         finally:  # an interrupted engine starts afresh, and its first step must wait for these too
             self._started += len(rows)
             self._marks.append((self._started, self._stream.record_event()))
+
+
+def independent_batches(rows: Ints) -> list[Ints] | list[slice]:
+    """Which rows may be copied in any order. Those that share a slab go in batches of their own, in turn."""
+    if len(set(rows.ravel().tolist())) == rows.size:
+        return [slice(None)]
+    latest: dict[int, int] = {}
+    turns = np.empty(len(rows), np.int32)
+    for index, (source, target) in enumerate(rows.tolist()):
+        turns[index] = latest[source] = latest[target] = 1 + max(latest.get(source, 0), latest.get(target, 0))
+    return [np.flatnonzero(turns == turn).astype(np.int32) for turn in range(1, turns.max() + 1)]
 
 
 def open_host_slabs(setup: RunnerSetup) -> HostSlabs | None:

@@ -64,7 +64,9 @@ class Scheduler:
             return None
         if self._drafts and not (builder.prefills or builder.arrivals or builder.short_of_slabs):
             self._add_drafts(builder, self._drafts)
-        plan = builder.finish(*self.tables.take_changes(), self.tables.take_host_copies())
+        plan = builder.finish(
+            *self.tables.take_changes(), self.tables.take_host_copies(bool(builder.prefills))
+        )
         if copies := plan.step.host_copies:
             loads = int((copies.rows[:, 0] < 0).sum())
             self.totals.loaded_slabs += loads
