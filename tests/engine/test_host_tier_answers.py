@@ -63,7 +63,7 @@ def test_a_drafter_reads_restored_slabs(dense, device, tmp_path):
         def submit(submit, step):
             result = submit(step)
             if step.drafts:
-                seen.append(engine.runner._latest.read(torch.tensor(step.slots, device=device), 5).tolist())
+                seen.append(engine.runner._latest.token_ids[step.slots.tolist()].tolist())
             return result
 
         engine.runner.submit = partial(submit, engine.runner.submit)
