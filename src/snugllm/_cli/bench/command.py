@@ -62,6 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     _add_count(settings, ["--input-len"], 32, "tokens in each prompt")
     _add_count(settings, ["--output-len"], 128, "tokens in each answer")
+    _add_count(settings, ["--num-iters"], 1, "runs of each setting, of which the best counts")
     add_engine_flags(settings)
 
     kernels = benchmarks.add_parser("kernels", help="attention on Gemma 4's and Phi-3's shapes; needs a GPU")
@@ -143,9 +144,11 @@ def _engine(benchmark: str, flags: dict[str, Any]) -> dict[str, Any]:
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     from snugllm._cli.bench import settings
 
-    streams, input_len, output_len = map(flags.pop, ("streams", "input_len", "output_len"))
+    streams, input_len, output_len, runs = map(flags.pop, ("streams", "input_len", "output_len", "num_iters"))
     llm, vocab_size, report = _start({"max_num_seqs": max(streams)} | flags, input_len + output_len)
-    return report | {"settings": list(settings.measure(llm, vocab_size, streams, input_len, output_len))}
+    return report | {
+        "settings": list(settings.measure(llm, vocab_size, streams, input_len, output_len, runs))
+    }
 
 
 def _start(flags: dict[str, Any], length: int) -> tuple["LLM", int, dict[str, Any]]:

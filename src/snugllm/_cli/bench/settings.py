@@ -45,8 +45,9 @@ _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "ignor
 
 
 def measure(
-    llm: LLM, vocab_size: int, all_streams: Sequence[int], input_len: int, output_len: int
+    llm: LLM, vocab_size: int, all_streams: Sequence[int], input_len: int, output_len: int, runs: int
 ) -> Iterator[dict[str, Any]]:
+    """Each setting's best run counts. Greedy runs first and last, or a slow start would flatter the rest."""
     random = np.random.default_rng(0)
     # A token is spelled out on first use. Real text soon repeats its tokens, but random weights never do.
     spellings = llm.get_tokenizer().token_bytes(skip_special_tokens=True)
@@ -72,11 +73,13 @@ def measure(
         batches["JSON schema"] = [_GREEDY | _JSON] * streams
         batches["a schema for each"] = [_GREEDY | _own_schema(stream) for stream in range(streams)]
         batches[_FORCED_TOOL] = batches["greedy"]
-        rates = {}
         for name, settings in batches.items():
             rate(name, settings[:streams], min(output_len, 2))
+        rates = dict.fromkeys(batches, 0.0)
+        for name in [*batches] * runs + ["greedy"]:
             with _frozen_heap():
-                rates[name] = rate(name, settings[:streams], output_len)
+                rates[name] = max(rates[name], rate(name, batches[name][:streams], output_len))
+        for name in batches:
             share = rates[name] / rates["greedy"]
             yield {
                 "streams": streams,
