@@ -149,7 +149,7 @@ class TokenMasks:
     eos_redirects: Ints
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Logprobs:
     """A row per position. Column 0 is the sampled (or prompt) token; the best alternatives follow."""
 

@@ -87,11 +87,9 @@ class Request:
 
 
 def _rows(logprobs: Logprobs, rows: slice, top: int) -> Logprobs:
-    """Copied, so that one request's output does not keep a whole step's arrays alive."""
+    """Views of a whole step's arrays. Whoever keeps them for long should copy them."""
     cells = rows, slice(top + 1)
-    return Logprobs(
-        logprobs.token_ids[cells].copy(), logprobs.values[cells].copy(), logprobs.ranks[rows].copy()
-    )
+    return Logprobs(logprobs.token_ids[cells], logprobs.values[cells], logprobs.ranks[rows])
 
 
 def _joined(parts: list[Logprobs], top: int) -> Logprobs:

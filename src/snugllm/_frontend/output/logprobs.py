@@ -1,8 +1,9 @@
 """A sequence's logprobs. They stay arrays until they are read, since objects would slow every step."""
 
-from collections import deque
+from array import array
 from collections.abc import Callable
-from typing import Any
+
+import numpy as np
 
 from snugllm._frontend.output.events import LogprobRow
 from snugllm._step import Logprobs
@@ -15,32 +16,40 @@ class LogprobRows:
     """A row for each token that has not been taken."""
 
     def __init__(self, spelling: Spelling) -> None:
-        self.own: list[float] = []  # the logprob of each token itself
         self._spelling = spelling
-        self._rows: list[LogprobRow] = []
-        # The fields of each step's `Logprobs` in turn: the garbage collector need not walk arrays.
-        self._unread: deque[Any] = deque()
+        self._ids, self._values, self._ranks = array("i"), array("f"), array("i")  # the rows end to end
+        self._width = 1
+        self._rows: list[LogprobRow] = []  # those that have been read
 
     def __len__(self) -> int:
-        return len(self.own)
+        return len(self._ranks)
 
     def add(self, scored: Logprobs) -> None:
-        self.own += scored.values[:, 0].tolist()
-        self._unread.extend((scored.token_ids, scored.values, scored.ranks))
+        self._width = scored.values.shape[1]
+        self._ids.frombytes(np.asarray(scored.token_ids, np.int32).tobytes())
+        self._values.frombytes(np.asarray(scored.values, np.float32).tobytes())
+        self._ranks.fromlist(scored.ranks.tolist())
+
+    def total_from(self, start: int) -> float:
+        """Of the tokens' own logprobs."""
+        return sum(self._values[start * self._width :: self._width])
 
     def drop_last(self, count: int) -> None:
-        """Only at the sequence's end."""
-        del self.own[len(self.own) - count :]
+        kept = len(self) - count
+        del self._ids[kept * self._width :], self._values[kept * self._width :]
+        del self._ranks[kept:], self._rows[kept:]
 
     def between(self, start: int, end: int) -> list[LogprobRow]:
-        while self._unread:
-            take = self._unread.popleft
-            self._rows += rows_of(Logprobs(take(), take(), take()), self._spelling)
+        read, width = len(self._rows), self._width
+        ids, values = (
+            np.array(cells[read * width :]).reshape(-1, width) for cells in (self._ids, self._values)
+        )
+        self._rows += rows_of(Logprobs(ids, values, np.array(self._ranks[read:])), self._spelling)
         return self._rows[start:end]
 
     def take(self) -> list[LogprobRow]:
         rows = self.between(0, len(self))
-        self.own, self._rows = [], []
+        self.drop_last(len(self))
         return rows
 
 

@@ -61,7 +61,7 @@ class OutputReader:
         choice, last = self._request.choices[index], self._cursors[index]
         text, rows, total = _text_of(choice, last), choice.logprobs, last.logprob
         if rows is not None:
-            total += sum(rows.own[last.tokens :])
+            total += rows.total_from(last.tokens)
         self._cursors[index] = _Cursor(len(choice.token_ids), text, total, bool(choice.finish_reason))
         start = last if self._is_delta else _Cursor()
         return CompletionOutput(
