@@ -21,7 +21,6 @@ _KERNEL_BYTES = 264 * _MIB  # the libraries' and ours, and the graphs that launc
 TRIMMED_STACK_BYTES, _STACK_BYTES = 32 * _MIB, 288 * _MIB  # for all the threads that can be resident
 _NCCL_BYTES = 512 * _MIB
 _WORKSPACE_BYTES = 64 * _MIB  # cuBLAS's, for the eager stream and the graphs'
-_GRAPHED_ROWS = 128  # of logits
 _SAMPLING_BYTES = 160 * _MIB  # the temporaries of one slice of logits
 
 
@@ -96,9 +95,7 @@ class Accountant:
         total = _WORKSPACE_BYTES + tables + 2 * seqs * spec.vocab_size  # the last are the penalties' tallies
         total += setup.most_sampled_rows * spec.vocab_size // 8  # the masks
         if not setup.enforce_eager:
-            total += (
-                36 * _MIB + min(setup.most_sampled_rows, _GRAPHED_ROWS) * spec.vocab_size * self._value_bytes
-            )
+            total += 36 * _MIB + setup.graphed_rows * spec.vocab_size * self._value_bytes
         if setup.media.modalities:  # recent features
             tokens = setup.max_num_batched_tokens + 2 * max(MAX_TOKENS.values())
             total += tokens * spec.hidden_size * self._value_bytes

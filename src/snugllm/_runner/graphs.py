@@ -43,7 +43,7 @@ class Graphs:
         shapes = [(size, width) for width, sizes in self._sizes.items() for size in sizes]
         shapes.sort(key=lambda shape: -shape[0] * shape[1])
         with capturing(self) as capture:
-            for size, width in (shape for shape in shapes if shape[0] * shape[1] <= picker.most_rows):
+            for size, width in (shape for shape in shapes if shape[0] * shape[1] <= setup.graphed_rows):
                 first = not self._picks
                 self._picks[size, width] = _captured(picker.padding(size, width), capture, first or not again)
             for size, width in shapes:

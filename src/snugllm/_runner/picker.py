@@ -22,7 +22,6 @@ from snugllm._runner.sampling.sampler import Sampler
 from snugllm._step import Ints
 
 GRAPHED_LOGPROBS = 64  # the most alternatives that a graph has room for
-_MOST_LOGITS = 35_000_000  # a graph keeps the memory of its logits, which the cache then lacks
 
 
 class Pick(NamedTuple):
@@ -48,12 +47,9 @@ class Picker:
         self._spare_slot, self._device = setup.max_num_seqs, torch.device(setup.device)
         rates = setup.speculation.synthetic_rates if setup.speculation else ()
         self._synthetic = SyntheticAcceptance(rates, self._spare_slot + 1, self._device) if rates else None
-        # Several ranks would exchange logits and tokens inside the graph, which is untested.
-        fitting = _MOST_LOGITS // setup.spec.vocab_size if ranks.count == 1 else 0
-        self.most_rows = min(setup.most_sampled_rows, fitting)
-        shape, dtype = (self.most_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
+        shape, dtype = (setup.graphed_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
         self._hidden = torch.zeros(shape, dtype=dtype, device=self._device)
-        self._slots = torch.zeros(self.most_rows, dtype=torch.int64, device=self._device)
+        self._slots = torch.zeros(setup.graphed_rows, dtype=torch.int64, device=self._device)
 
     def stages(self, hidden: Tensor, slots: Tensor, most_logprobs: int) -> Pick:
         """`hidden` has as many rows for each slot. The logits are kept for as long as the stages are."""

@@ -88,6 +88,14 @@ class RunnerSetup:
     def most_sampled_rows(self) -> int:
         return max([self.max_num_seqs, *(count * (1 + k) for k, count in self.drafting_requests.items())])
 
+    @property
+    def graphed_rows(self) -> int:
+        """The most rows of logits in a graph. It keeps their memory, so a GPU that is short has fewer."""
+        if self.placement.ranks > 1:  # they would exchange logits and tokens inside it, which is untested
+            return 0
+        logits = 70_000_000 if self.scratch_bytes >= 2**28 else 35_000_000
+        return min(self.most_sampled_rows, logits // self.spec.vocab_size)
+
     def of_rank(self, rank: int) -> "RunnerSetup":
         """Ranks have the same heads, and so the same layout. Their inner widths may differ."""
         return replace(self, spec=Share(self.whole_spec or self.spec, self.placement.ranks, rank).spec)
