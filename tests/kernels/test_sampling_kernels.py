@@ -18,6 +18,7 @@ REQUESTS = [
     Sampling(),  # whose rows are masked
     Sampling(temperature=1, top_p=0.9),  # whose logits are damaged
     Sampling(temperature=9, top_k=9, top_p=0.9, presence_penalty=1, seed=5),  # masked too
+    Sampling(temperature=9, top_p=0.9, seed=6),  # so flat that a draw stands before all is weighed
 ]
 
 

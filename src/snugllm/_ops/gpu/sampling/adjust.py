@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 
 from snugllm._ops import sampling
+from snugllm._ops.gpu.info import INTERPRETED, LOG2_E
 from snugllm._ops.reference.adjust import LOWEST_ALLOWED
 
 BLOCK, INFINITY = tl.constexpr(sampling.BLOCK), tl.constexpr(float("inf"))
-_LOWEST_ALLOWED = tl.constexpr(LOWEST_ALLOWED)
+_LOG2_E, _LOWEST_ALLOWED = tl.constexpr(LOG2_E), tl.constexpr(LOWEST_ALLOWED)
 
 
 class Row(NamedTuple):
@@ -58,11 +59,22 @@ def read_row(
 
 
 @triton.jit
+def _reciprocal(x):
+    """As exact as a division, which takes four more instructions to serve huge divisors."""
+    if INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def capped(x, CAP: tl.constexpr):
     if CAP is None:
         return x
     else:
-        return CAP - 2 * CAP / (tl.exp2(x * (2 * 1.4426950408889634 / CAP)) + 1)  # CAP * tanh(x / CAP)
+        return tl.fma(
+            _reciprocal(tl.exp2(x * (2 * _LOG2_E / CAP)) + 1), -2.0 * CAP, 1.0 * CAP
+        )  # CAP * tanh(x / CAP)
 
 
 @triton.jit
@@ -118,9 +130,9 @@ def raw_logits(logits, blocks, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def best_ending(row, end_ids, wanted, VOCAB: tl.constexpr, CAP: tl.constexpr):
+def best_ending(row, end_ids, VOCAB: tl.constexpr, CAP: tl.constexpr):
     """The best logit of an end token, for the row's closer to take."""
-    best, end = tl.full((), -INFINITY, tl.float32), tl.load(end_ids, wanted, other=-1)
+    best, end = tl.full((), -INFINITY, tl.float32), tl.load(end_ids, row.closer >= 0, other=-1)
     while end >= 0:
         block = end // BLOCK + tl.zeros((1,), tl.int32)
         x = _unmasked(raw_logits(row.logits, block, VOCAB), block, row, VOCAB, CAP)

@@ -21,7 +21,9 @@ from snugllm._ops.reference import sampling as reference
 from snugllm._ops.sampling import SampleRows, SlotSettings
 from snugllm._step import BAD_LOGITS
 
-_SURVEY_TILE, _DRAW_TILE = 32, 128  # the blocks that a program reads at once
+_SURVEY_TILE, _DRAW_TILE = 16, 128  # the blocks that a program reads at once
+_SURVEYS_PER_MULTIPROCESSOR = 16  # past that, a program takes several tiles, and reads its settings once
+_MOST_SURVEY_TILES = 16  # or a row with slow settings would finish long after the others
 _LOG2_E, _BAD_LOGITS = tl.constexpr(LOG2_E), tl.constexpr(BAD_LOGITS)
 _LEAST_WEIGHT, _ROUND = tl.constexpr(reference.LEAST_WEIGHT), tl.constexpr(reference.ROUND)
 _GAMMA, _MIX_1, _MIX_2 = map(tl.constexpr, (reference.GAMMA, reference.MIX_1, reference.MIX_2))
@@ -39,22 +41,22 @@ def _weights(x, base, temperature):
 @_any_rows
 def _survey(
     logits, slots, width, token_ids, positions, stride, settings, masks, maxima, sums,
-    VOCAB: tl.constexpr, CAP: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    VOCAB: tl.constexpr, CAP: tl.constexpr, BLOCKS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each block's maximum. Where no setting cuts off the tail, also its weight beside that maximum's."""
-    number, tile = tl.program_id(1), tl.program_id(0)
-    blocks = tile * TILE + tl.arange(0, TILE)
-    cells = number * tl.num_programs(0) * TILE + blocks
+    number = tl.program_id(1)
     await_inputs(PDL)
-    raw = raw_logits(logits + number.to(tl.int64) * VOCAB, blocks, VOCAB)
     row = read_row(number, logits, slots, width, token_ids, positions, stride, settings, masks, VOCAB)
     temperature, keeps_all = tl.load(settings.temperature + row.slot), _keeps_all(settings, row.slot, VOCAB)
-    has_closer = (row.closer >= 0) & (row.closer // (TILE * BLOCK) == tile)
-    x = adjusted(raw, blocks, row, best_ending(row, masks.end_ids, has_closer, VOCAB, CAP), VOCAB, CAP)
-    tops = tl.max(tl.where(raw < INFINITY, x, INFINITY), 1)  # NaN too shows in the maximum
-    tl.store(maxima + cells, tops)
-    if keeps_all:
-        tl.store(sums + cells, tl.sum(_weights(x, tops[:, None], temperature), 1))
+    ending = best_ending(row, masks.end_ids, VOCAB, CAP)
+    for tile in tl.range(tl.program_id(0), BLOCKS // TILE, tl.num_programs(0), num_stages=3):
+        blocks = tile * TILE + tl.arange(0, TILE)
+        raw = raw_logits(row.logits, blocks, VOCAB)
+        x = adjusted(raw, blocks, row, ending, VOCAB, CAP)
+        tops = tl.max(tl.where(raw < INFINITY, x, INFINITY), 1)  # NaN too shows in the maximum
+        tl.store(maxima + number * BLOCKS + blocks, tops)
+        if keeps_all:
+            tl.store(sums + number * BLOCKS + blocks, tl.sum(_weights(x, tops[:, None], temperature), 1))
 
 
 @triton.jit
@@ -116,6 +118,24 @@ def _weights_ahead(x, blocks, temperature, bound, bound_id):
 
 
 @triton.jit
+def _reweigh(
+    row, ending, maxima, sums, live, peak, temperature, bound, bound_id, surplus,
+    VOCAB: tl.constexpr, CAP: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Leave in `sums` only what ranks ahead of `bound_id`. Stop early once they have shed the `surplus`."""
+    count, first = _list_live(maxima, bound, live), 0
+    while (first < count) & (surplus >= 0):
+        x, blocks = _live_tile(row, ending, live, count, first, VOCAB, CAP, TILE)
+        after = tl.sum(_weights_ahead(x, blocks, temperature, bound, bound_id), 1)
+        if surplus < INFINITY:
+            before = tl.load(sums + blocks, mask=blocks < VOCAB, other=0.0)
+            surplus -= tl.sum((before - after) * _weights(tl.max(x, 1), peak, temperature))
+        tl.store(sums + blocks, after, mask=blocks < VOCAB)
+        first += TILE
+    tl.debug_barrier()
+
+
+@triton.jit
 def _inverse_cdf(weights, share):
     """The place at which the running sum passes this share of all, and the share of its weight used."""
     places, mass = tl.arange(0, weights.shape[0]), tl.cumsum(weights)
@@ -154,10 +174,7 @@ def _draw(
     await_inputs(PDL)
     maxima = tl.load(all_maxima + number * BLOCKS + every, mask=every < BLOCKS, other=-INFINITY)
     row = read_row(number, logits, slots, width, token_ids, positions, stride, settings, masks, VOCAB)
-    top_k, ending = (
-        tl.load(settings.top_k + row.slot),
-        best_ending(row, masks.end_ids, row.closer >= 0, VOCAB, CAP),
-    )
+    top_k, ending = tl.load(settings.top_k + row.slot), best_ending(row, masks.end_ids, VOCAB, CAP)
     peak, token = tl.max(maxima), tl.full((), VOCAB, tl.int32)
     if tl.abs(peak) == INFINITY:
         token = tl.full((), _BAD_LOGITS, tl.int32)
@@ -173,15 +190,13 @@ def _draw(
 
         # Each round draws among the tokens ahead of the last round's. At first, that is all from `bound` up.
         is_weighed, drawing = _keeps_all(settings, row.slot, VOCAB), top_k > 1
-        nucleus = tl.full((), 0, tl.float32)
+        nucleus, surplus = tl.full((), 0, tl.float32), tl.full((), INFINITY, tl.float32)
         while drawing:
             if (token < VOCAB) | ~is_weighed:
-                count = _list_live(maxima, bound, live)
-                for first in range(0, count, TILE):
-                    tile, blocks = _live_tile(row, ending, live, count, first, VOCAB, CAP, TILE)
-                    in_tile = _weights_ahead(tile, blocks, temperature, bound, token)
-                    tl.store(sums + blocks, tl.sum(in_tile, 1), mask=blocks < BLOCKS)
-                tl.debug_barrier()
+                _reweigh(
+                    row, ending, maxima, sums, live, peak, temperature, bound, token, surplus,
+                    VOCAB, CAP, TILE,
+                )  # fmt: skip
             weights = tl.load(sums + every, maxima >= bound, other=0.0) * _weights(maxima, peak, temperature)
             ahead = tl.sum(weights)
             nucleus = tl.where(token == VOCAB, ahead * top_p, nucleus)
@@ -192,6 +207,8 @@ def _draw(
                 in_block = _weights_ahead(x, chosen, temperature, bound, token).reshape(BLOCK)
                 token = place * BLOCK + _inverse_cdf(in_block.to(tl.float64), share)[0]
                 bound = tl.max(tl.where(ids_in(chosen) == token, x, -INFINITY))
+                # The token stands once less than the nucleus can be ahead of it. The margin is for rounding.
+                surplus = 1.001 * tl.sum(tl.where(maxima >= bound, weights, 0.0)) - nucleus
                 position, drawing = position + _ROUND, top_p < 1
     tl.store(out + number, token)
 
@@ -203,14 +220,15 @@ def sample(gpu: GpuInfo, logits: Tensor, cap: float | None, rows: SampleRows) ->
     out, width = logits.new_empty(count, dtype=torch.int32), count // len(rows.slots)
     fed = rows.token_ids, rows.positions, rows.positions.stride(0)
     given = logits.contiguous(), rows.slots, width, *fed, rows.settings, rows.masks, maxima, sums
-    # With no fused multiply-adds, every pass gives a logit the very same bits.
+    wanted = _SURVEYS_PER_MULTIPROCESSOR * gpu.multiprocessors
+    grid, blocks = (cdiv(tiles, min(cdiv(count * tiles, wanted), _MOST_SURVEY_TILES)), count), maxima.shape[1]
+    # With no fused multiply-adds but those that are written, every pass gives a logit the very same bits.
     launch(
-        gpu, _survey, (tiles, count), *given, vocab_size, cap, _SURVEY_TILE,
-        enable_fp_fusion=False,
-    )  # fmt: skip
+        gpu, _survey, grid, *given, vocab_size, cap, blocks, _SURVEY_TILE, num_warps=2, enable_fp_fusion=False
+    )
     launch(
-        gpu, _draw, (count,), *given, live.view(torch.int32), out, vocab_size, cap, maxima.shape[1],
-        _DRAW_TILE, num_warps=16, enable_fp_fusion=False,
+        gpu, _draw, (count,), *given, live.view(torch.int32), out, vocab_size, cap, blocks, _DRAW_TILE,
+        num_warps=16, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
