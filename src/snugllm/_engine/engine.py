@@ -11,7 +11,7 @@ from snugllm._config.options import EngineOptions
 from snugllm._distributed.runner import ParallelRunner, start_group
 from snugllm._engine.cache_size import fit_length
 from snugllm._engine.grammar.lookahead import masks_through_drafts
-from snugllm._engine.grammar.matcher import GrammarMatcher, start_masks
+from snugllm._engine.grammar.matcher import GrammarMatcher, advance_all, start_masks
 from snugllm._engine.media_limits import MediaLimits
 from snugllm._engine.messages import EngineOutput, EngineRequest, EngineStats
 from snugllm._engine.scheduler.roster import Totals
@@ -51,6 +51,10 @@ def start_runner(
 
 def _log_failure(error: Exception) -> None:
     logger.error("All ranks have stopped. %s", error)
+
+
+def _matchers(plan: Plan) -> list[tuple[int, GrammarMatcher]]:
+    return [(row, r.matcher) for row, r in enumerate(plan.sampled) if r.matcher and not r.finished]
 
 
 class Engine:
@@ -171,16 +175,17 @@ class Engine:
         result = wait()
         if self._speculator:
             self._speculator.observe(plan, result, submitted)
-        outputs = self._scheduler.update(plan, result)
+        if plan.step.awaits_masks:
+            advance_all(_matchers(plan), result.token_ids)
         if self._in_flight:
             self._start_masks(self._in_flight[0][0])
-        return outputs
+        return self._scheduler.update(plan, result)
 
     def _start_masks(self, plan: Plan) -> None:
         """Called as a step becomes the oldest in flight, when every token before it is known."""
         if not plan.step.awaits_masks:
             return
-        matchers = [(row, r.matcher) for row, r in enumerate(plan.sampled) if r.matcher and not r.finished]
+        matchers = _matchers(plan)
         mask_bytes = matchers[0][1].compiled.mask_bytes if matchers else 0
         bits = self.runner.mask_memory((len(matchers) * (1 + plan.step.drafts), mask_bytes))
         if plan.step.drafts:

@@ -18,6 +18,7 @@ class DeviceMasks:
             torch.full((_MOST_END_IDS + 1,), -1, dtype=torch.int32, device=device),
         )
         self._is_clear = True
+        self._end_ids: set[int] = set()
 
     def load(self, masks: TokenMasks | None) -> None:
         """They hold for every draw until the next call."""
@@ -25,11 +26,12 @@ class DeviceMasks:
             places, ends, closers = masks.eos_redirects.T
             rows = np.full(self.table.rows.shape, -1, np.int32)
             rows[masks.rows, 0], rows[masks.rows[places], 1] = np.arange(len(masks.rows)), closers
-            end_ids = np.append(np.unique(ends), np.int32(-1))
             bits = masks.bits[:, : self.table.bits.shape[1]]
             upload_into(self.table.bits[: len(bits), : bits.shape[1]], bits)
             upload_into(self.table.rows, rows)
-            upload_into(self.table.end_ids[: len(end_ids)], end_ids)
+            if len(ends) and (end_ids := set(ends.tolist())) != self._end_ids:
+                upload_into(self.table.end_ids[: len(end_ids) + 1], np.array([*end_ids, -1], np.int32))
+                self._end_ids = end_ids
             self._is_clear = False
         elif not self._is_clear:
             self.table.rows.fill_(-1)

@@ -84,6 +84,7 @@ class GrammarMatcher:
         self.grammar = grammar
         self.compiled = compiled
         self.error: str | None = None
+        self.taken = 0  # of the last step's tokens, before any error
         self._thought = thought
         self._parser: LLMatcher | None = None
         # The same parser, while it alone decides and nothing is timed. That is the usual case, kept short.
@@ -102,10 +103,6 @@ class GrammarMatcher:
 
     def advance(self, token: int) -> str | None:
         """Take the token that was sampled. Returns the error, if the grammar cannot go on."""
-        if (parser := self._plain_parser) is not None and token not in self.compiled.end_ids:
-            if not parser.consume_token(token):
-                self._fail(parser.get_error())
-            return self.error
         phase, thought = self._phase, self._thought
         if self.error or phase is _Phase.RELEASED:
             return self.error
@@ -182,6 +179,25 @@ class GrammarMatcher:
             bits[place, thought.opener // 8] |= 1 << thought.opener % 8
 
 
+def advance_all(matchers: Sequence[tuple[int, GrammarMatcher]], token_ids: Ints) -> None:
+    """Give each matcher its row of a step's result."""
+    rows = token_ids.tolist()
+    plain: list[GrammarMatcher] = []
+    parsers: list[tuple[LLMatcher, int]] = []
+    for row, matcher in matchers:
+        tokens, parser = rows[row], matcher._plain_parser
+        if parser and len(tokens) == 1 and tokens[0] >= 0 and tokens[0] not in matcher.compiled.end_ids:
+            plain.append(matcher)
+            parsers.append((parser, tokens[0]))
+        else:
+            matcher.taken = sum(matcher.advance(token) is None for token in tokens if token >= 0)
+    if plain:
+        for matcher, taken in zip(plain, plain[0].compiled.threads.consume(parsers), strict=True):
+            matcher.taken = taken
+            if not taken:
+                matcher._fail(matcher._own_parser().get_error())
+
+
 def start_masks(
     matchers: Sequence[tuple[int, GrammarMatcher]], bits: NDArray[np.uint8]
 ) -> Callable[[], TokenMasks]:
@@ -210,34 +226,43 @@ def start_masks(
     wait = masked[0].compiled.threads.start(by_replica.values(), bits) if by_replica else None
 
     def finish() -> TokenMasks:
+        redirects = _eos_redirects(masked)
         if wait and wait() > _SLOW_MASK_SECONDS:
             _time_some([masked[place] for parsers in by_replica.values() for _, place in parsers])
         for place, matcher in enumerate(masked):
             if (parser := matcher._plain_parser) is None or parser.is_error():
                 matcher._amend(bits, place)
-        return TokenMasks(np.array(rows, np.int32), bits, _eos_redirects(masked, bits))
+        return TokenMasks(np.array(rows, np.int32), bits, redirects(bits))
 
     return finish
 
 
-def _eos_redirects(matchers: Sequence[GrammarMatcher], bits: NDArray[np.uint8]) -> Ints:
-    """A model that wants to stop too early closes what it has open, and does not ramble in a string."""
+def _eos_redirects(matchers: Sequence[GrammarMatcher]) -> Callable[[NDArray[np.uint8]], Ints]:
+    """A model that wants to stop too early closes what it has open, and does not ramble in a string.
+
+    Only what is returned needs the masks.
+    """
     bound = _Phase.BOUND
     places = [place for place, m in enumerate(matchers) if m.grammar.is_data and m._phase is bound]
     if not places:
-        return np.empty((0, 3), np.int32)
+        return lambda _: np.empty((0, 3), np.int32)
     ends, closers = matchers[0].compiled.end_ids, matchers[0].compiled.closer_ids
     # A row's first allowed choice wins. Where that is the end itself, there is nothing to redirect.
     choices = np.empty((len(places), 2 + len(closers)), np.int32)
     choices[:] = ends[0], ends[0], *closers
     choices[:, 1] = [matchers[place].grammar.quote or ends[0] for place in places]
     rows = np.array(places, np.int32)
-    first = (bits[rows[:, None], choices >> 3] >> (choices & 7) & 1).argmax(axis=1)
-    (open_rows,) = first.nonzero()
-    redirects = np.empty((len(open_rows), len(ends), 3), np.int32)
-    redirects[..., 0], redirects[..., 1] = rows[open_rows, None], ends
-    redirects[..., 2] = choices[open_rows, first[open_rows], None]
-    return redirects.reshape(-1, 3)
+    cells, shifts = rows[:, None] * matchers[0].compiled.mask_bytes + (choices >> 3), choices & 7
+
+    def given(bits: NDArray[np.uint8]) -> Ints:
+        first = (bits.take(cells) >> shifts & 1).argmax(axis=1)
+        (open_rows,) = first.nonzero()
+        redirects = np.empty((len(open_rows), len(ends), 3), np.int32)
+        redirects[..., 0], redirects[..., 1] = rows[open_rows, None], ends
+        redirects[..., 2] = choices[open_rows, first[open_rows], None]
+        return redirects.reshape(-1, 3)
+
+    return given
 
 
 def _time_some(matchers: list[GrammarMatcher]) -> None:

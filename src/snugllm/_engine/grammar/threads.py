@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from time import monotonic
 
 import numpy as np
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
@@ -18,6 +18,7 @@ from snugllm._engine.grammar.matcher import ParserRows
 
 _THREADS = 8
 _LEAST_IN_BACKGROUND = 32  # fewer masks take no longer than waking a thread and hearing back from it
+_LEAST_CONSUMED = 128
 
 _Job = tuple[Callable[[], float], SimpleQueue[None], SimpleQueue[float | BaseException]]
 
@@ -30,6 +31,12 @@ class MaskThreads:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         threading.Thread(target=_serve, args=[self._jobs], name="snugllm-masks", daemon=True).start()
         weakref.finalize(self, self._jobs.put, None)
+
+    def consume(self, parsers: list[tuple[LLMatcher, int]]) -> list[bool]:
+        """Give each parser its token. Returns whether it took it."""
+        if len(parsers) < _LEAST_CONSUMED:
+            return [parser.consume_token(token) for parser, token in parsers]
+        return self._all.consume_token_par(parsers)
 
     def start(self, by_replica: Collection[ParserRows], bits: NDArray[np.uint8]) -> Callable[[], float]:
         """Returns a function that waits for the rows, and tells how many seconds they took.

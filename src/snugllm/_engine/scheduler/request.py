@@ -64,14 +64,14 @@ class Request:
         )
 
     def add_tokens(self, token_ids: list[int], logprobs: Logprobs | None, first_row: int) -> EngineOutput:
-        """Take a step's tokens, up to the one that ends the sequence."""
+        """Take a step's tokens, up to the one that ends the sequence. Its matcher has had them already."""
         sampling, before = self.sampling, len(self.tokens)
         output = EngineOutput(
             self.id, token_ids, None, None, self.cached_tokens, None, None, self.queue_seconds
         )
         for count, token in enumerate(token_ids, 1):
             self.tokens.append(token)
-            if self.matcher is not None and (error := self.matcher.advance(token)):
+            if (matcher := self.matcher) is not None and (error := matcher.error) and count > matcher.taken:
                 return EngineOutput(self.id, [], finish_reason="error", error=Failure("grammar", error))
             if token in sampling.stop_token_ids or before + count == self.max_length:
                 output.finish_reason = "stop" if token in sampling.stop_token_ids else "length"
