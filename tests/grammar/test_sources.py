@@ -12,7 +12,14 @@ from support.toy import EOS, save_toy_tokenizer
 from snugllm import StructuredOutputsParams
 from snugllm._engine.grammar.compiler import GrammarCompiler
 from snugllm._engine.grammar.lookahead import masks_through_drafts
-from snugllm._engine.grammar.matcher import NO_GRAMMAR, GrammarMatcher, Thought, Vocabulary, start_masks
+from snugllm._engine.grammar.matcher import (
+    NO_GRAMMAR,
+    GrammarMatcher,
+    Thought,
+    Vocabulary,
+    advance_all,
+    start_masks,
+)
 from snugllm._errors import RequestError
 from snugllm._frontend.grammar.sources import MAX_GRAMMAR_CHARACTERS, Calls, Function, write_grammar
 from snugllm._frontend.grammar.trial import _idle_workers, has_passed, try_grammar
@@ -20,6 +27,7 @@ from snugllm._frontend.output.events import Arguments, CallStart
 from snugllm._frontend.output.reply_parser import ReplyFormat, ReplyParser
 from snugllm._frontend.text.markup import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from snugllm._frontend.text.tokenizer import Tokenizer
+from snugllm._step import NO_DRAFT, REJECTED
 
 GEMMA = CALL_SYNTAXES["gemma4"]
 STRING, POINT = {"type": "string"}, {"$ref": "#/$defs/Point"}
@@ -257,6 +265,21 @@ def test_many_sequences_of_one_grammar_are_dealt_among_replicas_that_agree(write
     assert (rows.tolist(), tokens.tolist()) == (masks.rows.tolist(), writer.ids("bdf" * 100))
 
 
+@pytest.mark.parametrize("count", [3, 300])
+def test_a_token_that_is_not_taken_fails_only_its_own_matcher(writer, count):
+    a, b, x = writer.ids("abx")
+    grammar = write_grammar(StructuredOutputsParams(regex="a+b"))
+    matchers = [writer.matcher(grammar) for _ in range(count)]
+    rest = count - 2
+
+    for token_ids in [[a]] * count, [[x], *[[a]] * (count - 1)]:
+        advance_all(list(enumerate(matchers)), np.array(token_ids))
+    assert [(m.taken, m.error is None) for m in matchers] == [(0, False), (1, True), *[(1, True)] * rest]
+
+    advance_all(list(enumerate(matchers)), np.array([[a, a, a], [a, x, a], *[[a, b, REJECTED]] * rest]))
+    assert [(m.taken, m.error is None) for m in matchers] == [(0, False), (1, False), *[(2, True)] * rest]
+
+
 def test_grammar_that_is_slow_to_compile_has_one_replica(writer, monkeypatch):
     monkeypatch.setattr("snugllm._engine.grammar.compiler._QUICK_SECONDS", 0)
     grammar = write_grammar(StructuredOutputsParams(regex="slow"))
@@ -266,7 +289,7 @@ def test_grammar_that_is_slow_to_compile_has_one_replica(writer, monkeypatch):
 
 def test_masks_through_drafts_are_those_of_the_tokens_one_by_one(writer):
     grammar = write_grammar(StructuredOutputsParams(json={"type": "array", "items": {"type": "string"}}))
-    drafts = np.array([writer.ids('["a'), writer.ids("[x]"), [*writer.ids("[]"), 9999], [-4, -4, -4]])
+    drafts = np.array([writer.ids('["a'), writer.ids("[x]"), [*writer.ids("[]"), 9999], [NO_DRAFT] * 3])
     matchers = [writer.matcher(grammar) for _ in drafts]
 
     ahead = masks_through_drafts(list(enumerate(matchers)), drafts, room(matchers[0], 16))
