@@ -18,7 +18,7 @@ from snugllm._engine.grammar.matcher import ParserRows
 
 _THREADS = 8
 _LEAST_IN_BACKGROUND = 32  # fewer masks take no longer than waking a thread and hearing back from it
-_LEAST_CONSUMED = 128
+_LEAST_TOKENS_IN_PARALLEL = 128
 
 _Job = tuple[Callable[[], float], SimpleQueue[None], SimpleQueue[float | BaseException]]
 
@@ -34,7 +34,7 @@ class MaskThreads:
 
     def consume(self, parsers: list[tuple[LLMatcher, int]]) -> list[bool]:
         """Give each parser its token. Returns whether it took it."""
-        if len(parsers) < _LEAST_CONSUMED:
+        if len(parsers) < _LEAST_TOKENS_IN_PARALLEL:
             return [parser.consume_token(token) for parser, token in parsers]
         return self._all.consume_token_par(parsers)
 
