@@ -12,6 +12,7 @@ from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.interface import Experts
 from snugllm._ops.reference import ReferenceOps
+from snugllm._weights.cutting import cut_columns
 from snugllm._weights.gguf.blocks import repack
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -23,6 +24,7 @@ EMULATED = [
     ("Q4_K", FP16),
 ]
 PRODUCTS = list(product(QUANTIZED, (BF16, FP16))) if ON_GPU else EMULATED
+NARROW = list(product(("Q2_K", "Q3_K", "IQ3_S"), (BF16, FP16)))
 
 
 def repacked(kind, *shape):
@@ -56,6 +58,26 @@ def test_a_table_s_rows(ops):
 def test_a_few_rows(either_ops, kind, dtype):
     (matrix, plain), x = repacked(kind, 48, 1280), draw(3, 1280, dtype=dtype)
     assert relative_error(either_ops.linear(x, matrix), x.double() @ plain.T) < BOUND
+
+
+@pytest.mark.parametrize(("kind", "dtype"), NARROW)
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+def test_one_row_by_the_narrowest_types(either_ops, kind, dtype):
+    """No weight is rounded, so only the result is. The inputs have a mean and an outlier."""
+    (matrix, plain), x = repacked(kind, 160, 2816), draw(1, 2816, dtype=dtype) + 1
+    x[0, 77] = 100
+    bound = torch.finfo(dtype).eps / 2
+    assert relative_error(either_ops.linear(x, matrix), x.double() @ plain.T) < bound
+    expected = ReferenceOps().gated_linear(x.double(), plain, "silu")
+    assert relative_error(either_ops.gated_linear(x, matrix, "silu"), expected) < 2 * bound
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ3_S"] if ON_GPU else ["Q2_K"])
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+def test_one_row_by_a_rank_s_columns_which_cut_a_block(either_ops, kind):
+    (matrix, plain), x = repacked(kind, 48, 29952), draw(1, 14976)
+    found = either_ops.linear(x, cut_columns(matrix, range(14976, 29952)))
+    assert relative_error(found, x.double() @ plain[:, 14976:].T) < BOUND
 
 
 @pytest.mark.parametrize("kind", QUANTIZED if ON_GPU else ["Q6_K"])

@@ -70,7 +70,7 @@ def launch_everything(gpu, variant):
     experts.run_experts(
         gpu, True, empty(rows, 2816), routing.route(gpu, empty(rows, 4), routed), routed, "silu"
     )
-    kind = QUANTIZED[("Q4_K", "Q6_K", "IQ3_S")[variant]]
+    kind = QUANTIZED["IQ3_S" if gpu.hopper else ("Q4_K", "Q6_K", "IQ3_S")[variant]]
     from_gguf = repack(torch.zeros(64, 11 * kind.stored_bytes, dtype=torch.uint8), kind)
     for rows in 1, 4096:
         ops.linear(empty(rows, 2816), from_gguf)

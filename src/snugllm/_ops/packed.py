@@ -22,8 +22,10 @@ class PackedMatrix:
 
     An absent scale is 1. Absent zeros are an integer code's midpoint, and 0 for a float.
 
-    A word holds consecutive codes of one row. Bytes are in order. Of narrower codes, code j is at bit
-    `bits * (j // 2) + 16 * (j % 2)`, so that one mask picks two neighbours as the halves of a register.
+    A word holds consecutive codes of one row. Bytes are in order. Of 4-bit codes, code j is at bit
+    `4 * (j // 2) + 16 * (j % 2)`, so that one mask picks two neighbours as the halves of a register. Narrower
+    codes share those nibbles, each run of eight `bits` above the last. So one shift lines up a run's
+    high bits with its codes.
 
     GGUF's types have more parts. `high_bits` go on top of the codes. Some subtract a min and not the
     midpoint, and most quantize their scales and mins in turn, against a float16 for each block b of groups:

@@ -129,6 +129,11 @@ static unsigned pick_bytes(unsigned a, unsigned b, unsigned selectors) {
 }
 
 static unsigned mask_into(unsigned a, unsigned mask, unsigned b) { return a & mask | b; }
+static unsigned select_bits(unsigned a, unsigned mask, unsigned b) { return a & mask | b & ~mask; }
+template <int WORDS> static void stream(unsigned* words, const char* source) {
+  if (size_t(source) % (4 * WORDS)) abort();
+  memcpy(words, source, 4 * WORDS);
+}
 static unsigned twice(unsigned short half) { return half * 0x10001u; }
 static float __fdividef(float a, float b) { return a / b; }
 

@@ -118,6 +118,22 @@ DEVICE unsigned mask_into(unsigned a, unsigned mask, unsigned b) {
   return a;
 }
 
+// The bits of `a` that are in the mask, and the others of `b`. Likewise.
+DEVICE unsigned select_bits(unsigned a, unsigned mask, unsigned b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
+}
+
+// Load 1, 2 or 4 words that no kernel writes, past the L1 cache. The load starts where it is written.
+template <int WORDS> DEVICE void stream(unsigned* words, const char* source) {
+#define LOAD "ld.global.nc.L1::no_allocate"
+  if (WORDS == 1) asm volatile(LOAD ".u32 %0, [%1];" : "=r"(words[0]) : "l"(source));
+  if (WORDS == 2) asm volatile(LOAD ".v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(source));
+  if (WORDS == 4)
+    asm volatile(LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(source));
+#undef LOAD
+}
+
 #if __CUDA_ARCH__ >= 890
 #define NATIVE_FP8
 // The two e4m3 codes in the low half of `codes`, as two float16.

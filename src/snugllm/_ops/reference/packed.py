@@ -15,7 +15,8 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 [..., columns] to int32 [..., columns * bits / 32]."""
     if bits < 8:
         # A word's even codes fill its first two bytes, and its odd codes the other two.
-        first, *others = torch.unflatten(codes, -1, (-1, 2, 8 // bits, 2)).unbind(-2)
+        runs = torch.unflatten(codes, -1, (-1, 4 // bits, 2, 2, 2))
+        first, *others = (field for nibble in runs.unbind(-2) for field in nibble.unbind(-3))
         for place, field in enumerate(others, 1):
             first = first | field << bits * place
         codes = first.transpose(-1, -2).flatten(-3)
@@ -28,7 +29,9 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return octets.flatten(-3)
     octets = octets.transpose(-1, -2)
-    return torch.stack([octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-2).flatten(-4)
+    shifts = (run + nibble for run in range(0, 4, bits) for nibble in (0, 4))
+    fields = torch.stack([octets >> shift & 2**bits - 1 for shift in shifts], dim=-2)
+    return torch.unflatten(fields, -2, (-1, 2)).transpose(-3, -4).flatten(-5)
 
 
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:

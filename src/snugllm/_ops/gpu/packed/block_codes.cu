@@ -1,5 +1,5 @@
 // How a lane turns its part of a row into 16-bit floats, for GGUF's types and for codes of 2 bits. It stands in for
-// codes.cu, and follows weights.cu.
+// codes.cu, and follows weights.cu and bit_fields.cu.
 //
 // A group's scale and min are first worked out in float32. From there on a weight is made as weights.cu says,
 // with the min as the addend of the last multiply-add.
@@ -74,36 +74,34 @@ struct Codes {
     }
   }
 
+  // The product moves four inverted ninth bits to the tops of its bytes. `pick_bytes` extends one as a sign, which
+  // gives the code less 256.
   __device__ __forceinline__ void look_up_points(const WeightTile& tile, unsigned ninth_bits) {
     const unsigned codes[2] = {words[0], words[1]};
 #pragma unroll
     for (int i = 0; i < (CODE == IQ3 ? 8 : 0); i++) {
-      const unsigned offset = mask_into(ninth_bits << (10 - i), 1024, __byte_perm(codes[i / 4], 0, 0x4440 + i % 4) * 4);
-      words[i] = *(const unsigned*)(tile.codebook + offset);
+      const unsigned spread = (255 - ninth_bits) * (i < 4 ? 0x80402010 : 0x08040201);
+      const int centred = pick_bytes(codes[i / 4], spread, (15 - i % 4) * 0x1110 + i % 4);
+      words[i] = *(const unsigned*)(tile.codebook + 1024 + centred * 4);
     }
   }
 
   // Weights 2i and 2i + 1.
   __device__ __forceinline__ unsigned pair(int i) const {
-    constexpr int BITS = NARROW ? 2 : CODE == UINT8 ? 8 : 4, WORD_PAIRS = 16 / BITS;
-    constexpr unsigned MASK = ((1 << BITS) - 1) * 0x10001;
-    const int group = 2 * i * SCALES / LANE_CODES, shift = i % WORD_PAIRS * BITS;
-    const unsigned word = words[i / (CODE == IQ3 ? 2 : WORD_PAIRS)];
+    const int group = 2 * i * SCALES / LANE_CODES;
     unsigned codes, place = 0;
-    if (CODE == UINT8 || CODE == IQ3) {
-      codes = __byte_perm(word, BASE, i % 2 ? 0x5352 : 0x5150);
-    } else if (CODE == IQ4) {
-      codes = __byte_perm(iq4_levels(__byte_perm(word, 0, i / 2 % 2 ? 0x4431 : 0x4420)), BASE, i % 2 ? 0x5351 : 0x5250);
-    } else if (HIGH_WIDTH) {
-      const int distance = i * HIGH_WIDTH % 16 - BITS;
-      const unsigned top = high[i * HIGH_WIDTH / 16], low = mask_into(word >> shift, MASK, BASE);
-      codes = mask_into(distance < 0 ? top << -distance : top >> distance, (((1 << HIGH_WIDTH) - 1) << BITS) * 0x10001, low);
+    if constexpr (CODE == IQ3 && BFLOAT) {
+      codes = signed_pair(words[i / 2], high[0], i);
+    } else if constexpr (CODE == UINT8 || CODE == IQ3) {
+      codes = __byte_perm(words[i / 2], BASE, i % 2 ? 0x5352 : 0x5150);
+    } else if constexpr (CODE == IQ4) {
+      codes = __byte_perm(iq4_levels(__byte_perm(words[i / 4], 0, i / 2 % 2 ? 0x4431 : 0x4420)), BASE, i % 2 ? 0x5351 : 0x5250);
     } else {
-      place = shift / 4 % 2;
-      codes = mask_into(word >> (shift - 4 * place), MASK << 4 * place, BASE);
+      const Fields fields = fields_of<NARROW ? 2 : 4>(words, high, i);
+      codes = mask_into(fields.bits, fields.mask, BASE), place = fields.place;
     }
     unsigned x = fma_pairs<BFLOAT>(codes, factors[group][place], offsets[group][place]);
     if (HAS_SCALES && !ONE_FMA) x = fma_pairs<BFLOAT>(x, scales[group], mins[group]);
-    return CODE == IQ3 ? x ^ (high[0] << (15 - i) & SIGNS) : x;
+    return CODE == IQ3 && !BFLOAT ? x ^ (high[0] << (15 - i % 4 * 4 - i / 4) & SIGNS) : x;
   }
 };

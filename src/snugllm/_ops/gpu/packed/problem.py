@@ -80,10 +80,10 @@ class Problem:
         """The files that know the format."""
         converts_scales = self.has_scales and self.code != "e2m1" and self.bfloat_scales != self.bfloat
         in_parts = self.high_width or self.has_mins or self.has_block_scales or self.code in (*_NARROW, "iq4")
-        codes = "block_codes.cu" if converts_scales or in_parts else "codes.cu"
+        codes = ("bit_fields.cu", "block_codes.cu") if converts_scales or in_parts else ("codes.cu",)
         if self.code in FLOAT_LEVELS:
-            codes = "level_codes.cu"
-        return [Path(__file__).with_name(name) for name in ("weights.cu", codes)]
+            codes = ("level_codes.cu",)
+        return [Path(__file__).with_name(name) for name in ("weights.cu", *codes)]
 
     def runs_on(self, gpu: GpuInfo) -> bool:
         whole_copies = self.inputs % 32 == 0 and self.outputs % 16 == 0

@@ -43,7 +43,8 @@ def _entries(table, expert, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.const
 @triton.jit
 def _field(words, place, BITS: tl.constexpr):
     """Code number `place` of each word."""
-    return words >> (place * 8 if BITS == 8 else place // 2 * BITS + place % 2 * 16) & (2**BITS - 1)
+    shift = place * 8 if BITS == 8 else place // 2 % 4 * 4 + place % 2 * 16 + place // 8 * BITS
+    return words >> shift & (2**BITS - 1)
 
 
 @triton.jit
