@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.gpu.packed import problem
+from snugllm._ops.gpu.packed import problem, scaled_sums
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import CODE_BITS, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
@@ -108,13 +108,28 @@ def test_every_number_of_rows(either_ops, rows, monkeypatch):
 
 
 @in_cuda
-@pytest.mark.parametrize(("rows", "warpgroups"), [(5, True), (130, True), (40, False)])
+@pytest.mark.parametrize(("rows", "warpgroups"), [(5, True), (37, True), (130, True), (40, False)])
 def test_the_shapes_of_large_matrices(either_ops, gpu, monkeypatch, rows, warpgroups):
     """The last block of rows is partly empty, and is split between programs."""
     monkeypatch.setattr(problem, "_SMALL_BYTES", 0)
     monkeypatch.setattr(type(gpu), "hopper", warpgroups and gpu.hopper)
     height, width = (4640, 5376 + 64) if DEVICE == "cuda" else (96, 1088 if rows == 5 else 576)
     check_products(either_ops, draw(rows, width), random_matrix("int4", height, width))
+
+
+@in_cuda
+@pytest.mark.parametrize(("rows", "height", "scale_type"), [(5, 160, BF16), (1, 736, FP16)])
+def test_scaled_sums(either_ops, gpu, monkeypatch, rows, height, scale_type):
+    """Q4_0's scales are float16. The inputs' mean and outliers try the sums' large common terms."""
+    if not gpu.hopper:
+        pytest.skip("the kernel is Hopper's")
+    monkeypatch.setattr(problem, "_SMALL_BYTES", 0)
+    height, width = (height * 44, 5376) if DEVICE == "cuda" else (height, 5376 if rows > 1 else 1280)
+    x, matrix = draw(rows, width) + 1, random_matrix("int4", height, width, dtype=scale_type)
+    x[:, ::199] *= 300
+    for activation in None, "gelu_tanh":
+        assert scaled_sums.choose_shape(gpu, problem.Problem.of(matrix, BF16, activation))
+    check_products(either_ops, x, matrix)
 
 
 @in_cuda

@@ -83,6 +83,9 @@ def launch_everything(gpu, variant):
     codes, row_scales = empty(64, 704, dtype=torch.int32), empty(64, dtype=torch.float32)
     w8a8 = PackedMatrix("e4m3" if gpu.capability >= 89 else "uint8", codes, row_scales=row_scales)
     ops.linear(empty(256, 2816), replace(w8a8, eight_bit_inputs=True))
+    if gpu.hopper:
+        large = PackedMatrix("uint4", empty(4096, 2048, dtype=torch.int32), 32, empty(4096, 512))
+        ops.linear(empty(5, 16384), large)
     groups = empty(64, 88), empty(64, 88, dtype=torch.uint8)
     ops.linear(
         empty((1, 16, 64)[variant], 2816),

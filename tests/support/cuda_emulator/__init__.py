@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from snugllm._ops.gpu import nvrtc
+from snugllm._ops.gpu.tensor_map import TensorMap
 
 HEADER = Path(__file__).with_name("device.h")
 FLAGS = ["-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fPIC"]
@@ -53,7 +54,10 @@ class EmulatedKernel:
         self.source, self.name, self.threads = source, name, threads
 
     def __call__(self, blocks, *arguments):
-        values = nvrtc.c_arguments(arguments)
+        values = [
+            (ctypes.c_int64 * len(a))(*a) if isinstance(a, TensorMap) else nvrtc.c_arguments([a])[0]
+            for a in arguments
+        ]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         assert _build(self.source, self.name).run(blocks, self.threads, pointers) == 0, (
             "the threads deadlocked"

@@ -15,6 +15,7 @@
 #define KERNEL(threads, blocks) static void
 #define KERNEL_WITH_REGISTERS(count) static void
 #define __device__
+#define __grid_constant__
 #define __forceinline__ inline
 #define threadIdx (Index{unsigned(current)})
 using std::max, std::min;
@@ -202,6 +203,20 @@ struct Barrier {
   void wait(int parity) { wait_until([&] { return phase != parity; }); }
   void copy(char* target, const char* source, int bytes) { memcpy(target, source, bytes), arrive(); }
 };
+
+// The fields of tensor_map.py's.
+struct TensorMap { long long address, height, width, box_height, box_width, swizzled; };
+
+static void copy_box(Barrier&, void* target, const TensorMap& map, int row, int column, int bytes, bool) {
+  const unsigned start = shared_address(target), swizzle = map.swizzled ? map.box_width / 8 - 1 : 0;
+  if (bytes != map.box_height * map.box_width * 2 || start % (128 * (swizzle + 1)) || max(map.box_height, map.box_width) > 256) abort();
+  if (map.address % 16 || map.width % 8 || map.box_width % 8 || column % 8) abort();
+  for (int i = 0; i < bytes / 2; i++) {
+    const long long y = row + i / map.box_width, x = column + i % map.box_width;
+    const unsigned place = start + 2 * i;
+    *(short*)(shared_memory + (place ^ (place >> 7 & swizzle) << 4)) = y < map.height && x < map.width ? ((short*)map.address)[y * map.width + x] : 0;
+  }
+}
 
 // The copies land now, which is the latest that the barrier allows.
 static void arrive_after_copies(Barrier& barrier) { commit_copies(), await_copies<0>(), barrier.arrive(); }

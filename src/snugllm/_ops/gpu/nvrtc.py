@@ -15,10 +15,11 @@ from triton.runtime.cache import get_cache_manager
 
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.launch import current_precompilation
+from snugllm._ops.gpu.tensor_map import NO_MAP, TensorMap
 
 logger = logging.getLogger(__name__)
 
-Argument = Tensor | tuple[Tensor | None, ...] | int | float | None
+Argument = Tensor | TensorMap | tuple[Tensor | None, ...] | int | float | None
 
 
 def usable(gpu: GpuInfo) -> bool:
@@ -85,10 +86,32 @@ def _compile(source: str, target: str, form: str) -> bytes:
     return code
 
 
+@functools.lru_cache(maxsize=4096)
+def _encoded(tensor_map: TensorMap) -> Any:
+    from cuda.bindings import driver
+
+    if tensor_map == NO_MAP:
+        return ctypes.create_string_buffer(128)
+    address, height, width, box_height, box_width, swizzled = tensor_map
+    long, short = driver.cuuint64_t, driver.cuuint32_t
+    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{f'{2 * box_width}B' if swizzled else 'NONE'}"
+    encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address,
+        [long(width), long(height)], [long(2 * width)], [short(box_width), short(box_height)], [short(1)] * 2,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, swizzle),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )  # fmt: skip
+    return ctypes.create_string_buffer(ctypes.string_at(_checked(encoded).getPtr(), 128))
+
+
 def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
     """Tensors become pointers, None a null pointer, tuples structs of pointers, and numbers 32-bit values."""
 
     def convert(argument: Argument) -> Any:
+        if isinstance(argument, TensorMap):
+            return _encoded(argument)
         if isinstance(argument, tuple):
             return (ctypes.c_void_p * len(argument))(*map(convert, argument))
         if isinstance(argument, float):

@@ -135,6 +135,7 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKern
         "DEPTH": shape.depth(problem),
         "COPIERS": threads,
         "QUAD_ROWS": 1,
+        "BOXED_CODES": False,
         "SHARED_BYTES": shared_bytes,
         "REGISTERS": min(65536 // (blocks * threads) // 8 * 8, 255),
     }

@@ -6,7 +6,7 @@ from torch import Tensor
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.gpu.packed import eight_bit, fused, narrow, warpgroup
+from snugllm._ops.gpu.packed import eight_bit, fused, narrow, scaled_sums, warpgroup
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
@@ -27,6 +27,8 @@ def packed_linear(
     if cuda and problem.runs_on(gpu):
         if len(x) == 1 and narrow.suits(gpu, problem):
             return narrow.product(gpu, x, matrix, problem)
+        if len(x) <= scaled_sums.MOST_TOKENS and (shape := scaled_sums.choose_shape(gpu, problem)):
+            return scaled_sums.product(gpu, x, matrix, problem, shape)
         if gpu.hopper and len(x) in _warpgroup_rows(problem):
             return warpgroup.dense_product(gpu, x, matrix, problem, rounds and matrix.code == "e4m3")
         if len(x) <= MAX_FUSED_ROWS:

@@ -115,6 +115,11 @@ class Problem:
         return self.lane_codes == 32
 
     @property
+    def narrow(self) -> bool:
+        """Whether the codes are stored like scales, and not row by row."""
+        return self.code in _NARROW
+
+    @property
     def step(self) -> int:
         """The columns that a quad of lanes unpacks at a time."""
         return 4 * self.lane_codes

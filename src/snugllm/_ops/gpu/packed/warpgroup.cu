@@ -25,7 +25,7 @@ constexpr int COPIER_REGISTERS = 56;
 constexpr int MULTIPLIER_REGISTERS = (REGISTERS + (REGISTERS - COPIER_REGISTERS) / WARPGROUPS) / 8 * 8;
 
 static_assert(ROWS == WARPGROUPS * ROW_TILES * 64 && COPIERS == 128 && WARPGROUPS >= 2);
-static_assert(TOKENS % 16 == 0 && TOKENS <= 128, "each pass of the copiers takes 16 tokens");
+static_assert(TOKENS % (EXPERTS ? 16 : 8) == 0 && TOKENS <= 128, "the copiers gather 16 tokens in each pass");
 static_assert(DEPTH % 64 == 0, "inputs lie in swizzled rows of 128 bytes");
 static_assert(STEP_PRODUCTS % BATCH == 0, "a step's products are started BATCH at a time");
 
@@ -97,33 +97,69 @@ struct Cursor {
   }
 };
 
-DEVICE void copy_jobs(Memory& memory, Jobs jobs, const char* inputs, const Tables& tables, const int* rosters) {
-  const int own_token = threadIdx.x / 8, own_unit = threadIdx.x % 8;
+// What the TMA copies: the codes if they are BOXED_CODES, and a dense product's inputs.
+struct Maps { const TensorMap &codes, &inputs; };
+
+DEVICE void copy_weights(Memory& memory, int stage, const Weights& weights, const Maps& maps, const Job& job, int column, bool read_once) {
+  weights.copy(memory.weights[stage], column);
+  if (!BOXED_CODES || threadIdx.x != 0) return;
+#pragma unroll
+  for (int box = 0; box < STACK * ROW_UNITS / BOX_UNITS; box++) {
+    const int row = (job.expert * STACK + box % STACK) * OUTPUTS + weights.first_output, unit = column / LANE_CODES + box / STACK * BOX_UNITS;
+    uint4* target = memory.weights[stage].codes + box * TILE_OUTPUTS * BOX_UNITS;
+    copy_box(memory.full[stage], target, maps.codes, row, unit * 8, TILE_OUTPUTS * BOX_UNITS * 16, read_once);
+  }
+}
+
+// Each copier arrives when its own copies have landed. The first also arrives for the boxes that it asked for.
+DEVICE void arrive_at(Barrier& full) {
+  full.arrive_if(threadIdx.x == 0);
+  arrive_after_copies(full);
+}
+
+DEVICE void copy_dense_jobs(Memory& memory, Jobs jobs, const Tables& tables, const Maps& maps) {
+  const bool read_once = jobs.tokens <= TOKENS;
   Job job;
   bool found = jobs.next(job);
 
-  // A dense matrix does not depend on the kernel before, so its first stages are asked for while that still runs.
+  // The matrix does not depend on the kernel before, so its first stages are asked for while that still runs.
   int early = 0;
-  if (!EXPERTS) {
-    const Weights weights(tables, 0, job.row_block);
-    for (; found && early < min(STAGES, job.end_stage - job.first_stage); early++)
-      weights.copy(memory.weights[early], (job.first_stage + early) * DEPTH);
-    await_inputs();
-  }
+  for (; found && early < min(EARLY_STAGES, job.end_stage - job.first_stage); early++)
+    copy_weights(memory, early, Weights(tables, 0, job.row_block), maps, job, (job.first_stage + early) * DEPTH, read_once);
+  await_inputs();
 
   for (Cursor at; found; found = jobs.next(job)) {
+    const Weights weights(tables, 0, job.row_block);
+#pragma unroll 1
+    for (int stage = job.first_stage; stage < job.end_stage; stage++, early--, at.advance()) {
+      memory.empty[at.stage].wait(at.lap ^ 1);
+      if (early <= 0) copy_weights(memory, at.stage, weights, maps, job, stage * DEPTH, read_once);
+      if (threadIdx.x == 0) {
+#pragma unroll
+        for (int part = 0; part < DEPTH / 64; part++)
+          copy_box(memory.full[at.stage], memory.inputs[at.stage][part], maps.inputs, job.first_token, stage * DEPTH + part * 64, TOKENS * 128, false);
+      }
+      arrive_at(memory.full[at.stage]);
+    }
+  }
+}
+
+// An expert's tokens lie anywhere, so the threads gather them.
+DEVICE void copy_expert_jobs(Memory& memory, Jobs jobs, const char* inputs, const Tables& tables, const Maps& maps, const int* rosters) {
+  const int own_token = threadIdx.x / 8, own_unit = threadIdx.x % 8;
+  Job job;
+  for (Cursor at; jobs.next(job);) {
     const Weights weights(tables, job.expert, job.row_block);
     unsigned sources[TOKENS / 16];  // in units
 #pragma unroll
     for (int pass = 0; pass < TOKENS / 16; pass++) {
       const int place = job.first_token + min(pass * 16 + own_token, job.count - 1);
-      const unsigned token = EXPERTS ? rosters[job.expert * jobs.tokens + place] / PAIRS_PER_INPUT : place;
-      sources[pass] = token * (INPUT_BYTES / 16) + own_unit;
+      sources[pass] = unsigned(rosters[job.expert * jobs.tokens + place] / PAIRS_PER_INPUT) * (INPUT_BYTES / 16) + own_unit;
     }
 #pragma unroll 1
-    for (int stage = job.first_stage; stage < job.end_stage; stage++, early--, at.advance()) {
+    for (int stage = 0; stage < ROW_STAGES; stage++, at.advance()) {
       memory.empty[at.stage].wait(at.lap ^ 1);
-      if (early <= 0) weights.copy(memory.weights[at.stage], stage * DEPTH);
+      copy_weights(memory, at.stage, weights, maps, job, stage * DEPTH, false);
 #pragma unroll
       for (int pass = 0; pass < TOKENS / 16; pass++) {
         const int token = pass * 16 + own_token;
@@ -133,11 +169,9 @@ DEVICE void copy_jobs(Memory& memory, Jobs jobs, const char* inputs, const Table
         for (int part = 0; part < DEPTH / 64; part++)
           copy_async((char*)&memory.inputs[at.stage][part][token][own_unit ^ own_token % 8], source + part * 128, true);
       }
-      arrive_after_copies(memory.full[at.stage]);
+      arrive_at(memory.full[at.stage]);
     }
   }
-  commit_copies();
-  await_copies<0>();
 }
 
 // A lane's two rows of a product are a gate and its up row, or else two neighbours. `slot` numbers these couples.
@@ -222,7 +256,9 @@ DEVICE void write_sums(const Sums& sums, const RowScales& scales, const Outputs&
 
 DEVICE void multiply_jobs(Memory& memory, Jobs jobs, const Tables& tables, const Outputs& outputs, const int* rosters, int warp) {
   const int lane = threadIdx.x % 32, member = threadIdx.x % 128, warpgroup = warp / 4;
-  const int slot = (warp * 8 + lane / 4) * ROW_TILES;
+  // Two quads read together. In a swizzled box, they use different banks if their rows are 4 apart.
+  constexpr int APART = BOXED_CODES && BOX_UNITS == 8 ? 4 / QUAD_ROWS : 1;
+  const int quad = lane / 4, slot = (warp * 8 + quad / (2 * APART) * 2 * APART + quad % 2 * APART + quad / 2 % APART) * ROW_TILES;
   if (!EXPERTS) await_inputs();
   Cursor at;
   Job job;
@@ -280,23 +316,28 @@ DEVICE void count_tiles(Memory& memory, const int* counts, int lane) {
 // With EXPERTS, `out` has a row for each pair.
 KERNEL_WITH_REGISTERS(REGISTERS)
 warpgroup_product(const char* inputs, const float* input_scales, Tables tables, unsigned short* out, float* partial, int tokens,
-                  int whole_blocks, int splits, const int* rosters, const int* counts, const float* shares) {
+                  int whole_blocks, int splits, const int* rosters, const int* counts, const float* shares,
+                  const __grid_constant__ TensorMap code_map, const __grid_constant__ TensorMap input_map) {
   Memory& memory = *(Memory*)shared_memory;
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < STAGES) {
-    memory.full[threadIdx.x].expect_threads(COPIERS);
+    memory.full[threadIdx.x].expect_threads(COPIERS + 1);
     memory.empty[threadIdx.x].expect_threads(4 * WARPGROUPS);
   }
   if (EXPERTS) {
     await_inputs();
     if (warp == 0) count_tiles(memory, counts, threadIdx.x);
   }
+  publish_writes();
   __syncthreads();
 
   const Jobs jobs{memory, tokens, whole_blocks, splits};
   if (warp < 4) {
     shrink_registers<COPIER_REGISTERS>();
-    copy_jobs(memory, jobs, inputs, tables, rosters);
+    if (EXPERTS) copy_expert_jobs(memory, jobs, inputs, tables, {code_map, input_map}, rosters);
+    else copy_dense_jobs(memory, jobs, tables, {code_map, input_map});
+    commit_copies();
+    await_copies<0>();
   } else {
     grow_registers<MULTIPLIER_REGISTERS>();
     multiply_jobs(memory, jobs, tables, {out, partial, input_scales, shares}, rosters, warp - 4);

@@ -13,11 +13,13 @@ from snugllm._ops.gpu.packed.inputs import quantized, shuffled
 from snugllm._ops.gpu.packed.problem import Problem, tables_of
 from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
 from snugllm._ops.gpu.routing import Rosters, Routes
+from snugllm._ops.gpu.tensor_map import NO_MAP, TensorMap
 from snugllm._ops.packed import Matrix
 
 _HERE = Path(__file__).parent
 _FILES = [
     _HERE.parent / "prefill" / "hopper.cuh",
+    _HERE.parent / "tensor_map.cuh",
     *(_HERE / name for name in ("wgmma.cuh", "outputs.cu", "warpgroup.cu")),
 ]
 _MAX_STAGES = 8
@@ -41,7 +43,10 @@ class WarpgroupShape:
 def choose_shape(problem: Problem, tokens: int, eight_bit: bool) -> WarpgroupShape:
     """Two row tiles read the inputs half as often, and one needs half the splits to fill the GPU."""
     size = next((size for size in (48, 64, 96) if tokens <= size), 128)
-    if problem.small and 64 < tokens <= 256:
+    unpacks_much = problem.four_bit and not problem.small
+    if unpacks_much and tokens <= 40:
+        size = 40
+    elif problem.small and 64 < tokens <= 256:
         size = 64
     elif problem.activation and 128 < tokens <= 192:
         size = 96
@@ -49,6 +54,8 @@ def choose_shape(problem: Problem, tokens: int, eight_bit: bool) -> WarpgroupSha
         return WarpgroupShape(size, 1, 128, eight_bit)
     if size < 128 and (problem.small or (problem.four_bit and not problem.activation)):
         return WarpgroupShape(size, 1, 256 if problem.four_bit else 128)
+    if unpacks_much and not problem.activation and tokens <= 128:
+        return WarpgroupShape(size, 1, 256)
     return WarpgroupShape(size, 2, 256 if problem.four_bit and size <= 64 else 128)
 
 
@@ -61,12 +68,32 @@ def choose_expert_shape(problem: Problem, pairs: int, eight_bit: bool) -> Warpgr
     return WarpgroupShape(size, 2, 256 if problem.four_bit and size <= 64 else 128)
 
 
+def _box_bytes(problem: Problem, shape: WarpgroupShape) -> int:
+    """The width of the boxes in which the TMA copies the codes, or 0 if threads copy them."""
+    if problem.narrow or problem.experts:
+        return 0
+    return 128 if shape.eight_bit else min(shape.depth // problem.lane_codes * 16, 128)
+
+
+def _code_map(matrix: Matrix, problem: Problem, shape: WarpgroupShape) -> TensorMap:
+    if not (box_bytes := _box_bytes(problem, shape)):
+        return NO_MAP
+    codes = matrix if isinstance(matrix, Tensor) else matrix.words
+    return TensorMap.of(codes, shape.rows * problem.outputs // problem.rows, box_bytes, swizzled=True)
+
+
 @functools.cache
 def _kernel(gpu: GpuInfo, problem: Problem, shape: WarpgroupShape) -> nvrtc.CudaKernel:
     if shape.eight_bit:
         problem = replace(problem, code="plain", inputs=problem.inputs // 2)
-    stage_bytes = problem.tile_bytes(shape.rows, shape.depth) + shape.tokens * shape.depth * 2
-    other_bytes = 256 + 8 * problem.experts + 16 * shape.tokens * _WARPGROUPS
+    box_bytes = _box_bytes(problem, shape)
+    alignment = max(8 * box_bytes, 128)  # of a WeightTile
+
+    def aligned(size: int) -> int:
+        return cdiv(size, alignment) * alignment
+
+    stage_bytes = aligned(problem.tile_bytes(shape.rows, shape.depth)) + shape.tokens * shape.depth * 2
+    other_bytes = aligned(256 + 8 * problem.experts + 16 * shape.tokens * _WARPGROUPS)
     stages = min((gpu.shared_memory - other_bytes) // stage_bytes, _MAX_STAGES)
     shared_bytes = stages * stage_bytes + other_bytes
     sums = shape.row_tiles * shape.tokens // 2  # registers
@@ -75,11 +102,14 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: WarpgroupShape) -> nvrtc.Cuda
         "ROWS": shape.rows,
         "QUAD_ROWS": shape.row_tiles * (1 if problem.activation else 2),
         "WARPGROUPS": _WARPGROUPS,
+        "BOXED_CODES": box_bytes > 0,
         "COPIERS": 128,
         "BATCH": 2 if shape.eight_bit else 4 // shape.row_tiles,
         # With fewer, the block can start beside the small kernels before it.
         "REGISTERS": 104 if sums <= 32 else 128 if sums <= 64 else 168,
         "STAGES": stages,
+        # Where unpacking sets the pace, more would only hold up the kernels before.
+        "EARLY_STAGES": 2 if problem.four_bit and not problem.small else stages,
         "SHARED_BYTES": shared_bytes,
     }
     source = nvrtc.source_of([*problem.sources, *_FILES], constants)
@@ -109,9 +139,11 @@ def dense_product(gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem, eig
     out = x.new_empty((tokens, problem.outputs))
     partial = x.new_empty((splits, tokens, (blocks - whole) * shape.rows), dtype=torch.float32)
     jobs = (whole + (blocks - whole) * splits) * cdiv(tokens, shape.tokens)
+    inputs, input_scales = _inputs(gpu, x, problem, shape)
+    maps = _code_map(matrix, problem, shape), TensorMap.of(inputs, shape.tokens, 128, swizzled=True)
     _kernel(gpu, problem, shape)(
-        min(jobs, gpu.multiprocessors), *_inputs(gpu, x, problem, shape),
-        tables_of(matrix), out, partial, tokens, whole, splits, None, None, None,
+        min(jobs, gpu.multiprocessors), None, input_scales, tables_of(matrix), out, partial,
+        tokens, whole, splits, None, None, None, *maps,
     )  # fmt: skip
     sum_splits(gpu, partial, out, whole * shape.rows * problem.outputs // problem.rows, problem.activation)
     return out
@@ -131,6 +163,6 @@ def expert_product(
     out = x.new_empty((routes.chosen.numel(), problem.outputs))
     _kernel(gpu, problem, shape)(
         gpu.multiprocessors, *_inputs(gpu, x, problem, shape), tables_of(matrix), out, None,
-        len(routes.chosen), 0, 1, *rosters, routes.shares,
+        len(routes.chosen), 0, 1, *rosters, routes.shares, _code_map(matrix, problem, shape), NO_MAP,
     )  # fmt: skip
     return out

@@ -34,7 +34,10 @@ template <bool PRESENT, int RUN, int BYTES> struct RunTable {
   __device__ __forceinline__ const char* operator[](unsigned run) const { return runs + run * PITCH; }
 };
 
-struct alignas(128) WeightTile {
+// With BOXED_CODES, the TMA copies the codes, in swizzled boxes that are BOX_UNITS wide.
+constexpr int BOX_UNITS = ROW_UNITS < 8 ? ROW_UNITS : 8;
+
+struct alignas(BOXED_CODES ? 128 * BOX_UNITS : 128) WeightTile {
   uint4 codes[NARROW ? 1 : ROWS * ROW_UNITS];
   RunTable<NARROW, 16, 4> narrow_codes;
   RunTable<HAS_SCALES, GROUP, SCALE_BYTES> scales;
@@ -47,6 +50,7 @@ struct alignas(128) WeightTile {
 
   // Two quads read together, from rows that are QUAD_ROWS apart. This gives each its own half of the banks.
   DEVICE unsigned place(unsigned row, unsigned unit) {
+    if (BOXED_CODES) return (unit / BOX_UNITS * ROWS + row) * BOX_UNITS + (unit ^ row * BOX_UNITS / 8) % BOX_UNITS;
     const unsigned flip = row / QUAD_ROWS % 2;
     if (ROW_UNITS % 8) return (QUAD_ROWS > 1 ? row ^ flip : row) * ROW_UNITS + unit;
     return row * ROW_UNITS + (unit ^ flip * 4);
@@ -113,7 +117,7 @@ struct Weights {
 
   __device__ __forceinline__ void copy(WeightTile& tile, unsigned column) const {
     const char* start = tables.codes + column / LANE_CODES * 16;
-    if (!NARROW) for_units<ROWS, ROW_UNITS>([&](int pass, unsigned row, unsigned unit) {
+    if (!NARROW && !BOXED_CODES) for_units<ROWS, ROW_UNITS>([&](int pass, unsigned row, unsigned unit) {
       const bool real = has(output_of(pass) + row) && (INPUTS % DEPTH == 0 || column + unit * LANE_CODES < INPUTS);
       uint4* target = tile.codes + WeightTile::place(row, unit);
       const char* own = start + (row * ROW_BYTES + unit * 16);

@@ -12,6 +12,8 @@ struct Barrier {
                  :: "r"(shared_address(this)), "r"(int(chosen)) : "memory");
   }
 
+  __device__ __forceinline__ void arrive() { arrive_if(true); }
+
   // Returns once the phase with this parity is complete. A new barrier has just completed an odd one.
   __device__ __forceinline__ void wait(int parity) {
     asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni again;}"
