@@ -12,8 +12,8 @@ from snugllm._runner.picker import GRAPHED_LOGPROBS, Pick, Picker
 from snugllm._runner.protocol import RunnerSetup
 from snugllm._step import Ints, Step
 
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64))
-_DRAFTING_SIZES = tuple(sorted((3, 6, 12, *_SIZES)))  # here each request of padding is several rows
+_SIZES = (1, 2, 4, 8, 16, 32, 40, 48, *range(64, 256, 32), *range(256, 513, 64))
+_DRAFTING_SIZES = tuple(sorted({3, 6, 12, 24, *_SIZES} - {40}))  # each request of padding is several rows
 # A short chunk may pose as decode rows too. Each then reads the context anew: this many tokens at most.
 _CHUNK_READS = 2**17
 
