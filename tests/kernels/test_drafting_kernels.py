@@ -58,6 +58,13 @@ def test_samples_are_kept_up_to_the_first_wrong_draft(both_ops, sampled, verdict
     assert torch.equal(table, expected)
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_embeddings_are_scaled_and_joined(ops, joined):
+    table, beside = torch.randn(2, 9, 1100, device=DEVICE).bfloat16()
+    arguments = table, ints([8, 0, 3, 3]), table.dtype, 33.25, beside[:4] if joined else None
+    assert torch.equal(ops.embed(*arguments), ReferenceOps().embed(*arguments))
+
+
 @pytest.mark.parametrize("vocab_size", [500, 9001])
 def test_a_shortlist_finds_the_best_token_of_an_int8_head(both_ops, vocab_size):
     generator = torch.Generator().manual_seed(0)

@@ -47,7 +47,7 @@ def test_a_table_s_rows(ops):
         repacked("Q6_K", 40, 512),
         torch.tensor([0, 39, 3, 3], dtype=torch.int32, device=DEVICE),
     )
-    assert relative_error(ops.rows(matrix, indices[1:], FP16), plain[[39, 3, 3]]) < 2**-10
+    assert relative_error(ops.embed(matrix, indices[1:], FP16), plain[[39, 3, 3]]) < 2**-10
 
 
 @pytest.mark.parametrize(

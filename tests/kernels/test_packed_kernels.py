@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.gpu.packed import problem, scaled_sums
+from snugllm._ops.gpu.packed import byte_matvec, problem, scaled_sums
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import CODE_BITS, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
@@ -98,6 +98,14 @@ def test_one_row_by_symmetric_four_bit_weights(either_ops, dtype):
 def test_one_row_by_eight_bit_weights(either_ops, scheme):
     columns = 4160  # goes round the ring of stages, and ends within one
     check_products(either_ops, draw(1, columns), random_matrix(scheme, 192, columns))
+
+
+@in_cuda
+@pytest.mark.parametrize(("columns", "dtype"), [(256, BF16), (1104, FP16), (2560, BF16)])
+def test_one_row_by_a_drafters_weights(either_ops, columns, dtype):
+    x, matrix = draw(1, columns, dtype=dtype) + 1, random_matrix("int8 by row", 96, columns)
+    assert byte_matvec.suits(either_ops._gpu, x, matrix) == (either_ops._gpu.capability >= 90)
+    check_products(either_ops, x, matrix)
 
 
 @pytest.mark.parametrize("rows", [1, 13, 30, 70, 200])

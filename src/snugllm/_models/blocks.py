@@ -54,15 +54,15 @@ class Embedding:
         self.own = vocabulary_part(size, ranks.count, ranks.index)
         self.longest_run = len(vocabulary_part(size, ranks.count, 0))
 
-    def __call__(self, token_ids: Tensor) -> Tensor:
+    def __call__(self, token_ids: Tensor, beside: Tensor | None = None) -> Tensor:
+        """The tokens' scaled rows, each followed by its row of `beside`."""
         if self.ranks.count == 1:
-            rows = self.linear.rows(token_ids, self.dtype)
-        else:
-            wanted = token_ids - self.own.start
-            held = wanted.clamp(0, len(self.own) - 1)
-            rows = self.linear.rows(held, self.dtype).masked_fill_((held != wanted)[:, None], 0)
-            rows = self.ranks.sum(rows)
-        return rows if self.scale == 1 else rows.mul_(self.scale)
+            return self.linear.embed(token_ids, self.dtype, self.scale, beside)
+        wanted = token_ids - self.own.start
+        held = wanted.clamp(0, len(self.own) - 1)
+        rows = self.linear.embed(held, self.dtype, self.scale).masked_fill_((held != wanted)[:, None], 0)
+        rows = self.ranks.sum(rows)
+        return rows if beside is None else torch.cat([rows, beside], dim=1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ranks.join(self.linear(hidden), self.longest_run, self.size)

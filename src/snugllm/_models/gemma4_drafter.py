@@ -18,7 +18,8 @@ from snugllm._config.model.tensors import TOKEN_ORDERING
 from snugllm._models.gemma4 import Gemma4, Layer
 from snugllm._models.stream import PreNorm, Stream
 from snugllm._ops.batch import InputBatch
-from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.interface import Ops
+from snugllm._ops.packed import PackedMatrix
 from snugllm._ops.ranking import argmax
 from snugllm._weights.linear import Linear
 from snugllm._weights.loader import Weights
@@ -43,7 +44,7 @@ class Gemma4Drafter:
         """[rows, count] tokens. The batch's positions are the last cached, and its tokens come after them."""
         token_ids, drafts = batch.token_ids, list[Tensor]()
         while True:
-            joined = torch.cat([self.embedding(token_ids), hidden], dim=1)
+            joined = self.embedding(token_ids, beside=hidden)
             stream = Stream(self.ops, self.eps, batch, self.pre_projection(joined))
             for layer in self.layers:
                 layer(stream)
@@ -59,7 +60,9 @@ def _load_head(name: str, spec: DrafterSpec, weights: Weights) -> Callable[[Tens
     if spec.centroids:
         return CentroidHead(name, spec, weights)
     linear = weights.linear(name)
-    return TwoPassHead(linear) if TwoPassHead.suits(linear.weight) else DenseHead(linear)
+    if isinstance(linear.weight, PackedMatrix) and linear.weight.is_int8_by_row:
+        return TwoPassHead(linear.weight, weights.ops)
+    return DenseHead(linear)
 
 
 class DenseHead:
@@ -74,16 +77,9 @@ class DenseHead:
 class TwoPassHead:
     """Reads half of an int8 head: its codes' high four bits make a shortlist, which all eight then rank."""
 
-    @staticmethod
-    def suits(weight: Matrix) -> bool:
-        if not isinstance(weight, PackedMatrix) or weight.column_order is not None:
-            return False
-        return weight.code == "uint8" and weight.row_tensors.keys() == {"words", "row_scales"}
-
-    def __init__(self, linear: Linear) -> None:
-        assert isinstance(linear.weight, PackedMatrix)
-        self.ops = linear.ops
-        self.high_bits, self.low_bits = split_nibbles(linear.weight)
+    def __init__(self, weight: PackedMatrix, ops: Ops) -> None:
+        self.ops = ops
+        self.high_bits, self.low_bits = split_nibbles(weight)
 
     def __call__(self, state: Tensor) -> Tensor:
         assert self.high_bits.row_scales is not None
@@ -97,7 +93,7 @@ class CentroidHead:
     def __init__(self, name: str, spec: DrafterSpec, weights: Weights) -> None:
         self.centroids, self.top = weights.linear("masked_embedding.centroids"), spec.top_centroids
         self.token_ids = weights.read(TOKEN_ORDERING, dtype=torch.int64).view(spec.centroids, -1)
-        rows = weights.linear(name).rows(self.token_ids.flatten(), weights.dtype)
+        rows = weights.linear(name).embed(self.token_ids.flatten(), weights.dtype)
         self.clusters = rows.view(*self.token_ids.shape, -1)
 
     def __call__(self, state: Tensor) -> Tensor:

@@ -59,8 +59,15 @@ class Ops(Protocol):
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         """`activation(x @ weight.T) * gated`. The rows of `gated` may be strided."""
 
-    def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        """`weight[indices]`. No other rows are dequantized."""
+    def embed(
+        self,
+        table: Matrix,
+        token_ids: Tensor,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        beside: Tensor | None = None,
+    ) -> Tensor:
+        """`table[token_ids] * scale`, with `beside`, of the same shape, to its right."""
 
     def shrink(self, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
         """[terms, rows, modules * places * rank], which sum to `x @ a.T` in each row's own place."""

@@ -79,6 +79,12 @@ class PackedMatrix:
         return 0 if has_mins else 1 << (self.bits + self.high_width - 1)
 
     @property
+    def is_int8_by_row(self) -> bool:
+        """Whether it is symmetric int8, with a scale for each row and nothing else."""
+        is_bare = self.row_tensors.keys() == {"words", "row_scales"} and self.column_order is None
+        return self.code == "uint8" and is_bare
+
+    @property
     def row_tensors(self) -> dict[str, Tensor]:
         """By field, those that have an entry for each row."""
         return {name: tensor for name in ROW_TENSORS if (tensor := getattr(self, name)) is not None}

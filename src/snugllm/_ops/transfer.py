@@ -23,6 +23,20 @@ def upload_into(target: Tensor, array: NDArray[Any]) -> None:
     target.copy_(_pinned(array, target.device), non_blocking=True)
 
 
+class Mirror:
+    """A flat tensor that skips a copy of what it holds already, as steps of decodes repeat their inputs."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.tensor = torch.zeros(size, dtype=dtype, device=device)
+        self._written = b""
+
+    def write(self, array: NDArray[Any], will_change: bool = False) -> None:
+        """Make the tensor start with this. Unless it `will_change`, nothing else may write there."""
+        if (content := array.tobytes()) != self._written:
+            upload_into(self.tensor[: array.size], array.ravel())
+        self._written = b"" if will_change else content
+
+
 def staging_bytes(shape: tuple[int, ...], device: torch.device) -> NDArray[np.uint8]:
     """An array whose first rows `upload` sends without a copy. It must not change after that."""
     return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type != "cpu").numpy()

@@ -9,12 +9,12 @@ from torch import Tensor
 from snugllm._models.load import Model
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import LayerCache
-from snugllm._ops.transfer import upload_into
+from snugllm._ops.transfer import Mirror
 from snugllm._runner.adapters import SlotAdapters
 from snugllm._runner.drafters.protocol import Drafter
 from snugllm._runner.latest import LatestTokens
 from snugllm._runner.protocol import RunnerSetup
-from snugllm._step import Step
+from snugllm._step import LAST_SAMPLED, Step
 
 MAX_DECODE_CHUNK = 8  # up to this many tokens, attending row by row beats a prefill tile
 
@@ -33,8 +33,8 @@ class Forward:
         self.adapters = SlotAdapters(model.adapters, setup) if model.adapters else None
         self._spare_slot = setup.max_num_seqs
         capacity = _aligned(max(setup.max_num_batched_tokens, setup.max_num_seqs))
-        self._inputs = torch.zeros(3 * capacity, dtype=torch.int32, device=setup.device)
-        self._resolved_inputs = self._inputs.new_zeros(3, capacity)
+        self._inputs = Mirror(3 * capacity, torch.int32, setup.device)
+        self._resolved_inputs = self._inputs.tensor.new_zeros(3, capacity)
 
     def load(self, step: Step, caches: tuple[LayerCache, ...], padded_to: int | None = None) -> InputBatch:
         """Copy the rows in one transfer. Padded, all are decode rows, and the spare slot fills them up."""
@@ -44,7 +44,8 @@ class Forward:
         packed = np.zeros((3, _aligned(rows)), np.int32)
         packed[:, :used] = _rows_of(step)
         packed[1, used:], packed[2, used:] = np.arange(packed.shape[1] - used) % width, self._spare_slot
-        upload_into(self._inputs[: packed.size], packed.ravel())
+        packed[1, packed[0] == LAST_SAMPLED] = 0  # the device knows better
+        self._inputs.write(packed, will_change=bool(step.media))
         token_ids, positions, slots = self._columns(rows)
         chunks = () if padded_to else chunks_of(step, short_chunks(step))
         return InputBatch(token_ids, slots, positions, caches, chunks, query_len=width)
@@ -71,7 +72,7 @@ class Forward:
         return replace(batch, token_ids=token_ids, positions=positions, slots=slots, query_len=query_len)
 
     def _columns(self, rows: int) -> Tensor:
-        return self._inputs[: 3 * _aligned(rows)].view(3, -1)[:, :rows]
+        return self._inputs.tensor[: 3 * _aligned(rows)].view(3, -1)[:, :rows]
 
 
 def empty_step(drafts: int = 0) -> Step:

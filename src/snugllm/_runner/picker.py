@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snugllm._models.load import Model
 from snugllm._ops.ranks import Ranks
-from snugllm._ops.transfer import upload_into
+from snugllm._ops.transfer import Mirror
 from snugllm._runner.drafters.protocol import Drafter
 from snugllm._runner.drafters.synthetic import SyntheticAcceptance
 from snugllm._runner.latest import LatestTokens
@@ -49,7 +49,7 @@ class Picker:
         self._synthetic = SyntheticAcceptance(rates, self._spare_slot + 1, self._device) if rates else None
         shape, dtype = (setup.graphed_rows, setup.spec.hidden_size), getattr(torch, setup.dtype)
         self._hidden = torch.zeros(shape, dtype=dtype, device=self._device)
-        self._slots = torch.zeros(setup.graphed_rows, dtype=torch.int64, device=self._device)
+        self._slots = Mirror(setup.graphed_rows, torch.int64, self._device)
 
     def stages(self, hidden: Tensor, slots: Tensor, most_logprobs: int) -> Pick:
         """`hidden` has as many rows for each slot. The logits are kept for as long as the stages are."""
@@ -72,13 +72,13 @@ class Picker:
         """For the stages of `padding`. Padding takes the spare slot, and gives garbage."""
         padded = np.full(padded_to, self._spare_slot)
         padded[: len(slots)] = slots
-        upload_into(self._slots[:padded_to], padded)
+        self._slots.write(padded)
         self._hidden[: len(hidden)] = hidden
 
     def padding(self, requests: int, width: int) -> Pick:
         """Stages that read from fixed addresses, where they find padding until `load` is called."""
         self.load(self._hidden[:0], np.zeros(0, np.int32), padded_to=requests)
-        return self.stages(self._hidden[: requests * width], self._slots[:requests], GRAPHED_LOGPROBS)
+        return self.stages(self._hidden[: requests * width], self._slots.tensor[:requests], GRAPHED_LOGPROBS)
 
     def _hand_over(self, sampled: Tensor, slots: Tensor, hidden: Tensor) -> Tensor:
         """Keep the samples up to the first that is not its draft, and advance the slots past them."""

@@ -55,8 +55,10 @@ class Linear:
         """`activation(output) * gated`."""
         return self.ops.gate(*self._operands(x, self.parts[0]), activation, gated)
 
-    def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.ops.rows(self.weight, indices, dtype)
+    def embed(
+        self, token_ids: Tensor, dtype: torch.dtype, scale: float = 1.0, beside: Tensor | None = None
+    ) -> Tensor:
+        return self.ops.embed(self.weight, token_ids, dtype, scale, beside)
 
     def _product(self, x: Tensor) -> Tensor:
         """This rank's term."""

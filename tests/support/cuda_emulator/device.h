@@ -78,6 +78,7 @@ template <class T> static T __shfl_xor_sync(unsigned, T x, int mask) { return ex
 static bool __any_sync(unsigned, bool x) { const bool* all = exchange(x); return std::count(all, all + 32, true); }
 
 template <class T> static T __ldcg(const T* pointer) { return *pointer; }
+template <class T> static T __ldcs(const T* pointer) { return *pointer; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 static unsigned __ballot_sync(unsigned, bool x) {

@@ -134,14 +134,9 @@ def read_rows(codes, scales, slot_table, positions, head, live, ROWS: tl.constex
 
 
 @triton.jit
-def write_rows(keys, values, codes, scales, at, heads, live, ROWS: tl.constexpr):
+def write_side(x, codes, scales, at, heads, live, SIDE: tl.constexpr, ROWS: tl.constexpr):
     """Quantize and store one token's float32 [heads, dims]. Codes and scales are only ever written here."""
-    _write_side(keys, codes, scales, at, heads, live, ROWS.key_dim, KEYS, ROWS)
-    _write_side(values, codes, scales, at, heads, live, ROWS.value_dim, VALUES, ROWS)
-
-
-@triton.jit
-def _write_side(x, codes, scales, at, heads, live, DIM: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr):
+    DIM: tl.constexpr = ROWS.value_dim if SIDE == VALUES else ROWS.key_dim
     pointers, mask = _code_pointers(codes, at, heads, live, SIDE, ROWS, 1)
     if ROWS.planes == 1:
         tl.store(pointers, rounded(x, codes.dtype.element_ty), mask=mask)

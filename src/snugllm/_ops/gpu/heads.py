@@ -17,7 +17,7 @@ from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import load_basis, to_stored
-from snugllm._ops.gpu.cache_rows import NULL_SLAB, cache_arguments, locate, operand_dtype, write_rows
+from snugllm._ops.gpu.cache_rows import KEYS, NULL_SLAB, cache_arguments, locate, operand_dtype, write_side
 from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.layer_cache import AttentionLayer
@@ -97,7 +97,7 @@ def _prepare_heads(
     KV_TILE: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some query heads of one row, or some KV heads, or their precise copies."""
+    """A program takes some query heads of one row, or some heads' keys or values, or their copies."""
     DIM: tl.constexpr = ROWS.value_dim
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
     KV_TILES: tl.constexpr = (KV_HEADS + KV_TILE - 1) // KV_TILE
@@ -122,7 +122,10 @@ def _prepare_heads(
                 )  # fmt: skip
     elif k is not None:
         slot, position = tl.load(slots + row), tl.load(positions + row)
-        heads = (tile - Q_TILES) % KV_TILES * KV_TILE + tl.arange(0, KV_TILE)
+        task, heads = (
+            (tile - Q_TILES) // KV_TILES,
+            (tile - Q_TILES) % KV_TILES * KV_TILE + tl.arange(0, KV_TILE),
+        )
         real = heads < KV_HEADS
         # The table is in main memory, so ask for it first.
         at = locate(table + slot * table_stride, position, position >= 0, ROWS)
@@ -130,16 +133,21 @@ def _prepare_heads(
             copy_at = locate(
                 precise_table + slot * precise_table_stride, position, position >= 0, PRECISE_ROWS
             )
-        key, value = _stored_heads(
-            k + row * kv_stride, v + row * kv_stride, key_norm, rope, eps, key_bases, value_bases, heads,
-            real, ROWS, VALUE_NORM, PAIRS, DISTANCE,
-        )  # fmt: skip
-        if not ROWS.recent_tokens:
-            write_rows(key, value, codes, scales, at, heads, real, ROWS)
-        elif tile >= Q_TILES + KV_TILES:
-            write_rows(key, value, precise_codes, precise_scales, copy_at, heads, real, PRECISE_ROWS)
-        elif at[0] != NULL_SLAB:  # there a padding row would overwrite the copy that it reads
-            write_rows(key, value, codes, scales, at, heads, real, ROWS)
+        for side in tl.static_range(2):
+            if task % 2 == side:
+                stored = _stored_heads(
+                    (k if side == KEYS else v) + row * kv_stride + heads * DIM, key_norm, rope, eps,
+                    key_bases if side == KEYS else value_bases, heads, real, side, ROWS, VALUE_NORM, PAIRS,
+                    DISTANCE,
+                )  # fmt: skip
+                if not ROWS.recent_tokens:
+                    write_side(stored, codes, scales, at, heads, real, side, ROWS)
+                elif task >= 2:
+                    write_side(
+                        stored, precise_codes, precise_scales, copy_at, heads, real, side, PRECISE_ROWS
+                    )
+                elif at[0] != NULL_SLAB:  # there a padding row would overwrite the copy that it reads
+                    write_side(stored, codes, scales, at, heads, real, side, ROWS)
 
 
 @triton.jit
@@ -186,18 +194,17 @@ def _move_queries(
 
 @triton.jit
 def _stored_heads(
-    k, v, key_norm, rope, eps, key_bases, value_bases, head, live, ROWS: tl.constexpr,
+    source, key_norm, rope, eps, bases, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr,
     VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
 ):  # fmt: skip
-    """One token's keys and values for some KV heads, finished and in the stored basis."""
-    DIM: tl.constexpr = ROWS.value_dim
-    key_basis = None if key_bases is None else load_basis(key_bases, head, live, ROWS.key_dim)
-    value_basis = None if value_bases is None else load_basis(value_bases, head, live, DIM)
-    value, _ = _load_heads(v + head * DIM, live, None, eps, VALUE_NORM, DIM)
-    key = _stored_dims(k + head * DIM, live, key_norm, rope, eps, ROWS, PAIRS, DISTANCE)
-    return to_stored(key, key_basis, ROWS.key_dim, ROWS.rotated), to_stored(
-        value, value_basis, DIM, ROWS.rotated
-    )
+    """One token's keys or values for some KV heads, finished and in the stored basis."""
+    DIM: tl.constexpr = ROWS.key_dim if SIDE == KEYS else ROWS.value_dim
+    basis = None if bases is None else load_basis(bases, head, live, DIM)
+    if SIDE == KEYS:
+        x = _stored_dims(source, live, key_norm, rope, eps, ROWS, PAIRS, DISTANCE)
+    else:
+        x, _ = _load_heads(source, live, None, eps, VALUE_NORM, DIM)
+    return to_stored(x, basis, DIM, ROWS.rotated)
 
 
 def prepare_heads(
@@ -222,7 +229,7 @@ def prepare_heads(
     most_heads = max(1, elements // next_power_of_2(spec.head_dim))
     q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
-    kv_tiles = cdiv(kv_heads, kv_tile) * (1 if layer.cache.precise is None else 2)
+    kv_tiles = cdiv(kv_heads, kv_tile) * 2 * len(layer.cache.stores)
     launch(
         gpu, _prepare_heads, (rows, cdiv(q_heads, q_tile) + kv_tiles), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,

@@ -13,6 +13,7 @@ from snugllm._ops.gpu import heads, latest, norms, nvrtc
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.argmax import argmax
 from snugllm._ops.gpu.attention import Attention
+from snugllm._ops.gpu.embedding import embed
 from snugllm._ops.gpu.expert_cache import ExpertCache
 from snugllm._ops.gpu.experts import run_experts
 from snugllm._ops.gpu.info import INTERPRETED, GpuInfo
@@ -30,6 +31,7 @@ from snugllm._ops.gpu.shortlist import refined_argmax
 from snugllm._ops.interface import Experts
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.packed import Matrix, PackedMatrix
+from snugllm._ops.reference.numerics import scaled_beside
 from snugllm._ops.reference.packed import take_rows
 
 _MOST_FUSED_PLAIN_ROWS = 16
@@ -93,10 +95,19 @@ class TritonOps:
             return matvec(self._gpu, x, weight, activation, factors=gated)
         return gated_product(self._gpu, self.linear(x, weight), gated, activation)
 
-    def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        if isinstance(weight, PackedMatrix) and weight.column_order is None:
-            return unpack_rows(self._gpu, weight, indices, dtype)
-        return take_rows(weight, indices, dtype)
+    def embed(
+        self,
+        table: Matrix,
+        token_ids: Tensor,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        beside: Tensor | None = None,
+    ) -> Tensor:
+        if isinstance(table, Tensor):
+            return embed(self._gpu, table, token_ids, dtype, scale, beside)
+        if table.column_order is None:
+            return scaled_beside(unpack_rows(self._gpu, table, token_ids, dtype), scale, beside)
+        return scaled_beside(take_rows(table, token_ids, dtype), scale, beside)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, activation: Activation) -> Tensor:
         routes = route(self._gpu, scores, experts)

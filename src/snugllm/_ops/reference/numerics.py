@@ -29,3 +29,9 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """Normalise the last dim. The result is left wide, for the caller to round once."""
     x = widen(x)
     return torch.rms_norm(x, x.shape[-1:], None if weight is None else cast(weight, x.dtype), eps)
+
+
+def scaled_beside(rows: Tensor, scale: float, beside: Tensor | None) -> Tensor:
+    """What `Ops.embed` does to the rows that it has taken, in place where it can."""
+    rows = rows if scale == 1 else rows.mul_(scale)
+    return rows if beside is None else torch.cat([rows, beside], dim=1)

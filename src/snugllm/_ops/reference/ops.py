@@ -14,7 +14,7 @@ from snugllm._ops.packed import Matrix, PackedMatrix
 from snugllm._ops.reference.attention import Bundle, GroupPlan, gathered_bundles
 from snugllm._ops.reference.cache_rows import write_rows
 from snugllm._ops.reference.latest import accept, resolve
-from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, widen
+from snugllm._ops.reference.numerics import ACTIVATIONS, cast, rms_norm, scaled_beside, widen
 from snugllm._ops.reference.packed import dequantize, expert_of, take_rows
 from snugllm._ops.reference.rope import Turn, rope_table
 from snugllm._ops.reference.sampling import argmax, logprobs, sample, tally
@@ -41,8 +41,15 @@ class ReferenceOps:
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         return cast(ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
 
-    def rows(self, weight: Matrix, indices: Tensor, dtype: torch.dtype) -> Tensor:
-        return take_rows(weight, indices, dtype)
+    def embed(
+        self,
+        table: Matrix,
+        token_ids: Tensor,
+        dtype: torch.dtype,
+        scale: float = 1.0,
+        beside: Tensor | None = None,
+    ) -> Tensor:
+        return scaled_beside(take_rows(table, token_ids, dtype), scale, beside)
 
     def shrink(self, x: Tensor, low_rank: LowRank, adapters: Tensor) -> Tensor:
         return functional.linear(widen(x), widen(low_rank.a).flatten(0, 2))[None]

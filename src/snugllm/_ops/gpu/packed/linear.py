@@ -6,7 +6,7 @@ from torch import Tensor
 from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.info import GpuInfo, cdiv
-from snugllm._ops.gpu.packed import eight_bit, fused, narrow, scaled_sums, warpgroup
+from snugllm._ops.gpu.packed import byte_matvec, eight_bit, fused, narrow, scaled_sums, warpgroup
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
@@ -19,6 +19,8 @@ def packed_linear(
 ) -> Tensor:
     """`x @ matrix.T`. With an activation, the matrix stacks gate over up."""
     x = x.contiguous() if matrix.column_order is None else x.index_select(1, matrix.column_order)
+    if cuda and byte_matvec.suits(gpu, x, matrix):
+        return byte_matvec.product(gpu, x, matrix, activation)
     problem, rounds = Problem.of(matrix, x.dtype, activation), eight_bit.suits(gpu, matrix)
     if rounds and len(x) > MAX_FUSED_ROWS:
         if not eight_bit.library_suits(gpu, x, matrix):
