@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
-from snugllm._ops.gpu.packed import byte_matvec, problem, scaled_sums
+from snugllm._ops.gpu.activation import gated_product
+from snugllm._ops.gpu.packed import byte_matvec, inputs, problem, scaled_sums
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import CODE_BITS, PackedMatrix
 from snugllm._ops.reference import ReferenceOps
@@ -179,6 +180,21 @@ def test_eight_bit_inputs(either_ops, gpu, monkeypatch, scheme, bound, rows, cap
     assert relative_error(found[:2], rounded[:2] @ plain.T) < 2 * BOUND
     expected = ReferenceOps().gated_linear(rounded[2:], plain, "silu")
     assert relative_error(ops.gated_linear(x, matrix, "silu")[2:], expected) < 2 * BOUND
+
+
+def test_rounding_within_the_activation_changes_nothing(ops, gpu):
+    if gpu.capability < 89:
+        pytest.skip("this GPU has no FP8")
+    y = draw(3, 2 * 704)
+    apart = inputs.quantized(gpu, gated_product(gpu, *y.chunk(2, dim=1), "gelu_tanh"), "e4m3")
+    for found, expected in zip(inputs.quantized(gpu, y, "e4m3", activation="gelu_tanh"), apart, strict=True):
+        assert torch.equal(found.float(), expected.float())
+    shapes = (256, 64), (64, 128)
+    gate_up, down = (replace(random_matrix("fp8 by row", *shape), eight_bit_inputs=True) for shape in shapes)
+    x = draw(130 if DEVICE == "cuda" else 2, 64)
+    assert torch.equal(
+        ops.mlp(x, gate_up, "silu", down), ops.linear(ops.gated_linear(x, gate_up, "silu"), down)
+    )
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ class Mlp:
         self.gate_up, self.down = weights.gate_up_and_down(shrunk)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        return self.down(self.gate_up.glu(x, self.activation, adapters), adapters)
+        return self.gate_up.mlp(x, self.activation, self.down, adapters)
 
 
 def rounded(scale: float, dtype: torch.dtype) -> float:

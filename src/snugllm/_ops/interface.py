@@ -56,6 +56,9 @@ class Ops(Protocol):
     ) -> Tensor:
         """`activation(gate) * up`, where `gate_up` stacks the gate's rows above the up projection's."""
 
+    def mlp(self, x: Tensor, gate_up: Matrix, activation: Activation, down: Matrix) -> Tensor:
+        """`gated_linear`, and then `linear`."""
+
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         """`activation(x @ weight.T) * gated`. The rows of `gated` may be strided."""
 

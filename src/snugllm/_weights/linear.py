@@ -1,6 +1,7 @@
 """The layers that hold matrices. A model only calls them: it sees neither their scheme nor their shard."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,14 @@ class Linear:
         gate, up = self(x).chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
 
+    def mlp(
+        self, x: Tensor, activation: Activation, down: "Linear", adapters: Tensor | None = None
+    ) -> Tensor:
+        """`down(self.glu(x))`."""
+        if self._is_one_product and down._is_one_product:
+            return down.summed_over.sum(self.ops.mlp(x, self.weight, activation, down.weight))
+        return down(self.glu(x, activation, adapters), adapters)
+
     def gate(
         self, x: Tensor, activation: Activation, gated: Tensor, adapters: Tensor | None = None
     ) -> Tensor:
@@ -59,6 +68,13 @@ class Linear:
         self, token_ids: Tensor, dtype: torch.dtype, scale: float = 1.0, beside: Tensor | None = None
     ) -> Tensor:
         return self.ops.embed(self.weight, token_ids, dtype, scale, beside)
+
+    @cached_property
+    def _is_one_product(self) -> bool:
+        """Each subclass does something before or after it."""
+        return (
+            type(self) is Linear and len(self.parts) == 1 and self.parts[0].bias is None and not self.in_host
+        )
 
     def _product(self, x: Tensor) -> Tensor:
         """This rank's term."""

@@ -20,7 +20,7 @@ from snugllm._ops.gpu.info import INTERPRETED, GpuInfo
 from snugllm._ops.gpu.low_rank.dispatch import expand, shrink
 from snugllm._ops.gpu.matvec import MAX_INPUTS, matvec
 from snugllm._ops.gpu.packed import fused
-from snugllm._ops.gpu.packed.linear import packed_linear
+from snugllm._ops.gpu.packed.linear import packed_linear, packed_mlp
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.gpu.rounding import round_to_steps
@@ -82,6 +82,11 @@ class TritonOps:
             return fused.dense_product(self._gpu, x.contiguous(), gate_up, problem)
         gate, up = self.linear(x, gate_up, bias).chunk(2, dim=1)
         return gated_product(self._gpu, gate, up, activation)
+
+    def mlp(self, x: Tensor, gate_up: Matrix, activation: Activation, down: Matrix) -> Tensor:
+        if isinstance(gate_up, PackedMatrix) and isinstance(down, PackedMatrix):
+            return packed_mlp(self._gpu, self._cuda, x, gate_up, activation, down)
+        return self.linear(self.gated_linear(x, gate_up, activation), down)
 
     def _few_rows(self, x: Tensor, weight: Matrix, activation: Activation | None) -> Problem | None:
         """Where our kernel beats cuBLAS on a plain matrix, by starting early and by fusing the activation."""

@@ -38,6 +38,9 @@ class ReferenceOps:
         gate, up = widen(self.linear(x, gate_up, bias)).chunk(2, dim=-1)
         return cast(ACTIVATIONS[activation](gate).mul_(up), x.dtype)
 
+    def mlp(self, x: Tensor, gate_up: Matrix, activation: Activation, down: Matrix) -> Tensor:
+        return self.linear(self.gated_linear(x, gate_up, activation), down)
+
     def gate(self, x: Tensor, weight: Matrix, activation: Activation, gated: Tensor) -> Tensor:
         return cast(ACTIVATIONS[activation](widen(self.linear(x, weight))).mul_(gated), x.dtype)
 

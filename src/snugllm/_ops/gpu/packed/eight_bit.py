@@ -16,7 +16,7 @@ from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import activate
 from snugllm._ops.gpu.info import GpuInfo, cdiv, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.gpu.packed.inputs import quantized
+from snugllm._ops.gpu.packed.inputs import Quantized, quantized
 from snugllm._ops.gpu.routing import Rosters, Routes, tile_pairs
 from snugllm._ops.packed import PackedMatrix
 
@@ -147,10 +147,15 @@ def library_suits(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix) -> bool:
     return x.is_cuda and gpu.hopper and operands
 
 
-def library_product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix) -> Tensor:
+def library_product(inputs: Quantized, matrix: PackedMatrix) -> Tensor:
     assert matrix.row_scales is not None
-    codes, scales = quantized(gpu, x, matrix.code)
+    codes, scales = inputs
     weights = matrix.words.view(codes.dtype).T
     return torch._scaled_mm(
-        codes, weights, scales[:, None], matrix.row_scales[None], out_dtype=x.dtype, use_fast_accum=True
+        codes,
+        weights,
+        scales[:, None],
+        matrix.row_scales[None],
+        out_dtype=torch.bfloat16,
+        use_fast_accum=True,
     )

@@ -14,7 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._ops.gpu.info import INTERPRETED, GpuInfo, cdiv, next_power_of_2
+from snugllm._config.model.spec import Activation
+from snugllm._ops.gpu.activation import activate
+from snugllm._ops.gpu.info import INTERPRETED, GpuInfo, cdiv, next_power_of_2, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
 
 _DTYPES = {"e4m3": torch.float8_e4m3fn, "uint8": torch.int8}
@@ -66,16 +68,20 @@ def _nearest_code(x, dtype: tl.constexpr):
 @triton.jit
 def _quantize(
     x, codes, scales, WIDTH: tl.constexpr, PADDED: tl.constexpr, SHUFFLE: tl.constexpr, CHUNK: tl.constexpr,
-    PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A row stays in registers, in chunks, between finding its scale and using it."""
     LARGEST: tl.constexpr = 127.0 if codes.dtype.element_ty == tl.int8 else 448.0
     row = tl.program_id(0).to(tl.int64)
+    x += row * WIDTH * (1 if ACTIVATION is None else 2)
     await_inputs(PDL)
     chunks, peaks = (), tl.zeros((CHUNK,), tl.float32)
     for first in tl.static_range(0, PADDED, CHUNK):
         columns = first + tl.arange(0, CHUNK)
-        chunk = tl.load(x + row * WIDTH + columns, mask=columns < WIDTH, other=0.0)
+        chunk = tl.load(x + columns, mask=columns < WIDTH, other=0.0)
+        if ACTIVATION is not None:
+            up = tl.load(x + WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+            chunk = rounded(activate(chunk.to(tl.float32), ACTIVATION) * up, x.dtype.element_ty)
         chunks += (chunk,)
         peaks = tl.maximum(peaks, tl.abs(chunk.to(tl.float32)))
     scale = tl.maximum(tl.max(peaks), 1e-20) / LARGEST
@@ -88,11 +94,17 @@ def _quantize(
         tl.store(codes + row * PADDED + columns, chunk, mask=columns < PADDED)
 
 
-def quantized(gpu: GpuInfo, x: Tensor, code: str, stage_inputs: int = 0) -> Quantized:
-    """Each row under the scale that fits its largest input. With `stage_inputs`, shuffled too."""
-    rows, width = x.shape
+def quantized(
+    gpu: GpuInfo, x: Tensor, code: str, stage_inputs: int = 0, activation: Activation | None = None
+) -> Quantized:
+    """Each row under the scale that fits its largest input. With `stage_inputs`, shuffled too.
+
+    With an activation, x holds gates beside their up values, and the inputs are their gated products.
+    """
+    rows, width = len(x), x.shape[1] // (2 if activation else 1)
     padded = cdiv(width, stage_inputs) * stage_inputs if stage_inputs else width
     out = Quantized(x.new_empty((rows, padded), dtype=_DTYPES[code]), x.new_empty(rows, dtype=torch.float32))
     warps = min(max(next_power_of_2(width) // 512, 1), 16)
-    launch(gpu, _quantize, (rows,), x, *out, width, padded, stage_inputs > 0, warps * 512, num_warps=warps)
+    shape = width, padded, stage_inputs > 0, warps * 512
+    launch(gpu, _quantize, (rows,), x, *out, *shape, activation, num_warps=warps)
     return out

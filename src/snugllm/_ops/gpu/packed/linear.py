@@ -7,6 +7,7 @@ from snugllm._config.model.spec import Activation
 from snugllm._ops.gpu.activation import gated_product
 from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.gpu.packed import byte_matvec, eight_bit, fused, narrow, scaled_sums, warpgroup
+from snugllm._ops.gpu.packed.inputs import quantized
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.unpack import unpack_rows
 from snugllm._ops.packed import PackedMatrix
@@ -25,7 +26,7 @@ def packed_linear(
     if rounds and len(x) > MAX_FUSED_ROWS:
         if not eight_bit.library_suits(gpu, x, matrix):
             return eight_bit.product(gpu, x, matrix, activation)
-        return _activated(gpu, eight_bit.library_product(gpu, x, matrix), activation)
+        return _activated(gpu, eight_bit.library_product(quantized(gpu, x, matrix.code), matrix), activation)
     if cuda and problem.runs_on(gpu):
         if len(x) == 1 and narrow.suits(gpu, problem):
             return narrow.product(gpu, x, matrix, problem)
@@ -36,6 +37,18 @@ def packed_linear(
         if len(x) <= MAX_FUSED_ROWS:
             return fused.dense_product(gpu, x, matrix, problem)
     return _activated(gpu, _unpacked_product(gpu, x, matrix), activation)
+
+
+def packed_mlp(
+    gpu: GpuInfo, cuda: bool, x: Tensor, gate_up: PackedMatrix, activation: Activation, down: PackedMatrix
+) -> Tensor:
+    """The library's product leaves the activation to a kernel of ours, which can round to 8 bits as well."""
+    if len(x) > MAX_FUSED_ROWS and all(
+        eight_bit.suits(gpu, matrix) and eight_bit.library_suits(gpu, x, matrix) for matrix in (gate_up, down)
+    ):
+        hidden = quantized(gpu, packed_linear(gpu, cuda, x, gate_up, None), down.code, activation=activation)
+        return eight_bit.library_product(hidden, down)
+    return packed_linear(gpu, cuda, packed_linear(gpu, cuda, x, gate_up, activation), down, None)
 
 
 def _warpgroup_rows(problem: Problem) -> range:
