@@ -61,6 +61,17 @@ def test_fewer_drafts_are_seldom_tried_once_their_cost_is_confirmed():
     assert 1 <= len(chosen) - chosen.count(4) <= 2
 
 
+def test_a_dropped_count_whose_last_step_was_fast_is_tried_again_at_once():
+    policy = AdaptiveDrafts({4: 64})
+    for drafts, seconds in (4, 9), (4, 9), (0, 1), (0, 1):
+        assert policy.choose(1, 8) == drafts
+        policy.observe(drafts, np.array([drafts]), seconds)
+    assert policy.choose(1, 8) == 0
+    policy.observe(4, np.array([4]), 9)
+    policy.observe(4, np.array([4]), DENSE[4])
+    assert policy.choose(1, 8) == 4
+
+
 def test_each_load_has_its_own_count():
     policy = AdaptiveDrafts({2: 64, 4: 64})
     speed(policy, DENSE, 0.8, requests=1, steps=50)

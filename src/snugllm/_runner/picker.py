@@ -88,5 +88,6 @@ class Picker:
         verdicts = self._synthetic(slots, drafts) if self._synthetic and drafts else None
         token_ids, counts, last_rows = self._latest.accept(slots, sampled, verdicts)
         if self._drafter:
-            self._drafter.remember(slots, token_ids, counts, hidden[last_rows] if drafts else hidden)
+            states = hidden.index_select(0, last_rows) if drafts else hidden
+            self._drafter.remember(slots, token_ids, counts, states)
         return token_ids

@@ -53,7 +53,7 @@ class EmulatedKernel:
         assert shared_bytes <= gpu.shared_memory
         self.source, self.name, self.threads = source, name, threads
 
-    def __call__(self, blocks, *arguments):
+    def __call__(self, blocks, *arguments, streamed=None):
         values = [
             (ctypes.c_int64 * len(a))(*a) if isinstance(a, TensorMap) else nvrtc.c_arguments([a])[0]
             for a in arguments

@@ -16,7 +16,7 @@ _MEMORY = 0.985  # what is left of the evidence on acceptance after a step
 _USUAL_ACCEPTANCE = 0.75
 _USUAL_DRAFT_COST = 0.25  # of a step with none
 _FIRST_TIMINGS = 2  # a graph's first replay is slow
-_FASTEST_RISE = 1.1
+_FASTEST_RISE, _DOUBTFUL_FALL = 1.1, 2
 _PROBE_SHARE = 0.01  # of all time may be lost to trying counts that seem worse
 _RETIMING_SHARE = 0.002  # the same, for those of which only a confirmed timing could have changed
 _FIRST_PROBE_STEPS, _MOST_BACKOFFS = 16, 6
@@ -62,6 +62,8 @@ class _Timings:
             known = median_low(self.seconds)
             if self.is_stale:
                 self.is_confirmed = known / _FASTEST_RISE < seconds < known * _FASTEST_RISE
+            elif seconds < known / _DOUBTFUL_FALL:  # too few to move the median, so probe at once
+                self.probes, self.idle_steps, self.is_confirmed = 0, _FIRST_PROBE_STEPS, False
             seconds = min(seconds, known * _FASTEST_RISE)
         if self.is_stale:
             self.seconds.clear()

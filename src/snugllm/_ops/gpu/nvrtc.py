@@ -148,20 +148,45 @@ class CudaKernel:
         self._config = config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+        self._attributes: list[Any] = []
+        self._configured = self._attributes
         if gpu.has_pdl:
             pdl = driver.CUlaunchAttribute()
             pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             pdl.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [pdl], 1
+            self._attributes = [pdl]
 
-    def __call__(self, blocks: int, *arguments: Argument) -> None:
+    def __call__(self, blocks: int, *arguments: Argument, streamed: Tensor | None = None) -> None:
+        """`streamed` is read only once. From Hopper on, it then leaves the L2 cache before all else does."""
         if (precompilation := current_precompilation.get()) is not None:
             precompilation.build(self.compile)
             return
         values = c_arguments(arguments)
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = torch.cuda.current_stream()
-        function = self._function(torch.cuda.current_device())
+        stream, device = torch.cuda.current_stream(), torch.cuda.current_device()
+        attributes = self._attributes
+        # Setting it takes the host longer than it saves the GPU, so only graphs get it.
+        if attributes and streamed is not None and torch.cuda.is_current_stream_capturing():
+            attributes = [*attributes, _streaming(streamed, device)]
         with self._one_launch_at_a_time:
-            self._config.gridDimX, self._config.hStream = blocks, self._driver.CUstream(stream.cuda_stream)
-            _checked(self._driver.cuLaunchKernelEx(self._config, function, ctypes.addressof(pointers), 0))
+            config = self._config
+            if attributes is not self._configured:
+                config.attrs, config.numAttrs, self._configured = attributes, len(attributes), attributes
+            config.gridDimX, config.hStream = blocks, self._driver.CUstream(stream.cuda_stream)
+            _checked(
+                self._driver.cuLaunchKernelEx(config, self._function(device), ctypes.addressof(pointers), 0)
+            )
+
+
+def _streaming(tensor: Tensor, device: int) -> Any:
+    """The launch attribute that does what a hint in `copy_async` would."""
+    from cuda.bindings import driver
+
+    limit = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+    window = attribute.value.accessPolicyWindow
+    window.base_ptr, window.hitRatio = tensor.data_ptr(), 1.0
+    window.num_bytes = min(tensor.nbytes, _checked(driver.cuDeviceGetAttribute(limit, device)))
+    window.hitProp = window.missProp = driver.CUaccessProperty.CU_ACCESS_PROPERTY_STREAMING
+    return attribute

@@ -149,7 +149,9 @@ def dense_product(gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem) -> 
     out = x.new_empty((len(x), problem.outputs))
     sums = out if splits == 1 else x.new_empty((splits, *out.shape), dtype=torch.float32)
     blocks = shape.row_blocks(problem) * splits * cdiv(len(x), shape.tokens)
-    _kernel(gpu, problem, shape)(blocks, x, tables_of(matrix), sums, len(x), splits, None, None, None)
+    kernel, tables = _kernel(gpu, problem, shape), tables_of(matrix)
+    streamed = tables[0] if len(x) <= shape.tokens else None
+    kernel(blocks, x, tables, sums, len(x), splits, None, None, None, streamed=streamed)
     if splits > 1:
         sum_splits(gpu, sums, out, 0, None)
     return out
