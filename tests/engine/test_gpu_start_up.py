@@ -26,7 +26,7 @@ def test_no_request_waits_for_a_kernel_to_compile(tmp_path, monkeypatch, quantiz
         monkeypatch.setattr(
             triton.knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"])
         )
-        monkeypatch.setattr(nvrtc, "CudaKernel", lambda card, source, name, *_: compiled.append(name))
+        monkeypatch.setattr(nvrtc, "CudaKernel", lambda card, source, name, *_, **__: compiled.append(name))
         for lengths in [1], [9], [41], [1000], [3, 17, 150], [8] * 40, range(1, 120, 2):
             prompts = [random_tokens(length, seed=length + index) for index, length in enumerate(lengths)]
             answers = generate(

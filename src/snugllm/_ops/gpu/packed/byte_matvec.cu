@@ -9,7 +9,7 @@
 constexpr int THREADS = WARPS_ACROSS * WARPS_DOWN * 32, BLOCK_PAIRS = WARPS_DOWN * PAIRS;
 constexpr float UNIT = BFLOAT ? float(1ll << 33) : 1;
 
-static_assert(BLOCK_PAIRS % 4 == 0, "a warp adds up four pairs' sums");
+static_assert(BLOCK_PAIRS % 4 == 0 && BLOCK_PAIRS * 8 <= THREADS, "a warp adds up four pairs' sums");
 
 // A pair is a gate and its up row, or else a row from each half of the matrix.
 constexpr int HALF = ACTIVATION ? OUTPUTS : OUTPUTS / 2;

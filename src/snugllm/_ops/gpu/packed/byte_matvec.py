@@ -33,8 +33,10 @@ def suits(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix) -> bool:
     return len(x) == 1 and gpu.capability >= 90 and matrix.is_int8_by_row and fits and is_whole
 
 
-def choose_shape(rows: int, columns: int) -> Shape:
-    return Shape(4, max(4 // cdiv(columns, _WARP_COLUMNS), 1))
+def choose_shape(columns: int) -> Shape:
+    """Past 16 warps across, a block has no registers for more than four pairs."""
+    across = cdiv(columns, _WARP_COLUMNS)
+    return Shape(4, 4) if across <= 2 else Shape(8 if across <= 16 else 4, 1)
 
 
 @functools.cache
@@ -54,13 +56,13 @@ def _kernel(
         "BLOCKS_PER_SM": max(min(65536 // (threads * (32 + 8 * shape.pairs)), 16), 1),
     }
     source = nvrtc.source_of(_FILES, constants)
-    return nvrtc.CudaKernel(gpu, source, "byte_matvec", threads, threads * shape.pairs * 2)
+    return nvrtc.CudaKernel(gpu, source, "byte_matvec", threads, threads * shape.pairs * 2, leaves_room=True)
 
 
 def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, activation: Activation | None) -> Tensor:
     """`x @ matrix.T`. With an activation, the matrix stacks gate over up."""
     rows, columns = matrix.shape
-    shape, out = choose_shape(rows, columns), x.new_empty((1, rows // (2 if activation else 1)))
+    shape, out = choose_shape(columns), x.new_empty((1, rows // (2 if activation else 1)))
     kernel = _kernel(gpu, shape, columns, out.shape[1], x.dtype == torch.bfloat16, activation)
     kernel(rows // (2 * shape.pairs * shape.warps_down), x.contiguous(), matrix.words, matrix.row_scales, out)
     return out

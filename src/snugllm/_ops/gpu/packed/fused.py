@@ -62,6 +62,7 @@ _WIDER = (
     *_FOUR_BIT[3:],
 )
 _SHORT_ROWS = FusedShape(8, 2, 2, 2, 1, 4)  # for rows that two of the stages above would use up
+_DRAFTER_HEAD = FusedShape(1, 2, 4, 1, 2, 3)  # for very many such rows
 _SMALL_FOUR_BIT = FusedShape(16, 2, 1, 4, 1, 4)
 _MIDDLING_BYTES = 2**25
 
@@ -76,7 +77,8 @@ def choose_shape(gpu: GpuInfo, problem: Problem, tokens: int) -> tuple[FusedShap
     if problem.small and problem.four_bit and tokens <= 32:
         shape = _SMALL_FOUR_BIT
     elif tokens <= 8 and problem.inputs <= 2 * _FOUR_BIT[0].depth(problem):
-        shape = _SHORT_ROWS
+        is_head = tokens == 1 and problem.four_bit and problem.matrix_bytes > _MIDDLING_BYTES
+        shape = _DRAFTER_HEAD if is_head else _SHORT_ROWS
     shape = _fitted(gpu, problem, shape)
     room = min(gpu.shared_memory // shape.shared_bytes(problem), 4) * gpu.multiprocessors
     splits = min(room // shape.row_blocks(problem), problem.inputs // (2 * shape.depth(problem)), MAX_SPLITS)
