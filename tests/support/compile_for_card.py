@@ -83,6 +83,8 @@ def launch_everything(gpu, variant):
     codes, row_scales = empty(64, 704, dtype=torch.int32), empty(64, dtype=torch.float32)
     w8a8 = PackedMatrix("e4m3" if gpu.capability >= 89 else "uint8", codes, row_scales=row_scales)
     ops.linear(empty(256, 2816), replace(w8a8, eight_bit_inputs=True))
+    if gpu.capability >= 90:  # a drafter's
+        ops.linear(row, replace(w8a8, code="uint8"))
     if gpu.hopper:
         large = PackedMatrix("uint4", empty(4096, 2048, dtype=torch.int32), 32, empty(4096, 512))
         ops.linear(empty(5, 16384), large)
