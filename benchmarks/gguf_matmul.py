@@ -19,13 +19,17 @@ def seconds(run):
     with torch.cuda.graph(graph):
         for _ in range(REPEATS):
             run()
+    return replay_seconds(graph) / REPEATS
+
+
+def replay_seconds(graph):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     graph.replay()
     start.record()
     graph.replay()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1000 / REPEATS
+    return start.elapsed_time(end) / 1000
 
 
 def mlp_bandwidth(ops, kind):
@@ -39,8 +43,9 @@ def mlp_bandwidth(ops, kind):
 
 def main(names):
     ops = TritonOps(GpuInfo.of(torch.device("cuda")))
-    source, target = torch.empty(2, 2**28, dtype=torch.uint8, device="cuda")
-    copy = 2 * source.nbytes / seconds(lambda: target.copy_(source))
+    source, target = torch.empty(2, 2**28, dtype=torch.int32, device="cuda")
+    # In a graph, `copy_` would go to the copy engines, which are slower than a kernel.
+    copy = 2 * source.nbytes / seconds(lambda: torch.bitwise_not(source, out=target))
     print(f"copy     {copy / 1e12:.2f} TB/s")
     for name in names:
         rate = mlp_bandwidth(ops, QUANTIZED[name])

@@ -59,10 +59,11 @@ def choose_shape(gpu: GpuInfo, problem: Problem) -> NarrowShape:
         warps = max(cdiv(shape.warps_down * shape.warps_across, 4), 4)  # fewer would only wait for memory
         return waves * (turns * warps + _LAUNCH_STEPS) + _LAUNCH_STEPS * (shape.splits > 1)
 
+    pace = 2 if problem.activation else 1  # so that a warp's loads are whole cache lines, of gates or of ups
     shapes = (
         NarrowShape(down, across, splits)
         for splits in range(1, 2 if problem.activation else MAX_SPLITS + 1)
-        for down in range(1, _MOST_WARPS + 1)
+        for down in range(pace, _MOST_WARPS + 1, pace)
         for across in range(1, _MOST_WARPS // down + 1)
     )
     return min((shape for shape in shapes if shape.shared_bytes(problem) <= gpu.shared_memory), key=cost)
@@ -82,7 +83,8 @@ def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem) -> 
     sums = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
     tables = matrix.words, matrix.scales, matrix.high_bits, matrix.block_scales, matrix.block_mins
     blocks = shape.row_blocks(problem) * shape.splits
-    _kernel(gpu, problem, shape)(blocks, x, tables, codebook(matrix.code, x.device), sums)
+    kernel = _kernel(gpu, problem, shape)
+    kernel(blocks, x, tables, codebook(matrix.code, x.device), sums, streamed=matrix.words)
     if shape.splits > 1:
         sum_splits(gpu, sums, out, 0, None)
     return out
