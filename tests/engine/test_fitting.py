@@ -91,7 +91,7 @@ def test_a_small_card_gets_a_long_context_and_what_the_plan_promised(
     assert plan["kv_cache_memory_bytes"] == setup.budget.cache
     assert setup.layout.slabs_per_request(setup.max_model_len) < setup.layout.slabs_in(setup.budget.cache)
     assert (setup.offload.dense_layers, setup.layout.format_name) == (0, INT8)
-    assert setup.budget.fixed_cost - MARGIN_BYTES < GIB
+    assert setup.budget.fixed_cost < GIB
 
 
 def test_a_large_card_gives_up_nothing(fit):

@@ -75,6 +75,10 @@ class Towers:
         tower: Any = getattr(self._modules, "vision_tower", None)
         for layer in tower.encoder.layers if tower else ():
             layer.mlp = _InPieces(layer.mlp)
+        if tower:  # the tower would hold float32 pixels to its end
+            tower.patch_embedder.register_forward_pre_hook(
+                lambda _, inputs: (_shades(inputs[0]), *inputs[1:])
+            )
         if tower and dtype is torch.float16 and not tower.config.standardize:
             tower.pooler.root_hidden_size = 1.0  # this gain can overflow, and the next norm undoes it anyway
         torch.cuda.empty_cache()  # or what is allocated next would trap loading's temporaries
@@ -127,9 +131,8 @@ class Towers:
         return np.zeros((len(places), 3 * patch**2), np.uint8), places
 
     def _see(self, pixels: Tensor, places: Tensor) -> Any:
-        pixels = pixels.float() / 255
         if self._spec.unified:
-            return self._modules["embed_vision"](pixels, places, return_dict=True).pooler_output[0]
+            return self._modules["embed_vision"](_shades(pixels), places, return_dict=True).pooler_output[0]
         return self._modules["embed_vision"](self._modules["vision_tower"](pixels, places).last_hidden_state)
 
     def _hear(self, frames: Tensor, mask: Tensor) -> Any:
@@ -147,6 +150,10 @@ class _InPieces(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([self.mlp(piece) for piece in torch.split(x, _MLP_PATCHES, dim=1)], dim=1)
+
+
+def _shades(pixels: Tensor) -> Tensor:
+    return pixels.float() / 255
 
 
 def _fetch_and_multiply(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

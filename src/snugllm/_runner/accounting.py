@@ -171,5 +171,9 @@ def _tower_pass_bytes(media: MediaSpec) -> int:
     if "image" not in media.modalities:
         return 0
     size, (patch, pooling) = media.modalities["image"].config.get, media.patch_geometry()
-    width = size("mm_embed_dim", 3840) if media.unified else size("hidden_size", 768)
-    return int(MAX_TOKENS["image"] * pooling**2 * (20 * width + 8 * 3 * patch**2))
+    tokens, pixels = MAX_TOKENS["image"], 3 * patch**2
+    if media.unified:
+        return int(tokens * pooling**2 * (20 * size("mm_embed_dim", 3840) + 8 * pixels))
+    width = size("hidden_size", 768)
+    in_a_layer, in_the_pooler = 20 * width, 6 * width + 12 * tokens
+    return int(tokens * pooling**2 * (max(in_a_layer, in_the_pooler) + 3 * pixels))
