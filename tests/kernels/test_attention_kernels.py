@@ -120,6 +120,15 @@ def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
     assert torch.equal(in_pieces.attend(*arguments), ops.attend(*arguments))
 
 
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+def test_long_and_short_jobs_follow_each_other(ops, gpu):
+    """On Hopper the queries take another way after a long job, and the stages wrap around after two."""
+    length = 43 * gpu.multiprocessors
+    rig = Rig(layer_spec(32, q_heads=2, kv_heads=1, window=1100), "bfloat16", 3, 1100 + length)
+    errors = rig.attention_errors(ops, [(0, 1100, length), (1, 0, length), (2, 0, 70)])
+    assert all(error < BOUND for error in errors), errors
+
+
 def test_scores_that_grow_steeply_do_not_overflow(ops):
     rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
     rig.layer.query_norm.mul_(12)

@@ -23,6 +23,7 @@ using std::max, std::min;
 struct Index { unsigned x; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
@@ -92,6 +93,7 @@ static float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); ret
 static unsigned __float_as_uint(float x) { return *(unsigned*)&x; }
 static float __int_as_float(unsigned bits) { return __uint_as_float(bits); }
 static float fast_exp2(float x) { return exp2f(x); }
+static float fast_rsqrt(float x) { return 1 / sqrtf(x); }
 static float fast_log2(float x) { return log2f(x); }
 
 static unsigned __byte_perm(unsigned a, unsigned b, unsigned selectors) {
@@ -116,6 +118,11 @@ template <bool BFLOAT> static unsigned pack(float low, float high) {
     return BFLOAT ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : *(unsigned short*)&half;
   };
   return narrow(low) | narrow(high) << 16;
+}
+
+template <bool BFLOAT> static unsigned pack_finite(float low, float high) {
+  const float most = BFLOAT ? INFINITY : 65504;
+  return pack<BFLOAT>(std::clamp(low, -most, most), std::clamp(high, -most, most));
 }
 
 template <bool BFLOAT> static unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
@@ -145,6 +152,7 @@ template <int LOW, int HIGH> static unsigned extend_bytes(unsigned word) {
 
 static void await_inputs() {}
 static void publish_writes() {}
+static void prefetch(const void* source, int bytes) { if ((size_t(source) | bytes) % 16) abort(); }
 static void begin_products() {}
 template <int> static void shrink_registers() {}
 template <int> static void grow_registers() {}
@@ -169,6 +177,12 @@ template <bool TRANSPOSED> static void load_matrices(unsigned (&m)[4], const cha
   for (int i = 0; i < 4; i++)
     m[i] = TRANSPOSED ? rows[8 * i + minor][major] | rows[8 * i + minor + 1][major] << 16
                       : rows[8 * i + major][minor] | rows[8 * i + major][minor + 1] << 16;
+  __syncwarp();
+}
+
+static void store_matrices(char* row, const unsigned (&m)[4]) {
+  const auto rows = exchange((unsigned*)row);
+  for (int i = 0; i < 4; i++) rows[8 * i + current % 32 / 4][current % 4] = m[i];
   __syncwarp();
 }
 
@@ -260,6 +274,11 @@ template <bool BFLOAT> static void product_by_columns(Product& c, const unsigned
     for (int i = 0; i < 32; i++)
       for (int k = 0; k < 16; k++) c[i] += left[i / 2 % 2][k] * swizzled<BFLOAT>(b, k, product_column(i));
   });
+}
+
+template <bool BFLOAT> static void product_by_columns(Product& c, Product& d, const unsigned (&a)[4], unsigned b) {
+  product_by_columns<BFLOAT>(c, a, b);
+  product_by_columns<BFLOAT>(d, a, b + 8192 / 16);
 }
 
 static float from_e4m3(unsigned byte) { return widen<false>((byte & 128) << 8 | (byte & 127) << 7) * 256; }

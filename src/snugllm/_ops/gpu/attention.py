@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
+from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
 from snugllm._ops.gpu.decode.kv_splits import merge_splits, plan_splits
 from snugllm._ops.gpu.decode.triton_decode import TritonDecode
@@ -11,7 +12,7 @@ from snugllm._ops.gpu.heads import prepare_heads
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.prefill.cuda_prefill import CudaPrefill
 from snugllm._ops.gpu.prefill.passes import TILE, carry_elements, plan_passes
-from snugllm._ops.gpu.prefill.scratch import DevicePass, tile_elements, unpack
+from snugllm._ops.gpu.prefill.scratch import ChunkQueries, DevicePass, tile_elements, unpack
 from snugllm._ops.gpu.prefill.triton_prefill import TritonPrefill
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.transfer import upload
@@ -48,16 +49,20 @@ class Attention:
         if batch.decode_rows:
             demand = self.decode.demand(batch.decode_rows // batch.query_len, batch.query_len)
             plan = batch.once(self.decode, lambda: plan_splits(self._gpu, batch, group.window, demand))
-        queries = prepare_heads(self._gpu, layer, batch, rope, q, kv)
+        raw = self.prefill.takes_raw_queries
+        queries = prepare_heads(self._gpu, layer, batch, rope, q, kv, chunk_queries=not raw)
         out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:
             partials = self.decode(layer, queries.stored_basis, plan)
             merge_splits(self._gpu, plan, partials, layer.cache, out)
         if batch.chunks:
-            self._attend_chunks(layer, batch, queries.plain, out[batch.decode_rows :])
+            rows = slice(batch.decode_rows, None)
+            heads = q[rows] if raw else queries.plain
+            self._attend_chunks(ChunkQueries(heads, rope[rows], layer), batch, out[rows])
         return out
 
-    def _attend_chunks(self, layer: AttentionLayer, batch: InputBatch, queries: Tensor, out: Tensor) -> None:
+    def _attend_chunks(self, queries: ChunkQueries, batch: InputBatch, out: Tensor) -> None:
+        layer = queries.layer
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
         capacity = max(self._gpu.scratch_bytes // (2 * elements), 1)
         # No size follows the contexts at hand, so that measuring memory with any full step covers all.
@@ -72,7 +77,7 @@ class Attention:
                 for work in plan_passes(batch.chunks, *shape, capacity)
             ]
 
-        scratch = queries.new_empty(capacity * elements)
+        scratch = out.new_empty(capacity * elements, dtype=operand_dtype(group))
         carry = out.new_empty(carried, dtype=torch.float32) if overflows else None
         for work in batch.once(self.prefill, plan):
             unpack(self._gpu, layer, work, scratch, self.prefill.compact)

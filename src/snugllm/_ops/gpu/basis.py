@@ -41,11 +41,11 @@ def to_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr, QUERIES: tl.co
 
 
 @triton.jit
-def from_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr):
+def from_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr, IN_BULK: tl.constexpr = False):
     if basis is not None:
         x = _reflect(x, basis[1])
     if ROTATED:
-        x = _hadamard(x, DIM) * _signs(x.shape[1], DIM)
+        x = _hadamard(x, DIM, IN_BULK) * _signs(x.shape[1], DIM)
     if basis is not None:
         x *= basis[0]
     return x
@@ -75,7 +75,15 @@ def _butterfly(x, DISTANCE: tl.constexpr):
 
 
 @triton.jit
-def _hadamard(x, WIDTH: tl.constexpr):
+def _butterfly_in_threads(x, DISTANCE: tl.constexpr):
+    """The same, once each pair is moved into one thread. That takes fewer instructions, and more waits."""
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // (2 * DISTANCE), 2, DISTANCE))
+    a, b = tl.split(tl.permute(pairs, (0, 1, 3, 2)))
+    return tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 1, 3, 2)), x.shape)
+
+
+@triton.jit
+def _hadamard(x, WIDTH: tl.constexpr, IN_BULK: tl.constexpr = False):
     for stage in tl.static_range(_stages(WIDTH)):
-        x = _butterfly(x, 2**stage)
+        x = _butterfly_in_threads(x, 2**stage) if IN_BULK else _butterfly(x, 2**stage)
     return x

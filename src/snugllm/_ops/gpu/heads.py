@@ -1,7 +1,7 @@
 """One kernel makes attention's inputs of raw projections: norm, rope, basis, quantization and write.
 
     q -> norm -> rope -+-> stored basis -> `Queries.stored_basis`   decode rows
-                       +-----------------> `Queries.plain`          rows of chunks
+                       +-----------------> `Queries.plain`          rows of chunks, if asked for
     k -> norm -> rope ---> stored basis -> codes -> the cache
     v -> norm -----------> stored basis -> codes -> the cache
 
@@ -88,11 +88,13 @@ def _store_heads(x, heads, live, WIDTH: tl.constexpr):
     tl.store(heads[:, None] + dims[None, :], rounded(x, heads.dtype.element_ty), mask=mask)
 
 
-@triton.jit(do_not_specialize=["decode_rows"], do_not_specialize_on_alignment=["slots", "positions"])
+@triton.jit(
+    do_not_specialize=["decode_rows", "query_rows"], do_not_specialize_on_alignment=["slots", "positions"]
+)
 def _prepare_heads(
-    q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, slots, positions, decode_rows, stored_basis,
-    plain, eps, key_bases, value_bases, codes, scales, table, table_stride, precise_codes, precise_scales,
-    precise_table, precise_table_stride, ROWS: tl.constexpr, PRECISE_ROWS: tl.constexpr,
+    q, k, v, q_stride, kv_stride, query_norm, key_norm, rope, slots, positions, decode_rows, query_rows,
+    stored_basis, plain, eps, key_bases, value_bases, codes, scales, table, table_stride, precise_codes,
+    precise_scales, precise_table, precise_table_stride, ROWS: tl.constexpr, PRECISE_ROWS: tl.constexpr,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, Q_TILE: tl.constexpr,
     KV_TILE: tl.constexpr, VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
     PDL: tl.constexpr,
@@ -102,7 +104,7 @@ def _prepare_heads(
     Q_TILES: tl.constexpr = (Q_HEADS + Q_TILE - 1) // Q_TILE
     KV_TILES: tl.constexpr = (KV_HEADS + KV_TILE - 1) // KV_TILE
     tl.static_assert(PAIRS <= DISTANCE and DISTANCE + PAIRS <= DIM, "rope's pairs lie within a head")
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, tile = _row_and_tile(query_rows, Q_TILES, KV_TILES * (4 if ROWS.recent_tokens else 2))
     await_inputs_alone(PDL)
     rope += row * 2 * PAIRS
     if tile < Q_TILES:
@@ -148,6 +150,15 @@ def _prepare_heads(
                     )
                 elif at[0] != NULL_SLAB:  # there a padding row would overwrite the copy that it reads
                     write_side(stored, codes, scales, at, heads, real, side, ROWS)
+
+
+@triton.jit
+def _row_and_tile(query_rows, Q_TILES: tl.constexpr, KV_TILES: tl.constexpr):
+    """The programs for the first `query_rows` rows' queries come first, and then those for all keys."""
+    program = tl.program_id(0)
+    later = program - query_rows * Q_TILES
+    row = tl.where(later < 0, program // max(Q_TILES, 1), later // max(KV_TILES, 1))
+    return row.to(tl.int64), tl.where(later < 0, program - row * Q_TILES, Q_TILES + later - row * KV_TILES)
 
 
 @triton.jit
@@ -214,16 +225,18 @@ def prepare_heads(
     rope: Tensor,
     q: Tensor | None,
     kv: tuple[Tensor, Tensor] | None,
+    chunk_queries: bool = True,
 ) -> Queries:
-    """Write `kv` to the cache and prepare the queries. Either may be absent."""
+    """Write `kv` to the cache and prepare the queries, maybe only of decode rows. Either may be absent."""
     spec, group = layer.spec, layer.cache.group
     rows = len(batch.positions)
+    query_rows = rows if chunk_queries else batch.decode_rows
     q_heads, kv_heads = (0 if q is None else spec.q_heads), (0 if kv is None else spec.kv_heads)
     stored_dim = group.value_dim + group.key_dim * group.compact
     dtype = operand_dtype(group)
     queries = Queries(
         rope.new_empty((batch.decode_rows, q_heads, stored_dim), dtype=dtype),
-        rope.new_empty((rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
+        rope.new_empty((query_rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
     )
     elements = _FEW_ELEMENTS if rows <= _FEW_ROWS else _MANY_ELEMENTS
     most_heads = max(1, elements // next_power_of_2(spec.head_dim))
@@ -231,12 +244,12 @@ def prepare_heads(
     k, v = kv or (None, None)
     kv_tiles = cdiv(kv_heads, kv_tile) * 2 * len(layer.cache.stores)
     launch(
-        gpu, _prepare_heads, (rows, cdiv(q_heads, q_tile) + kv_tiles), q, k, v,
+        gpu, _prepare_heads, (query_rows * cdiv(q_heads, q_tile) + rows * kv_tiles,), q, k, v,
         0 if q is None else q.stride(0), 0 if k is None else k.stride(0), layer.query_norm, layer.key_norm,
-        rope, batch.slots, batch.positions, batch.decode_rows, *queries, layer.eps, layer.cache.key_basis,
-        layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads, KV_HEADS=kv_heads,
-        GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile, VALUE_NORM=layer.value_norm,
-        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=1,
+        rope, batch.slots, batch.positions, batch.decode_rows, query_rows, *queries, layer.eps,
+        layer.cache.key_basis, layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads,
+        KV_HEADS=kv_heads, GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile,
+        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=1,
     )  # fmt: skip
     return queries
 

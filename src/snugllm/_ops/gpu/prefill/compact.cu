@@ -36,6 +36,16 @@ DEVICE void stream_panels(Ring& ring, const Job& job, const char* head, Cursor& 
   }
 }
 
+// Starts to copy one panel of the queries, swizzled as the keys are.
+DEVICE void request_query_panel(char* target, const Job& job, const unsigned short* queries, int panel) {
+  const int thread = threadIdx.x % 128, dim = panel * 64 + thread % 8 * 8;
+#pragma unroll
+  for (int row = thread / 8; row < 64; row += 16) {
+    const unsigned short* source = queries + job.offset(row) + dim;
+    copy_async(target + row * 128 + (thread ^ row) % 8 * 16, (const char*)source, true);
+  }
+}
+
 struct Scorer : Softmax {
   Memory& memory;
   Cursor cursor;
@@ -49,7 +59,7 @@ struct Scorer : Softmax {
     sync_threads(QUERY_BARRIER, 128);
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++)
-      if (!is_held(panel)) request_query_panel(memory.queries[place(panel)], job, source, 0, panel);
+      if (!is_held(panel)) request_query_panel(memory.queries[place(panel)], job, source, panel);
     commit_copies();
 #pragma unroll
     for (int q = 0; q < 2; q++) {
@@ -171,7 +181,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     for (int index = first; index < jobs; index += stride) {
       const Job job(items, index, heads);
       scorer.load_queries(job, queries + first_head * GROUP * DIM);
-      scorer.begin(job, lookahead, carry);
+      scorer.begin(job, lookahead + job.row(0), carry);
       scorer.attend(job, score_scale);
       if (job.suspends) scorer.suspend(job, carry);
     }

@@ -9,7 +9,7 @@ from snugllm._config.model.spec import LayerSpec
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
-from snugllm._ops.gpu.prefill.scratch import DevicePass
+from snugllm._ops.gpu.prefill.scratch import ChunkQueries, DevicePass
 from snugllm._ops.layer_cache import AttentionLayer
 
 _HOPPER_FILES = "hopper.cuh", "../packed/wgmma.cuh", "softmax.cu", "ring.cu"
@@ -45,12 +45,22 @@ class CudaPrefill:
         panels, self._parts = _panels_and_parts(spec)
         shape = spec.head_dim, spec.rope.pairs, spec.rope.pair_distance
         self.compact = gpu.hopper and group.compact and shape == _COMPACT_SHAPE
+        self.takes_raw_queries = False
         if self.compact:
             self.item_queries, threads, files = 64, 512, [*_HOPPER_FILES, "compact.cu"]
             constants = _ring(gpu, 2, 5 * _PANEL_BYTES + 2048)
         elif gpu.hopper:
-            self.item_queries, threads, files = 128, 384, [*_HOPPER_FILES, "hopper.cu"]
-            constants = _ring(gpu, 1 if panels // self._parts % 2 else 2, 2 * panels * _PANEL_BYTES)
+            self.item_queries, threads, files = 128, 384, [*_HOPPER_FILES, "queries.cu", "hopper.cu"]
+            turns_all = 2 * spec.rope.pairs == spec.head_dim
+            self.takes_raw_queries = turns_all and self._parts == 1 and not group.compact
+            stages = 2 if self._parts == 1 else 1
+            stage_bytes = 2 * panels * _PANEL_BYTES + 1024
+            constants = _ring(gpu, 1 if panels // self._parts % 2 else 2, stages * stage_bytes)
+            constants |= {
+                "STAGES": stages,
+                "RAW": self.takes_raw_queries,
+                "NORM": self.takes_raw_queries and layer.query_norm is not None,
+            }
         else:
             self.item_queries, threads, files = 64, 128, ["softmax.cu", "turing.cu"]
             constants = {"SHARED_BYTES": 2 * _PANEL_BYTES}
@@ -68,13 +78,15 @@ class CudaPrefill:
         self._kernel = nvrtc.CudaKernel(gpu, source, "attend_items", threads, constants["SHARED_BYTES"])
 
     def __call__(
-        self, queries: Tensor, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
+        self, queries: ChunkQueries, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
     ) -> None:
         jobs = len(work.items) * len(work.heads) * self._parts
         blocks = jobs // self._parts if self.compact else jobs
         if self._gpu.hopper:
             blocks = min(blocks, self._gpu.multiprocessors)
+        staging = queries.heads.stride(0), queries.layer.query_norm, queries.rope, queries.layer.eps
         self._kernel(
-            blocks, queries, scratch, work.items, work.lookahead, out, carry, work.heads.start,
+            blocks, queries.heads, scratch, work.items, work.lookahead, out, carry, work.heads.start,
             len(work.heads), len(work.tiles), jobs, self._spec.score_scale * LOG2_E,
+            *(staging if self._gpu.hopper and not self.compact else ()),
         )  # fmt: skip

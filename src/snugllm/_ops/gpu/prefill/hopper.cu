@@ -7,20 +7,40 @@
 //     warpgroup 0   | sums 1, scores 2 | softmax 2        | sums 2, scores 3 | softmax 3        |
 //     warpgroup 1   | softmax 1        | sums 1, scores 2 | softmax 2        | sums 2, scores 3 |
 //
-// It follows softmax.cu and ring.cu. cuda_prefill.py supplies the constants in capitals that are not defined.
+// During a long job, three spare warps stage the next one's queries, and the turns run on into that with no gap.
+// After a short job, the warpgroups stage their own.
+//
+// It follows softmax.cu, ring.cu and queries.cu. cuda_prefill.py supplies the constants in capitals that are not defined.
 
 constexpr int KEY_SLOTS = PANELS / SLOT_PANELS, VALUE_SLOTS = VALUE_PANELS / SLOT_PANELS;
-constexpr int TURN_BARRIER = 1, QUERY_BARRIER = 3;  // two named barriers each, one for either warpgroup
+constexpr int TURN_BARRIER = 1;  // two named barriers, one for either warpgroup
+constexpr int SPARE_WARPS = 3, SPARE_ROWS = 4;
+constexpr int HIDING_TILES = 12;  // take as long as the spare warps do to stage a job
 
 static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
 static_assert(PANELS % SLOT_PANELS == 0 && VALUE_PANELS % SLOT_PANELS == 0, "keys and values fill whole slots");
 static_assert(SLOTS >= KEY_SLOTS + VALUE_SLOTS, "the ring holds all that one turn reads");
 
+// Jobs use the stages in turn.
+struct Stage {
+  Job job;
+  int lookahead[QUERIES];  // from the job's first token on
+  Barrier ready, used;
+};
+
 struct Memory {
-  char queries[2][PANELS][PANEL_BYTES];
+  QueryPanels queries[STAGES];
   Ring ring;
+  Stage stages[STAGES];
+
+  __device__ __forceinline__ Stage& await_stage(int round) {
+    stages[round % STAGES].ready.wait(round / STAGES % 2);
+    return stages[round % STAGES];
+  }
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
+
+DEVICE bool hides_staging(const Job& job) { return STAGES > 1 && job.end_tile - job.first_tile >= HIDING_TILES; }
 
 DEVICE void stream_panels(Memory& memory, const Job& job, const char* head, Cursor& cursor) {
 #pragma unroll 1
@@ -43,11 +63,12 @@ struct Reader : Flash {
   __device__ __forceinline__ void take_turn() const { sync_threads(TURN_BARRIER + side, 256); }
   __device__ __forceinline__ void pass_turn() const { arrive_threads(TURN_BARRIER + 1 - side, 256); }
 
-  __device__ __forceinline__ void request_queries(const Job& job, const unsigned short* queries) const {
+  // The compiler would put the exponentials inside the turn. So the barrier depends on the weights' signs, all 0.
+  __device__ __forceinline__ void take_turn_with_weights() const {
+    unsigned bits = 0;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++)
-      request_query_panel(memory.queries[side][panel], job, queries, side * 64, panel);
-    commit_copies();
+    for (int i = 0; i < 16; i++) bits |= weights[i / 4][i % 4];
+    sync_threads(TURN_BARRIER + side + (bits >> 31), 256);
   }
 
   template <int PENDING> __device__ __forceinline__ void release_held() {
@@ -63,8 +84,8 @@ struct Reader : Flash {
     cursor.advance();
   }
 
-  __device__ __forceinline__ void start_scores(bool first_of_turn) {
-    const unsigned queries = opaque(shared_address(memory.queries[side]) / 16);
+  __device__ __forceinline__ void start_scores(int round, bool first_of_turn) {
+    const unsigned queries = opaque(shared_address(memory.queries[round % STAGES][side]) / 16);
 #pragma unroll
     for (int slot = 0; slot < KEY_SLOTS; slot++) {
       const unsigned keys = memory.ring.await(cursor);
@@ -84,10 +105,8 @@ struct Reader : Flash {
       const unsigned values = memory.ring.await(cursor);
 #pragma unroll
       for (int step = 0; step < TILE / 16; step++) {
-#pragma unroll
-        for (int panel = 0; panel < SLOT_PANELS; panel++)
-          product_by_columns<BFLOAT>(sums[slot * SLOT_PANELS + panel], weights[step],
-                                     values + panel * PANEL_UNITS + step * 128);
+        if constexpr (SLOT_PANELS == 1) product_by_columns<BFLOAT>(sums[slot], weights[step], values + step * 128);
+        else product_by_columns<BFLOAT>(sums[2 * slot], sums[2 * slot + 1], weights[step], values + step * 128);
       }
       close_slot(slot == 0);
     }
@@ -101,61 +120,139 @@ struct Reader : Flash {
     for (int panel = 0; panel < VALUE_PANELS; panel++) pin(sums[panel]);
   }
 
-  __device__ __forceinline__ void attend(const Job& job, float score_scale) {
-    await_copies<0>();
-    publish_writes();
-    sync_threads(QUERY_BARRIER + side, 128);
-    take_turn();
-    start_scores(true);
-    end_turn();
-    for (int tile = job.first_tile; tile < job.end_tile - 1; tile++) {
-      exponentiate(job, tile, score_scale);
-      take_turn();
-      start_sums();
-      start_scores(false);
-      end_turn();
+  // Each warp passes its results through the place of its own queries, and so writes whole lines.
+  __device__ __forceinline__ void write(const Job& job, char* panels, unsigned short* out) const {
+    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
+    const float shares[2] = {share(0), share(1)};
+#pragma unroll
+    for (int run = 0; run < VALUE_PANELS * 4; run++) {
+      const float* eight = &sums[run / 4][run % 4 * 8];
+      unsigned words[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) words[i] = pack<BFLOAT_OUT>(eight[2 * i] * shares[i % 2], eight[2 * i + 1] * shares[i % 2]);
+      store_matrices(panels + offset_in_panels(first + lane % 16, run % 4 * 16 + lane / 16 * 8) + run / 4 * PANEL_BYTES, words);
     }
+    __syncwarp();
+    const int dim = lane % 8 * 8, first_dim = job.part * VALUE_PANELS * 64 + dim;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int query = first + 4 * i + lane / 8;
+      const char* source = panels + offset_in_panels(query, dim);
+      unsigned short* target = out + job.offset(query) + first_dim;
+#pragma unroll
+      for (int panel = 0; panel < VALUE_PANELS; panel++) {
+        const bool real = job.has(query) && (DIM % 64 == 0 || first_dim + panel * 64 < DIM);
+        store_if<16>(real, target + panel * 64, *(const uint4*)(source + panel * PANEL_BYTES));
+      }
+    }
+    __syncwarp();
   }
 
-  // The last tile is apart so that the next job's queries can be on their way meanwhile.
-  __device__ __forceinline__ void finish(const Job& job, float score_scale) {
-    exponentiate(job, job.end_tile - 1, score_scale);
+  // Scores a job's first tile, where the job before has not.
+  __device__ __forceinline__ void start(int round, const QuerySource& source) {
+    constexpr int ROWS = TEAMS > 2 ? 4 : 8;
+    const int first = __shfl_sync(ALL_LANES, threadIdx.x / 32 * 16, 0);
+    Stage& stage = memory.await_stage(round);
+    const Job job = stage.job;
+    source.stage<ROWS>(memory.queries[round % STAGES], job, first, first + 16, TEAMS * ROWS);
     take_turn();
-    start_sums();
+    start_scores(round, true);
     end_turn();
+  }
+
+  // Returns whether the last turn has also scored the next job's first tile.
+  __device__ __forceinline__ bool attend(int round, bool more, float score_scale, unsigned short* out, float4* carry) {
+    Stage& stage = memory.stages[round % STAGES];
+    const Job job = stage.job;
+    begin(job, stage.lookahead, carry);
+    for (int tile = job.first_tile; tile < job.end_tile - 1; tile++) {
+      exponentiate(job, tile, score_scale);
+      take_turn_with_weights();
+      start_sums();
+      start_scores(round, false);
+      end_turn();
+    }
+    exponentiate(job, job.end_tile - 1, score_scale);
+    const bool runs_on = more && hides_staging(job);
+    if (runs_on) {
+      memory.await_stage(round + 1);
+      take_turn_with_weights();
+      start_sums();
+      start_scores(round + 1, false);
+      end_turn();
+    } else {
+      take_turn_with_weights();
+      start_sums();
+      end_turn();
+    }
+    if (job.suspends) suspend(job, carry);
+    else write(job, (char*)memory.queries[round % STAGES], out);
+    stage.used.arrive_if(threadIdx.x % 32 == 0);
+    return runs_on;
   }
 };
 
+// A spare warp's share of what a job needs before it begins.
+DEVICE void prepare(Memory& memory, int round, const Job& job, const QuerySource& source, const int* lookahead, int warp,
+                    bool with_queries) {
+  Stage& stage = memory.stages[round % STAGES];
+  const int thread = warp * 32 + threadIdx.x % 32, tokens = job.token(QUERIES - 1) - job.token(0) + 1;
+  stage.used.wait(round / STAGES % 2 ^ 1);
+  if (thread == 0) stage.job = job;
+#pragma unroll 1
+  for (int token = thread; token < tokens; token += SPARE_WARPS * 32) {
+    source.prefetch_row(job, job.row(0) + token);
+    if (WINDOW) stage.lookahead[token] = lookahead[job.row(0) + token];
+  }
+  __syncwarp();
+  constexpr int ROWS = SPARE_ROWS, STRIDE = TEAMS * ROWS;
+  if (with_queries) source.stage<ROWS>(memory.queries[round % STAGES], job, warp * STRIDE, QUERIES, SPARE_WARPS * STRIDE);
+  __syncwarp();
+  stage.ready.arrive_if(thread % 32 == 0);
+}
+
+// This block's job in a round. Jobs get ever shorter, so every other round deals them backwards.
+DEVICE int job_index(int round) { return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x); }
+
+// The kernel before this one only fills the scratch, so queries may be read before `await_inputs`.
 KERNEL(384, 1)
 attend_items(const unsigned short* queries, const char* scratch, const Item* items, const int* lookahead,
-             unsigned short* out, float4* carry, int first_head, int heads, int tile_count, int jobs, float score_scale) {
+             unsigned short* out, float4* carry, int first_head, int heads, int tile_count, int jobs, float score_scale,
+             int row_stride, const unsigned short* norm, const float* rope, float eps) {
   Memory& memory = *(Memory*)shared_memory;
-  const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  const QuerySource source{queries + first_head * GROUP * DIM, norm, rope, row_stride, eps};
+  if (threadIdx.x < STAGES) {
+    memory.stages[threadIdx.x].ready.expect_threads(SPARE_WARPS);  // one of each warp
+    memory.stages[threadIdx.x].used.expect_threads(8);
+  }
   memory.ring.open(8);
-  await_inputs();
-  if (warpgroup == 2) {
-    shrink_registers<40>();
-    Cursor cursor;
-    for (int index = blockIdx.x; threadIdx.x == 256 && index < jobs; index += gridDim.x) {
-      const Job job(items, index, heads);
-      stream_panels(memory, job, scratch + (long long)job.head * tile_count * TILE_BYTES, cursor);
+  if (warp < 8) {
+    grow_registers<216>();
+    Reader reader{{}, memory, warp / 4};
+    if (reader.side == 1) reader.pass_turn();
+    for (int round = 0; job_index(round) < jobs;) {
+      reader.start(round, source);
+      for (bool scored = true; scored; round++)
+        scored = reader.attend(round, job_index(round + 1) < jobs, score_scale, out + first_head * GROUP * DIM, carry);
     }
+    if (reader.side == 0) reader.take_turn();  // the last one passed
   } else {
-    grow_registers<232>();
-    queries += first_head * GROUP * DIM;
-    out += first_head * GROUP * DIM;
-    Reader reader{{}, memory, warpgroup};
-    if (warpgroup == 1) reader.pass_turn();
-    reader.request_queries(Job(items, blockIdx.x, heads), queries);
-    for (int index = blockIdx.x; index < jobs; index += gridDim.x) {
-      const Job job(items, index, heads);
-      reader.begin(job, lookahead, carry);
-      reader.attend(job, score_scale);
-      sync_threads(QUERY_BARRIER + warpgroup, 128);
-      if (index + gridDim.x < jobs) reader.request_queries(Job(items, index + gridDim.x, heads), queries);
-      reader.finish(job, score_scale);
-      reader.end(job, out, carry);
+    shrink_registers<72>();
+    if (warp == 8) {
+      await_inputs();
+      Cursor cursor;
+      for (int round = 0; threadIdx.x == 256 && job_index(round) < jobs; round++) {
+        const Job job(items, job_index(round), heads);
+        stream_panels(memory, job, scratch + (long long)job.head * tile_count * TILE_BYTES, cursor);
+      }
+    } else {
+      bool hidden = false;
+      for (int round = 0; job_index(round) < jobs; round++) {
+        const Job job(items, job_index(round), heads);
+        prepare(memory, round, job, source, lookahead, warp - 9, hidden);
+        hidden = hides_staging(job);
+      }
     }
-    if (warpgroup == 0) reader.take_turn();  // the last one passed
   }
 }

@@ -31,6 +31,30 @@ struct Barrier {
 // Makes ordinary writes to shared memory visible to the asynchronous hardware.
 DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The inverse of `load_matrices`.
+DEVICE void store_matrices(char* row, const unsigned (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+}
+
+DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Starts to bring a multiple of 16 bytes into the L2 cache.
+DEVICE void prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes));
+}
+
+// As `pack`, but float16 saturates where it would overflow.
+template <bool BFLOAT> DEVICE unsigned pack_finite(float low, float high) {
+  unsigned pair;
+  if (BFLOAT) pair = pack<true>(low, high);
+  else asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 DEVICE void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
@@ -79,4 +103,18 @@ template <bool BFLOAT> DEVICE void product_by_columns(Product& c, const unsigned
 #define BY_COLUMNS(type) \
   WGMMA(type, "1", "{%32, %33, %34, %35}, %36, p, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)))
   if (BFLOAT) BY_COLUMNS("bf16"); else BY_COLUMNS("f16");
+}
+
+// The same for two panels of `b` at once, which lie 8 KiB apart.
+template <bool BFLOAT> DEVICE void product_by_columns(Product& c, Product& d, const unsigned (&a)[4], unsigned b) {
+#define EIGHT_MORE(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define BY_TWO_PANELS(type)                                                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " \
+               "%10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "   \
+               "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, "   \
+               "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "                                \
+               "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                                                 \
+               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT_MORE(0), EIGHT_MORE(8), EIGHT_MORE(16), EIGHT_MORE(24) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b) | 8192 / 16 << 16))
+  if (BFLOAT) BY_TWO_PANELS("bf16"); else BY_TWO_PANELS("f16");
 }

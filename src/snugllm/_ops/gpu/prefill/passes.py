@@ -11,6 +11,7 @@ from snugllm._step import Ints
 
 TILE = 64  # tokens
 _MOST_ITEM_QUERIES = 128
+_NEIGHBOURS = 4  # items
 
 
 class Pass(NamedTuple):
@@ -26,7 +27,7 @@ class Pass(NamedTuple):
     heads: range  # KV heads
     tiles: Ints  # rows of (slot, first position, end of the context, the chunk's first position)
     # Rows of (chunk's first row, first packed query, chunk's length, chunk's first token, first tile,
-    # end tile, resumes, suspends), longest first.
+    # end tile, resumes, suspends).
     items: Ints
     lookahead: Ints  # `Chunk.lookahead` of all the batch's chunks, end to end
 
@@ -80,7 +81,10 @@ def _lay_out(chunks: list[Chunk], window: int | None, group: int, item_queries: 
         reach = earliest // TILE, latest // TILE + 1
         items.append(_columns(chunk.first_row, queries, chunk.length, offset, *reach, 0, 0))
         origin += len(tiles[-1]) * TILE
-    return np.concatenate(tiles), np.concatenate(items)
+    work = np.concatenate(items)
+    # The longest go first. But a few of one chunk stay together, so that they find its tiles in the L2 cache.
+    lengths, band = work[:, 5] - work[:, 4], max(_NEIGHBOURS * item_queries // (group * TILE), 1)
+    return np.concatenate(tiles), work[np.lexsort((-lengths, work[:, 0], -lengths // band))]
 
 
 def _piece(tiles: Ints, items: Ints, first: int, count: int) -> tuple[Ints, Ints]:
@@ -90,7 +94,7 @@ def _piece(tiles: Ints, items: Ints, first: int, count: int) -> tuple[Ints, Ints
     reach = items[:, 4:6] - first
     items[:, 4:6] = reach.clip(0, count)
     items[:, 6:8] = items[:, 4:6] != reach
-    return tiles[first : first + count], items[np.argsort(items[:, 4] - items[:, 5], kind="stable")]
+    return tiles[first : first + count], items
 
 
 def _columns(*columns: int | np.ndarray) -> Ints:

@@ -44,13 +44,3 @@ struct Ring {
 
   __device__ __forceinline__ void release(int slot) { drained[slot].arrive_if(threadIdx.x % 32 == 0); }
 };
-
-// Starts to copy one panel of a warpgroup's 64 queries, swizzled as the keys are.
-DEVICE void request_query_panel(char* target, const Job& job, const unsigned short* queries, int first_query, int panel) {
-  const int thread = threadIdx.x % 128, dim = panel * 64 + thread % 8 * 8;
-#pragma unroll
-  for (int row = thread / 8; row < 64; row += 16) {
-    const unsigned short* source = queries + job.offset(first_query + row) + dim;
-    if (dim < DIM) copy_async(target + row * 128 + (thread ^ row) % 8 * 16, (const char*)source, true);
-  }
-}

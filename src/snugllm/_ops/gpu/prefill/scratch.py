@@ -18,13 +18,21 @@ from torch import Tensor
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
 from snugllm._ops.gpu.cache_rows import SINK_TOKENS, cache_arguments, read_rows
 from snugllm._ops.gpu.info import GpuInfo, next_power_of_2, padded, rounded
-from snugllm._ops.gpu.launch import await_inputs, launch
+from snugllm._ops.gpu.launch import await_inputs_alone, launch
 from snugllm._ops.gpu.prefill import passes
 from snugllm._ops.layer_cache import AttentionLayer
 
 TILE = tl.constexpr(passes.TILE)
 PANEL_DIMS = tl.constexpr(64)
-_PROGRAM_ELEMENTS = 2048
+_WARP_ELEMENTS = 1024
+
+
+class ChunkQueries(NamedTuple):
+    """The chunks' rows: raw projections for a kernel that `takes_raw_queries`, and else `Queries.plain`."""
+
+    heads: Tensor
+    rope: Tensor
+    layer: AttentionLayer
 
 
 class DevicePass(NamedTuple):
@@ -63,7 +71,7 @@ def _unpack(
     scratch += (tl.program_id(1) * (tl.num_programs(0) // PER_TILE) + tile).to(tl.int64) * tile_elements(DIM)
     key_basis = None if key_bases is None else load_head_basis(key_bases, head, ROWS.key_dim)
     value_basis = None if value_bases is None else load_head_basis(value_bases, head, DIM)
-    await_inputs(PDL)
+    await_inputs_alone(PDL)  # so the flash kernel may read its queries meanwhile
     slot, positions = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1) + tokens
     live = positions < tl.load(tiles + 4 * tile + 2)
     if ROWS.recent_tokens:  # dead rows are zeros, so the two reads add up
@@ -74,8 +82,8 @@ def _unpack(
     key, value = read_rows(codes, scales, table + slot * table_stride, positions, head, live, ROWS)
     if ROWS.recent_tokens:
         key, value = key + copy[0], value + copy[1]
-    key = from_stored(key, key_basis, ROWS.key_dim, ROWS.rotated)
-    value = from_stored(value, value_basis, DIM, ROWS.rotated)
+    key = from_stored(key, key_basis, ROWS.key_dim, ROWS.rotated, True)
+    value = from_stored(value, value_basis, DIM, ROWS.rotated, True)
 
     dims = tl.arange(0, padded(DIM))[None, :]
     dtype: tl.constexpr = scratch.dtype.element_ty
@@ -95,10 +103,13 @@ def _unpack(
 def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor, only_turned: bool) -> None:
     """Tokens past a context's end become zeros. All that is recent to any row of a chunk is precise."""
     spec = layer.spec
-    tokens = min(_PROGRAM_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
+    rotated = layer.cache.group.format.rotated
+    warps = 1 if rotated else 4  # one warp turns its rows with no barrier
+    registers = 128 if rotated and layer.cache.precise is None else None  # so more warps are resident
+    tokens = min(warps * _WARP_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
     launch(
         gpu, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
         layer.cache.key_basis, layer.cache.value_basis, work.heads.start,
         **cache_arguments(layer.cache), TOKENS=tokens, PAIRS=spec.rope.pairs,
-        DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned,
+        DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned, num_warps=warps, maxnreg=registers,
     )  # fmt: skip

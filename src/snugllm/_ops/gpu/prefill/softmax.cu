@@ -30,11 +30,14 @@ struct Job : Item {
   __device__ __forceinline__ Job(const Item* items, int index, int heads)
       : Item(items[index / PARTS / heads]), head(index / PARTS % heads), part(index % PARTS) {}
 
-  __device__ __forceinline__ int token(int query) const { return min((first_query + query) / GROUP, length - 1); }
+  __device__ __forceinline__ int token(int query) const { return min(int(unsigned(first_query + query) / GROUP), length - 1); }
+  __device__ __forceinline__ int member(int query) const { return unsigned(first_query + query) % GROUP; }
+  __device__ __forceinline__ bool has(int query) const { return first_query + query < length * GROUP; }
+  __device__ __forceinline__ int row(int query) const { return first_row + token(query); }
 
   // Where a query's head starts in `queries` and in `out`.
   __device__ __forceinline__ long long offset(int query) const {
-    return ((long long)(first_row + token(query)) * Q_HEADS + head * GROUP + (first_query + query) % GROUP) * DIM;
+    return ((long long)row(query) * Q_HEADS + head * GROUP + member(query)) * DIM;
   }
 
   // Where this thread's registers wait between two pieces of a context: the softmax's at 0, and then the sums'.
@@ -64,11 +67,12 @@ struct Softmax {
   float peaks[2], totals[2];
   int ahead[2];  // see `Chunk.lookahead`
 
+  // `lookahead` starts at the job's first token.
   __device__ __forceinline__ void begin(const Job& job, const int* lookahead, float4* carry) {
     const float4 state = job.resumes ? job.carried(carry, 0) : float4{-1e30f, -1e30f, 0, 0};
     peaks[0] = state.x, peaks[1] = state.y, totals[0] = state.z, totals[1] = state.w;
 #pragma unroll
-    for (int q = 0; q < 2; q++) ahead[q] = WINDOW ? lookahead[job.first_row + job.token(query() + 8 * q)] : 0;
+    for (int q = 0; q < 2; q++) ahead[q] = WINDOW ? lookahead[job.token(query() + 8 * q) - job.token(0)] : 0;
   }
 
   __device__ __forceinline__ void suspend(const Job& job, float4* carry) const {
@@ -157,7 +161,7 @@ struct Sums {
     for (int q = 0; q < 2; q++) {
       const int first_dim = job.part * VALUE_PANELS * 64 + threadIdx.x % 4 * 8;
       unsigned short* target = out + job.offset(query() + 8 * q) + first_dim;
-      const bool real = job.first_query + query() + 8 * q < job.length * GROUP;
+      const bool real = job.has(query() + 8 * q);
 #pragma unroll
       for (int run = 0; run < VALUE_PANELS * 2; run++) {
         unsigned words[4];
@@ -193,11 +197,11 @@ struct Flash : Softmax, Sums {
   }
 
   __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale) {
-    Softmax::exponentiate(job, tile, score_scale, [&](int q, float factor) { decay(q, factor); });
+    const bool has_sums = tile > job.first_tile || job.resumes;
+    Softmax::exponentiate(job, tile, score_scale, [&](int q, float factor) { if (has_sums) decay(q, factor); });
   }
 
-  __device__ __forceinline__ void end(const Job& job, unsigned short* out, float4* carry) const {
-    if (!job.suspends) return write(job, out, {share(0), share(1)});
+  __device__ __forceinline__ void suspend(const Job& job, float4* carry) const {
     Softmax::suspend(job, carry);
     Sums::suspend(job, carry);
   }

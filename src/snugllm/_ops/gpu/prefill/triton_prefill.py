@@ -7,7 +7,14 @@ from torch import Tensor
 from snugllm._config.model.spec import LayerSpec
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv, dot, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, launch
-from snugllm._ops.gpu.prefill.scratch import PANEL_DIMS, TILE, DevicePass, offsets_in_tile, tile_elements
+from snugllm._ops.gpu.prefill.scratch import (
+    PANEL_DIMS,
+    TILE,
+    ChunkQueries,
+    DevicePass,
+    offsets_in_tile,
+    tile_elements,
+)
 
 _MOST_VALUE_DIMS = 256  # what the registers hold. A wider head is split, and each part scores all of K
 
@@ -78,6 +85,7 @@ class TritonPrefill:
     """The Triton kernel, with the largest tiles that the GPU's shared memory holds."""
 
     compact = False  # it reads whole keys
+    takes_raw_queries = False
 
     def __init__(self, gpu: GpuInfo, spec: LayerSpec) -> None:
         self._gpu, self._spec = gpu, spec
@@ -92,12 +100,12 @@ class TritonPrefill:
         )
 
     def __call__(
-        self, queries: Tensor, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
+        self, queries: ChunkQueries, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
     ) -> None:
         spec = self._spec
         jobs = len(work.items) * len(work.heads) * cdiv(spec.head_dim, self._value_dims)
         launch(
-            self._gpu, _attend_items, (jobs,), queries, scratch, work.items, work.lookahead, out, carry,
+            self._gpu, _attend_items, (jobs,), queries.heads, scratch, work.items, work.lookahead, out, carry,
             work.heads.start, len(work.heads), len(work.tiles), spec.score_scale * LOG2_E, spec.q_heads,
             spec.q_heads // spec.kv_heads, spec.head_dim, spec.window, self.item_queries, self._tokens,
             self._value_dims, num_stages=self._stages, num_warps=8 if self.item_queries > 64 else 4,

@@ -67,7 +67,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
   await_inputs();
   const Job job(items, blockIdx.x, heads);
   Flash flash;
-  flash.begin(job, lookahead, carry);
+  flash.begin(job, lookahead + job.row(0), carry);
   queries += first_head * GROUP * DIM;
   const unsigned short* const own[2] = {queries + job.offset(query()), queries + job.offset(query() + 8)};
   const char* keys = scratch + ((long long)job.head * tile_count + job.first_tile) * TILE_BYTES;
@@ -92,5 +92,6 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
       add_sums(flash, current, panel);
     }
   }
-  flash.end(job, out + first_head * GROUP * DIM, carry);
+  if (job.suspends) flash.suspend(job, carry);
+  else flash.write(job, out + first_head * GROUP * DIM, {flash.share(0), flash.share(1)});
 }
