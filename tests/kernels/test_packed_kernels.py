@@ -132,7 +132,7 @@ def test_scaled_sums(either_ops, gpu, monkeypatch, rows, height, scale_type):
     """Q4_0's scales are float16. The inputs' mean and outliers try the sums' large common terms."""
     if not gpu.hopper:
         pytest.skip("the kernel is Hopper's")
-    monkeypatch.setattr(problem, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(scaled_sums, "_SMALL_BYTES", 0)
     height, width = (height * 44, 5376) if DEVICE == "cuda" else (height, 5376 if rows > 1 else 1280)
     x, matrix = draw(rows, width) + 1, random_matrix("int4", height, width, dtype=scale_type)
     x[:, ::199] *= 300

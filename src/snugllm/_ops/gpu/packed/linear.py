@@ -32,7 +32,7 @@ def packed_linear(
             return narrow.product(gpu, x, matrix, problem)
         if len(x) <= scaled_sums.MOST_TOKENS and (shape := scaled_sums.choose_shape(gpu, problem)):
             return scaled_sums.product(gpu, x, matrix, problem, shape)
-        if gpu.hopper and len(x) in _warpgroup_rows(problem):
+        if gpu.hopper and _suits_warpgroups(problem, len(x)):
             return warpgroup.dense_product(gpu, x, matrix, problem, rounds and matrix.code == "e4m3")
         if len(x) <= MAX_FUSED_ROWS:
             return fused.dense_product(gpu, x, matrix, problem)
@@ -51,9 +51,17 @@ def packed_mlp(
     return packed_linear(gpu, cuda, packed_linear(gpu, cuda, x, gate_up, activation), down, None)
 
 
-def _warpgroup_rows(problem: Problem) -> range:
-    """Past these, cuBLAS makes up for the unpacking: later, where it also leaves an activation to be done."""
-    return range(33 if problem.small else 17, 2049 if problem.activation else 1025)
+def _suits_warpgroups(problem: Problem, rows: int) -> bool:
+    """With enough rows, cuBLAS makes up for the unpacking: later, where it also leaves an activation to do.
+
+    It never does for a tall matrix of 4-bit integers, which are the cheapest to unpack in registers.
+    """
+    if rows <= (32 if problem.small else 16):
+        return False
+    cheap = problem.code == "uint4" and not (problem.high_width or problem.has_mins or problem.has_zeros)
+    if cheap and not problem.small and problem.rows >= 3 * problem.inputs:
+        return True
+    return rows <= (2048 if problem.activation else 1024)
 
 
 def _unpacked_product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix) -> Tensor:

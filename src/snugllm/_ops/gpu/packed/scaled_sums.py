@@ -22,6 +22,7 @@ _FILES = [
 ]
 MOST_TOKENS = 8
 _GROUP, _DEPTH = 32, 256
+_SMALL_BYTES = 2**23  # up to here fused.cu is as quick
 _WARPS = 8  # that multiply; two more copy
 _MOST_ROW_TILES = 11  # whose sums fit a warp's registers
 _BYTES_IN_FLIGHT = 60_000  # of a multiprocessor: its share of the memory's rate, over a latency and a half
@@ -46,7 +47,8 @@ def _suits(gpu: GpuInfo, problem: Problem) -> bool:
         problem.inputs, problem.outputs, True, problem.activation,
         code="uint4", group=_GROUP, has_scales=True, bfloat_scales=problem.bfloat_scales,
     )  # fmt: skip
-    return gpu.hopper and problem == symmetric and problem.inputs % _DEPTH == 0 and not problem.small
+    large = problem.matrix_bytes > _SMALL_BYTES
+    return gpu.hopper and problem == symmetric and problem.inputs % _DEPTH == 0 and large
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def choose_shape(problem: Problem, tokens: int, eight_bit: bool) -> WarpgroupSha
     if size < 128 and (problem.small or (problem.four_bit and not problem.activation)):
         return WarpgroupShape(size, 1, 256 if problem.four_bit else 128)
     if unpacks_much and not problem.activation and tokens <= 128:
-        return WarpgroupShape(size, 1, 256)
+        return WarpgroupShape(size, 1, 128)
     return WarpgroupShape(size, 2, 256 if problem.four_bit and size <= 64 else 128)
 
 
@@ -69,8 +69,8 @@ def choose_expert_shape(problem: Problem, pairs: int, eight_bit: bool) -> Warpgr
 
 
 def _box_bytes(problem: Problem, shape: WarpgroupShape) -> int:
-    """The width of the boxes in which the TMA copies the codes, or 0 if threads copy them."""
-    if problem.narrow or problem.experts:
+    """The width of the boxes in which the TMA copies the codes, or 0 if they are copied like scales."""
+    if problem.narrow:
         return 0
     return 128 if shape.eight_bit else min(shape.depth // problem.lane_codes * 16, 128)
 
