@@ -21,13 +21,14 @@ _MOST_LOGITS = 256  # rows: no kernel has a variant for more
 def compile_kernels(
     model: Model, forward: Forward, sampler: Sampler, caches: tuple[LayerCache, ...], setup: RunnerSetup
 ) -> None:
-    with precompiling():
+    hidden = torch.zeros(1, setup.spec.hidden_size, dtype=getattr(torch, setup.dtype), device=setup.device)
+    with precompiling():  # the slowest kernels go first, so that none is left compiling alone
+        sample_once(sampler, model.logits(hidden))
         _hand_over_in_every_way(model.ops, setup)
         for batch in _batches_of_every_kind(forward, caches, setup):
             if batch.query_len > 1:
                 forward.draft(batch)
-            logits = model.logits(forward.run(batch)[:_MOST_LOGITS])
-        sample_once(sampler, logits[:1])
+            model.logits(forward.run(batch)[:_MOST_LOGITS])
 
 
 def sample_once(sampler: Sampler, logits: Tensor) -> None:
@@ -55,7 +56,7 @@ def _batches_of_every_kind(
         for requests in _doublings(most_requests):
             yield forward.load(empty_step(drafts), caches, padded_to=requests * (1 + drafts))
     decoding = min(setup.max_num_seqs * MAX_DECODE_CHUNK, most)
-    for rows in sorted({decoding, *_doublings(most)}):
+    for rows in sorted({decoding, *_doublings(most)}, reverse=True):
         batch = forward.load(empty_step(), caches, padded_to=rows)
         if rows <= decoding:
             yield batch

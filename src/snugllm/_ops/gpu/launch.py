@@ -94,7 +94,7 @@ def precompiling(load: bool = True) -> Iterator[Precompilation]:
         precompilation = Precompilation(compilers)
         token = current_precompilation.set(precompilation)
         try:
-            with triton.AsyncCompileMode(compilers):
+            with triton.AsyncCompileMode(_WithLaunchers(compilers) if load else compilers):
                 yield precompilation
         finally:
             current_precompilation.reset(token)
@@ -102,18 +102,26 @@ def precompiling(load: bool = True) -> Iterator[Precompilation]:
             k.result() if hasattr(k, "result") else k for k in precompilation.triton_kernels
         }
         if load:
-            _load(precompilation.triton_kernels, compilers)
+            for kernel in precompilation.triton_kernels:
+                _ = kernel.run
         for build in precompilation.other_builds.values():
             build.result()
 
 
-def _load(kernels: set[Any], compilers: ThreadPoolExecutor) -> None:
-    """Each kernel has a launcher, which a C compiler builds into Triton's cache.
+class _WithLaunchers:
+    """Follows each Triton compile with the kernel's launcher, which a C compiler builds into Triton's cache.
 
     That may happen side by side. But all launchers are modules of one name, and a thread that imports one
     while another does may get the other's. So those are thrown away, and the real ones imported in turn.
     """
-    build_launcher = triton.runtime.driver.active.launcher_cls
-    list(compilers.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
-    for kernel in kernels:
-        _ = kernel.run
+
+    def __init__(self, compilers: ThreadPoolExecutor) -> None:
+        self._compilers, self._build_launcher = compilers, triton.runtime.driver.active.launcher_cls
+
+    def submit(self, compile_kernel: Callable[[], Any]) -> Future[Any]:
+        def compile_both() -> Any:
+            kernel = compile_kernel()
+            self._build_launcher(kernel.src, kernel.metadata)
+            return kernel
+
+        return self._compilers.submit(compile_both)
