@@ -49,7 +49,7 @@ def _build(source, name):
 class EmulatedKernel:
     """Stands in for `nvrtc.CudaKernel`."""
 
-    def __init__(self, gpu, source, name, threads, shared_bytes, leaves_room=False):
+    def __init__(self, gpu, source, name, threads, shared_bytes, carveout=None):
         assert shared_bytes <= gpu.shared_memory
         self.source, self.name, self.threads = source, name, threads
 

@@ -31,7 +31,7 @@ def usable(gpu: GpuInfo) -> bool:
             "probe",
             gpu.capability,
             0,
-            False,
+            None,
             torch.cuda.current_device(),
         )
     except Exception as error:  # the bindings raise kinds of their own
@@ -129,7 +129,9 @@ def c_arguments(arguments: Sequence[Argument]) -> list[Any]:
 
 
 @functools.cache
-def _load(source: str, name: str, capability: int, shared_bytes: int, leaves_room: bool, device: int) -> Any:
+def _load(
+    source: str, name: str, capability: int, shared_bytes: int, carveout: int | None, device: int
+) -> Any:
     """A function belongs to one device, which must be the current one."""
     from cuda.bindings import driver
 
@@ -137,27 +139,33 @@ def _load(source: str, name: str, capability: int, shared_bytes: int, leaves_roo
     function = _checked(driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-    if leaves_room:
+    if carveout is not None:
         share = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        _checked(driver.cuFuncSetAttribute(function, share, 100))
+        _checked(driver.cuFuncSetAttribute(function, share, carveout))
     return function
 
 
 class CudaKernel:
     """One kernel, compiled when first needed. Like ours in Triton, it must call `await_inputs`.
 
-    A multiprocessor divides its memory between L1 and shared only while it is empty. A kernel that
-    `leaves_room` asks for the most shared memory, so that any other can start up beside it.
+    A multiprocessor divides its memory between L1 and shared only while it is empty. `carveout` asks for
+    a percentage as shared memory: all, so that any other kernel can start up beside this one, or just enough.
     """
 
     def __init__(
-        self, gpu: GpuInfo, source: str, name: str, threads: int, shared_bytes: int, leaves_room: bool = False
+        self,
+        gpu: GpuInfo,
+        source: str,
+        name: str,
+        threads: int,
+        shared_bytes: int,
+        carveout: int | None = None,
     ) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
         self.compile = functools.partial(machine_code, source, gpu.capability)
-        self._function = functools.partial(_load, source, name, gpu.capability, shared_bytes, leaves_room)
+        self._function = functools.partial(_load, source, name, gpu.capability, shared_bytes, carveout)
         self._one_launch_at_a_time = threading.Lock()  # engines in other threads may share this kernel
         self._config = config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1

@@ -56,7 +56,7 @@ def _kernel(
         "BLOCKS_PER_SM": max(min(65536 // (threads * (32 + 8 * shape.pairs)), 16), 1),
     }
     source = nvrtc.source_of(_FILES, constants)
-    return nvrtc.CudaKernel(gpu, source, "byte_matvec", threads, threads * shape.pairs * 2, leaves_room=True)
+    return nvrtc.CudaKernel(gpu, source, "byte_matvec", threads, threads * shape.pairs * 2, carveout=100)
 
 
 def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, activation: Activation | None) -> Tensor:

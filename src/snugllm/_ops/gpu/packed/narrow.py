@@ -17,6 +17,7 @@ from snugllm._ops.packed import PackedMatrix
 _FILES = [Path(__file__).with_name(name) for name in ("bit_fields.cu", "outputs.cu", "narrow.cu")]
 _STEP = 128  # columns
 _CODEBOOK_BYTES = 512 * 32 * 4
+_RESERVED_BYTES = 1024  # of shared memory, which CUDA adds to each block's
 _MOST_INPUTS = 2**16  # that fit in shared memory
 _MOST_WARPS = 24
 _REGISTERS = 80
@@ -74,7 +75,10 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: NarrowShape) -> nvrtc.CudaKer
     threads, shared_bytes = shape.warps_down * shape.warps_across * 32, shape.shared_bytes(problem)
     constants = problem.constants() | {name.upper(): value for name, value in vars(shape).items()}
     constants |= {"IQ3": problem.code == "iq3", "SHARED_BYTES": shared_bytes, "REGISTERS": _REGISTERS}
-    return nvrtc.CudaKernel(gpu, nvrtc.source_of(_FILES, constants), "narrow_product", threads, shared_bytes)
+    # Loads on their way take up L1, so the kernel must not inherit the small one that fused.cu leaves.
+    carveout = cdiv(100 * (shared_bytes + _RESERVED_BYTES), gpu.shared_memory + _RESERVED_BYTES)
+    source = nvrtc.source_of(_FILES, constants)
+    return nvrtc.CudaKernel(gpu, source, "narrow_product", threads, shared_bytes, carveout)
 
 
 def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
