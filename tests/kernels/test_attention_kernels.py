@@ -74,7 +74,7 @@ if DEVICE == "cuda":
     DRAFT_CASES += [
         *((LAYERS["512 compact"], fmt, 5) for fmt in [*FORMATS, RECENT, THREE_BITS]),
         *((LAYERS["512 compact"], FORMATS[1], query_len) for query_len in (2, 9)),
-        *((LAYERS["256 sliding"], fmt, 9) for fmt in (FORMATS[1], RECENT)),
+        *itertools.product([LAYERS["256 sliding"]], [FORMATS[1], RECENT], [5, 9]),
     ]
     DRAFT_STARTS += [12, 15, 31, 47, 48, 1023, 4999]
 
@@ -133,6 +133,14 @@ def test_scores_that_grow_steeply_do_not_overflow(ops):
     rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
     rig.layer.query_norm.mul_(12)
     errors = rig.attention_errors(ops, [(0, 150, 1), (1, 120, 12)])
+    assert all(error < BOUND for error in errors), errors
+
+
+def test_drafts_whose_peaks_rise_in_many_tiles_do_not_overflow(ops):
+    spec, fmt, _ = DRAFT_CASES[1]
+    rig = Rig(spec, fmt, 2, 256)
+    rig.layer.query_norm.mul_(8)
+    errors = rig.attention_errors(ops, [(0, 250, 5), (1, 3, 5)], drafts=True)
     assert all(error < BOUND for error in errors), errors
 
 

@@ -168,6 +168,8 @@ static void copy_four_async(char* target, const char* source) {
   memset(target, 255, 4);
   threads[current].copies.add([=] { memcpy(target, source, 4); });
 }
+static char* per_lane(char* pointer) { return pointer; }
+static void stream_async(char* target, const char* source, bool real) { copy_async(target, source, real); }
 static void commit_copies() { threads[current].copies.commit(); }
 template <int PENDING> static void await_copies() { threads[current].copies.finish(PENDING); }
 
@@ -198,12 +200,29 @@ static unsigned transpose(unsigned matrix) {
   return element(lanes[minor * 4 + major / 2], major) | element(lanes[minor * 4 + 4 + major / 2], major) << 16;
 }
 
+static void store_transposed(char* row, const unsigned (&m)[2]) {
+  for (int i = 0; i < 2; i++) {
+    const unsigned word = transpose(m[i]);
+    ((unsigned*)exchange(row)[8 * i + current % 32 / 4])[current % 4] = word;
+  }
+}
+
 template <bool BFLOAT> static void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
   const Fragments* lanes = exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < 16; k++)
       c[i] += widen<BFLOAT>(a_element(lanes, current % 32 / 4 + i / 2 * 8, k)) *
               widen<BFLOAT>(element(lanes[(current % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8], k));
+}
+
+template <bool SIGNED> static void mma_bytes(int (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  const Fragments* lanes = exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 32; k++) {
+      const unsigned char x = a_element(lanes, current % 32 / 4 + i / 2 * 8, k / 2) >> k % 2 * 8;
+      const unsigned char y = lanes[(current % 4 * 2 + i % 2) * 4 + k % 16 / 4].b[k / 16] >> k % 4 * 8;
+      c[i] += x * (SIGNED ? (signed char)y : y);
+    }
 }
 
 struct Barrier {

@@ -1,11 +1,14 @@
 """Attention for the layers of one geometry: picks their kernels, and plans each batch once for them all."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
+from snugllm._ops.gpu.decode.cuda_merge import CudaMerge
 from snugllm._ops.gpu.decode.kv_splits import merge_splits, plan_splits
 from snugllm._ops.gpu.decode.triton_decode import TritonDecode
 from snugllm._ops.gpu.heads import prepare_heads
@@ -29,6 +32,11 @@ class Attention:
             CudaDecode(gpu, layer.cache, self._query_group)
             if cuda and CudaDecode.supports(gpu, group)
             else TritonDecode(gpu, group, self._query_group)
+        )
+        self._merge = (
+            CudaMerge(gpu, group, self._query_group, dtype)
+            if isinstance(self.decode, CudaDecode)
+            else partial(merge_splits, gpu)
         )
         self.prefill: CudaPrefill | TritonPrefill = (
             CudaPrefill(gpu, layer, dtype)
@@ -54,7 +62,7 @@ class Attention:
         out = q.new_empty((len(q), spec.q_heads * spec.head_dim))
         if batch.decode_rows:
             partials = self.decode(layer, queries.stored_basis, plan)
-            merge_splits(self._gpu, plan, partials, layer.cache, out)
+            self._merge(plan, partials, layer.cache, out)
         if batch.chunks:
             rows = slice(batch.decode_rows, None)
             heads = q[rows] if raw else queries.plain

@@ -13,7 +13,6 @@ DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_ge
 
 #if __CUDA_ARCH__ >= 800
 // Start copying 16 bytes to shared memory. Where `real` is false, zeros arrive and nothing is read.
-// It takes no L2 cache hint: NVRTC 13.0 turns some such copies into an illegal instruction on Hopper.
 DEVICE void copy_async(char* target, const char* source, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
@@ -35,6 +34,26 @@ DEVICE void copy_async(char* target, const char* source, bool real) {
 DEVICE void copy_four_async(char* target, const char* source) { *(unsigned*)target = __ldg((const unsigned*)source); }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
+#endif
+
+#if __CUDA_ARCH__ == 900
+// Changes nothing, but keeps the compiler from splitting a shared address into a lane's part and the warp's.
+DEVICE char* per_lane(char* pointer) {
+  unsigned address = shared_address(pointer);
+  asm("min.u32 %0, %0, 0x100000;" : "+r"(address));
+  return (char*)__cvta_shared_to_generic(address);
+}
+
+// `copy_async` for what is read once: L2 drops it first. The target must be a constant away from what `per_lane` gave,
+// or NVRTC 13.0 makes an illegal instruction of this.
+DEVICE void stream_async(char* target, const char* source, bool real) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy;}"
+               :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
+}
+#else
+DEVICE char* per_lane(char* pointer) { return pointer; }
+DEVICE void stream_async(char* target, const char* source, bool real) { copy_async(target, source, real); }
 #endif
 
 // Load four 8 x 8 matrices. Lane l names row l % 8 of matrix l / 8.
@@ -68,6 +87,19 @@ template <bool BFLOAT> DEVICE void mma(float (&c)[4], const unsigned (&a)[4], co
 #undef MMA
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+// c[16 x 8] += a[16 x 32] b[32 x 8], in bytes. Those of `a` have no sign.
+template <bool SIGNED> DEVICE void mma_bytes(int (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+#define MMA_BYTES(type)                                                          \
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8." type ".s32 "          \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if (SIGNED) MMA_BYTES("s8"); else MMA_BYTES("u8");
+#undef MMA_BYTES
+}
+#endif
 
 template <bool BFLOAT> DEVICE unsigned pack(float low, float high) {
   unsigned pair;

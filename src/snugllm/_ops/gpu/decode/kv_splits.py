@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm._kv_cache.layout import TOKEN_GRAIN
+from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
 from snugllm._ops.gpu.info import GpuInfo, cdiv, padded, rounded
@@ -48,7 +48,7 @@ class KvSplits(NamedTuple):
 class Partials(NamedTuple):
     """What each query head of each row found in each split. A kernel may give it in several parts."""
 
-    means: Tensor  # float32 [entries * parts, query_len, heads, head dim], in the basis of the stored codes
+    means: Tensor  # [entries * parts, query_len, heads, head dim], in the basis of the stored codes
     log_sums: Tensor  # float32 [entries * parts, query_len, heads]: log2 of the sum of the softmax's terms
 
 
@@ -130,10 +130,15 @@ def plan_splits(gpu: GpuInfo, batch: InputBatch, window: int | None, demand: Dem
     return plan
 
 
+def means_dtype(group: GroupLayout) -> torch.dtype:
+    """Codes of 8 bits or fewer are weighted in float16, and their means need be no finer."""
+    return torch.float16 if group.format.bits <= 8 else torch.float32
+
+
 def empty_partials(plan: KvSplits, layer: AttentionLayer, parts: int = 1) -> Partials:
     shape = len(plan.splits) * parts, plan.query_len, layer.spec.q_heads
-    means = plan.splits.new_empty((*shape, layer.spec.head_dim), dtype=torch.float32)
-    return Partials(means, means.new_empty(shape))
+    means = plan.splits.new_empty((*shape, layer.spec.head_dim), dtype=means_dtype(layer.cache.group))
+    return Partials(means, means.new_empty(shape, dtype=torch.float32))
 
 
 @triton.jit(do_not_specialize=["query_len"])

@@ -3,15 +3,15 @@
 // With warp.cu, every 8 columns would fetch and mask the same codes again. Here a plane is masked once, for a
 // warpgroup product whose second operand has all the columns, in shared memory. Tiles come in *rounds* of four:
 //
-//     copiers    | round 3, 4 ...   each warp one tile
-//     scorers    | round 2          each warp one tile: its scores, and its weights under peaks that all four share
+//     copiers    | round 4, 5 ...   each warp one tile
+//     scorers    | round 3          each warp one tile: its scores, and its weights under peaks that all eight share
+//     scorers    | round 2          two warpgroups take turns, so that one multiplies while the other weighs
 //     summers    | round 1          each warp a quarter of the dims, for all four tiles
 
-constexpr int COLUMNS = 8 * COLUMN_TILES, ROUND = 4 * TILE;
-constexpr int BATCH = 4;  // products that are started together, while the next ones' planes are masked
-constexpr int SCORERS_BARRIER = 1, FINISH_BARRIER = 2;
+constexpr unsigned SIXTEENTHS = 0x2c002c00;  // two float16
+constexpr int WORKERS_BARRIER = 1, ALL_SCORERS_BARRIER = 2, FIRST_SCORERS_BARRIER = 3;
 
-static_assert(THREADS == 3 * 128, "each role is a warpgroup");
+static_assert(THREADS == 4 * 128, "a warpgroup copies, two score and one sums");
 static_assert(TEAM == 1 && WARP_DIMS * 4 == VALUE_DIM, "a scorer reads whole rows, and a summer a quarter");
 static_assert(KEY_DIM % 64 == 0 && WARP_DIMS % 64 == 0, "products come in whole batches");
 static_assert(STAGES >= 2, "one round is on its way while another is worked on");
@@ -29,54 +29,107 @@ struct alignas(1024) Panel {
 DEVICE unsigned first_operand(const Panel& panel) { return opaque(shared_address(&panel) / 16); }
 DEVICE constexpr unsigned operand_offset(int product) { return product / 4 * sizeof(Panel) / 16 + product % 4 * 2; }
 
-union alignas(128) Tile {
-  Stage<CODE> main;
-  Stage<PRECISE_CODE> precise;
-
-  template <Code C> __device__ __forceinline__ Stage<C>& as() { return *(Stage<C>*)this; }
-};
+// What the summers need to finish a column.
+struct alignas(16) Outcome { float low, total; int output; };
 
 struct Memory {
-  Panel queries[QUERY_DIM / 64];
-  Panel weights[2];  // by the round's parity, as are `decays` and `outgrown`
-  Tile ring[STAGES][4];
-  float decays[2][COLUMNS];
-  // The last index is the scorer.
+  union {
+    Panel queries[QUERY_DIM / 64];
+    Outcome outcomes[COLUMNS];  // after the last round's scores
+  };
+  Panel weights[2];  // by the round's parity, as are the other pairs but for `query_sums`
+  Stage ring[STAGES][4];
+  alignas(8) float peaks[COLUMNS], decays[2][COLUMNS];
+  alignas(8) float query_sums[2][COLUMNS];  // of the dims that meet keys, and values
+  // The last index is the warp.
   alignas(16) int outgrown[2][4];
-  alignas(16) float tops[COLUMNS][4], totals[COLUMNS][4], lows[COLUMNS][4];
+  alignas(16) float tops[COLUMNS][4], totals[2][COLUMNS][4], lows[2][COLUMNS][4];
   Barrier filled[STAGES], drained[STAGES], weighed[2], summed[2];
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_decode.py reserves too little shared memory");
+
+// One warp lays out the queries of 8 columns by step and plane, and sums them. A lane takes 16 dims of every panel.
+DEVICE void load_queries(const Job& job, Memory& memory, int column_tile, int lane) {
+  constexpr int PANELS = QUERY_DIM / 64;
+  struct alignas(16) Dims { unsigned pairs[8]; };
+  struct alignas(8) FourWords { unsigned pairs[2]; };
+  const int column = column_tile * 8 + lane / 4;
+  const Dims* query = (const Dims*)job.query(column) + lane % 4;
+  Dims dims[PANELS];
+  await_inputs();
+#pragma unroll
+  for (int panel = 0; panel < PANELS; panel++) dims[panel] = query[4 * panel];
+  float sums[2][4] = {};
+#pragma unroll
+  for (int panel = 0; panel < PANELS; panel++) {
+    const unsigned* pairs = dims[panel].pairs;
+#pragma unroll
+    for (int i = 0; INTEGER && i < 8; i += 4)
+      mma<false>(sums[panel >= KEY_DIM / 64], {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}, {ONES, ONES});
+#pragma unroll
+    for (int piece = 0; piece < 4; piece++) {
+      const int plane = piece % PLANES, word = lane % 4 * 16 / PLANES + piece / PLANES * 4;
+      FourWords words;
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        const int first = (piece / PLANES * 4 + 2 * i) * PLANES + plane, second = first + PLANES;
+        words.pairs[i] = __byte_perm(pairs[first / 2], pairs[second / 2], 0x5410 + first % 2 * 0x22 + second % 2 * 0x2200);
+        // Odd planes of nibbles are 16 times too large. With this, all planes can add to one result.
+        if (plane_unit(plane) != plane_unit(0)) words.pairs[i] = fma_pairs<false>(words.pairs[i], SIXTEENTHS, 0);
+      }
+      ((FourWords*)memory.queries[panel].unit(column, word / 16 * PLANES + plane, word / 8 % 2))[word / 4 % 2] = words;
+    }
+  }
+  if (lane % 4 == 0) {
+    memory.query_sums[0][column] = (sums[0][0] + sums[0][2]) * job.score_scale;
+    memory.query_sums[1][column] = (sums[1][0] + sums[1][2]) * job.score_scale;
+  }
+  publish_writes();
+}
 
 struct Role {
   const Job& job;
   Memory& memory;
   const int warp, lane;  // within the warpgroup
-  unsigned round;        // counts on through both passes
+  unsigned round;
+  const Tiles tiles{job, 0, lane};
 
+  __device__ __forceinline__ bool has_round() const { return 4 * round < tiles.count; }
   __device__ __forceinline__ int stage() const { return round % STAGES; }
   __device__ __forceinline__ int lap() const { return round / STAGES % 2; }
   __device__ __forceinline__ int parity() const { return round % 2; }
 
-  __device__ __forceinline__ bool any_outgrown() const {
-    const int4 votes = *(const int4*)memory.outgrown[parity()];
+  __device__ __forceinline__ bool any_outgrown(int parity) const {
+    const int4 votes = *(const int4*)memory.outgrown[parity];
     return votes.x | votes.y | votes.z | votes.w;
   }
 };
 
-DEVICE float sum_of_four(const float (&x)[4]) { return x[0] + x[1] + x[2] + x[3]; }
+DEVICE float over_scorers(const float (&x)[2][COLUMNS][4], int column) {
+  const float4 a = *(const float4*)x[0][column], b = *(const float4*)x[1][column];
+  return (a.x + a.y + a.z + a.w) + (b.x + b.y + b.z + b.w);
+}
 
-// Runs PRODUCTS products. `prepare(planes, first)` masks a batch's planes, and `start(plane, index)` starts one product.
-template <int PRODUCTS, class Prepare, class Start> DEVICE void in_batches(Prepare prepare, Start start) {
+// Runs the products of STEPS steps, each batch while the next one's planes are masked and the words after that are
+// loaded. The calls are `load(words, step)`, `mask(plane, words, p)` and `start(plane, step, p)`.
+template <int STEPS, int BATCH, class Load, class Mask, class Start>
+DEVICE void in_batches(Load load, Mask mask, Start start) {
+  constexpr int LOADS = (BATCH + PLANES - 1) / PLANES, PRODUCTS = STEPS * PLANES;
+  static_assert(PRODUCTS % BATCH == 0, "products come in whole batches");
+  unsigned words[LOADS][4];
+#pragma unroll
+  for (int i = 0; i < LOADS; i++) load(words[i], i);
 #pragma unroll
   for (int first = 0; first < PRODUCTS; first += BATCH) {
+    const int next = first + BATCH;
     Operand planes[BATCH];
-    prepare(planes, first);
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) pin_operand(planes[i]);
+    for (int i = 0; i < BATCH; i++) mask(planes[i], words[i / PLANES], (first + i) % PLANES), pin_operand(planes[i]);
+#pragma unroll
+    for (int i = 0; i < LOADS && next % PLANES == 0 && next < PRODUCTS; i++) load(words[i], next / PLANES + i);
     begin_products();
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) start(planes[i], first + i);
+    for (int i = 0; i < BATCH; i++) start(planes[i], (first + i) / PLANES, (first + i) % PLANES);
     commit_products();
     await_products<1>();
   }
@@ -84,198 +137,192 @@ template <int PRODUCTS, class Prepare, class Start> DEVICE void in_batches(Prepa
 }
 
 struct Copier : Role {
-  template <Code C> __device__ __forceinline__ void run() {
-    const Pass<C> pass(job, lane);
-    // A round's spare tiles repeat the last one. They get no weight, but must hold no NaN.
-    const auto own_tile = [&](int first) { return min(first + warp * TILE, (pass.end - 1) & -TILE); };
-    if (pass.begin >= pass.end) return;
-    int slab = pass.slab(own_tile(pass.begin));
-    await_inputs();
-    for (int first = pass.begin; first < pass.end; first += ROUND, round++) {
-      memory.drained[stage()].wait(lap() ^ 1);
-      pass.copy(memory.ring[stage()][warp].template as<C>(), own_tile(first), slab, job, 0, lane);
-      arrive_after_copies(memory.filled[stage()]);
-      slab = pass.slab(own_tile(first + ROUND));
+  static constexpr bool UNFOLDS = RECENT || CODE == UINT3;
+  static constexpr int AHEAD = STAGES > 3 ? STAGES - 3 : 1;  // rounds between the copy and the unfolding
+  int slabs;                                                 // each lane looks up the slab for one of 32 rounds
+
+  // A round's spare tiles repeat the last one. They get no weight, but must hold no NaN.
+  __device__ __forceinline__ int own_tile(int round) const { return min(4 * round + warp, tiles.count - 1); }
+
+  __device__ __forceinline__ void copy() {
+    if (round % 32 == 0) slabs = tiles.slab(own_tile(round + lane));
+    if (tiles.being_written(own_tile(round))) await_inputs();
+    if (round == 2) await_copies<0>();  // or other blocks' first rounds would queue behind this one's later ones
+    memory.drained[stage()].wait(lap() ^ 1);
+    tiles.copy(memory.ring[stage()][warp], own_tile(round), __shfl_sync(ALL_LANES, slabs, round % 32));
+    if (!UNFOLDS) arrive_after_copies(memory.filled[stage()]);
+  }
+
+  __device__ __forceinline__ void run() {
+    for (; 4 * round < tiles.count + (UNFOLDS ? 4 * (AHEAD - 1) : 0); round++) {
+      if (has_round()) copy();
+      else commit_copies();
+      if (const int landed = round + 1 - AHEAD; UNFOLDS && landed >= 0) {
+        await_copies<AHEAD - 1>();
+        tiles.unfold(memory.ring[landed % STAGES][warp], own_tile(landed));
+        memory.filled[landed % STAGES].arrive_if(true);
+      }
     }
+    await_copies<0>();
   }
 };
 
 struct Scorer : Role {
   Softmax softmax;
 
-  // Lays the queries out by step and plane, the keys' dims and then the values'.
-  template <Code C> __device__ __forceinline__ void load_queries() {
-    constexpr int P = PLANES<C>, UNITS = QUERY_DIM / P / 8;
-    struct alignas(16) Words { unsigned short dims[8][P]; };
-    sync_threads(SCORERS_BARRIER, 128);
+  __device__ __forceinline__ void score(Result& scores, const Stage& tile) {
+    constexpr int KEY_STEPS = Keys::STEPS, STEPS = KEY_STEPS + (COMPACT ? Values::STEPS : 0);
+    Result dots[2] = {};  // with the keys, and with the values
+    pin_sums(dots[0]);
+    if (COMPACT) pin_sums(dots[1]);
+    const unsigned queries = first_operand(memory.queries[0]);
+    in_batches<STEPS, PLANES == 1 ? 2 : 4>(
+        [&](unsigned (&words)[4], int step) {
+          load_matrices<false>(words, step < KEY_STEPS ? tiles.keys.fragment(tile.keys, step, lane)
+                                                       : tiles.values.fragment(tile.values, step - KEY_STEPS, lane));
+        },
+        [](Operand& plane, const unsigned (&words)[4], int p) { scored_operand(plane, words, p); },
+        [&](const Operand& plane, int step, int p) {
+          product_by_tokens<BFLOAT, false>(dots[step >= KEY_STEPS], plane, queries + operand_offset(step * PLANES + p));
+        });
 #pragma unroll
-    for (int first = 0; first < COLUMNS * UNITS; first += 128) {
-      const int index = min(first + warp * 32 + lane, COLUMNS * UNITS - 1), column = index / UNITS, unit = index % UNITS;
-      const Words words = ((const Words*)job.query(column))[unit];
+    for (int side = 0; side < 1 + COMPACT; side++) {
+      pin_sums(dots[side]);
+      ByColumn query_sums;
 #pragma unroll
-      for (int p = 0; p < P; p++) {
-        const auto pair = [&](int word) { return words.dims[word][p] | unsigned(words.dims[word + 1][p]) << 16; };
-        const int product = unit / 2 * P + p;
-        *(uint4*)memory.queries[product / 4].unit(column, product % 4, unit % 2) = {pair(0), pair(2), pair(4), pair(6)};
-      }
+      for (int own = 0; own < OWN_COLUMNS; own++) query_sums[own] = memory.query_sums[side][column_of(own, lane)];
+      add_scores(scores, dots[side], query_sums, tile.scales[side], job.score_scale, lane);
     }
-    publish_writes();
-    sync_threads(SCORERS_BARRIER, 128);
   }
 
-  // One side's products, for the queries' dims from FIRST_DIM.
-  template <int FIRST_DIM, int DIM, int CHAINS, class Prepare>
-  __device__ __forceinline__ void multiply(Result (&dots)[CHAINS], Prepare prepare) {
+  // The other warpgroup has the round before this one, and may have raised the peaks.
+  __device__ __forceinline__ void follow_last_round() {
+    if (round == 0) return;
+    memory.weighed[parity() ^ 1].wait((round - 1) / 2 % 2);
+    if (!any_outgrown(parity() ^ 1)) return;
 #pragma unroll
-    for (int chain = 0; chain < CHAINS; chain++) pin_sums(dots[chain]);
-    const unsigned queries = first_operand(memory.queries[FIRST_DIM / 64]);
-    in_batches<DIM / 16>(prepare, [&](const Operand& plane, int product) {
-      product_by_tokens<BFLOAT, false>(dots[product % CHAINS], plane, queries + operand_offset(product));
-    });
-#pragma unroll
-    for (int chain = 0; chain < CHAINS; chain++) pin_sums(dots[chain]);
+    for (int own = 0; own < OWN_COLUMNS; own++) softmax.decay(own, memory.decays[parity() ^ 1][column_of(own, lane)]);
   }
 
-  template <int FIRST_DIM, int DIM> __device__ __forceinline__ void sum_dims(ByColumn& sums) {
-    Result totals[1] = {};
-    multiply<FIRST_DIM, DIM>(totals, [](Operand (&planes)[BATCH], int) {
-#pragma unroll
-      for (int i = 0; i < 4 * BATCH; i++) planes[i / 4][i % 4] = ONES;
-    });
-#pragma unroll
-    for (int own = 0; own < OWN_COLUMNS; own++) sums[own] = totals[0][element_of(own, 0)];
-  }
-
-  template <int FIRST_DIM, Code C, int DIM>
-  __device__ __forceinline__ void score(Result& scores, const Side<C, DIM>& side, const char* tile,
-                                        const unsigned* scale_bits, const ByColumn& query_sums) {
-    constexpr int P = PLANES<C>;
-    Result dots[P == 4 ? 2 : 1] = {};  // planes of different units need chains of their own
-    multiply<FIRST_DIM, DIM>(dots, [&](Operand (&planes)[BATCH], int first) {
-      unsigned words[BATCH / P][4];
-#pragma unroll
-      for (int i = 0; i < BATCH / P; i++) load_matrices<false>(words[i], side.fragment(tile, first / P + i, lane));
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) scored_operand<C>(planes[i], words[i / P], i % P);
-    });
-    add_scores<C>(scores, dots, query_sums, scale_bits, lane);
-  }
-
-  __device__ __forceinline__ void raise_shared_peaks() {
-    softmax.find_peaks();
+  __device__ __forceinline__ void raise_shared_peaks(const Result& scores) {
+    softmax.find_peaks(scores);
 #pragma unroll
     for (int own = 0; own < OWN_COLUMNS && lane < 4; own++) memory.tops[column_of(own, lane)][warp] = softmax.tops[own];
-    sync_threads(SCORERS_BARRIER, 128);
+    sync_threads(FIRST_SCORERS_BARRIER + parity(), 128);
 #pragma unroll
     for (int own = 0; own < OWN_COLUMNS; own++) {
-      const float4 tops = *(const float4*)memory.tops[column_of(own, lane)];
+      const int column = column_of(own, lane);
+      const float4 tops = *(const float4*)memory.tops[column];
       softmax.tops[own] = fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
       const float decay = softmax.raise(own);
-      if (warp == 0 && lane < 4) memory.decays[parity()][column_of(own, lane)] = decay;
+      if (warp == 0) memory.peaks[column] = softmax.peaks[own], memory.decays[parity()][column] = decay;
     }
   }
 
-  __device__ __forceinline__ void hand_on_weights(const Result& scores, bool outgrown) {
-    memory.summed[parity()].wait(round / 2 % 2 ^ 1);
-    memory.outgrown[parity()][warp] = __any_sync(ALL_LANES, outgrown);
-    sync_threads(SCORERS_BARRIER, 128);
-    if (any_outgrown()) raise_shared_peaks();
-    unsigned weights[COLUMN_TILES][2];
-    softmax.weigh(weights, scores);
+  __device__ __forceinline__ void hand_on_weights(const Result& scores) {
+    Weights weights;
+    follow_last_round();
+    // Between rounds the peaks stay in shared memory, for the other warpgroup and to spare registers.
 #pragma unroll
-    for (int i = 0; i < 2 * COLUMN_TILES; i++)
-      ((unsigned*)memory.weights[parity()].unit(i / 2 * 8 + lane / 4, warp, i % 2))[lane % 4] = weights[i / 2][i % 2];
+    for (int own = 0; own < OWN_COLUMNS; own++) softmax.peaks[own] = memory.peaks[column_of(own, lane)];
+    memory.summed[parity()].wait(round / 2 % 2 ^ 1);
+    memory.outgrown[parity()][warp] = __any_sync(ALL_LANES, softmax.weigh(weights, scores));
+    sync_threads(FIRST_SCORERS_BARRIER + parity(), 128);
+    if (any_outgrown(parity())) {
+      raise_shared_peaks(scores);
+      softmax.weigh(weights, scores);
+    }
+#pragma unroll
+    for (int i = 0; i < COLUMN_TILES; i++)
+      store_transposed(memory.weights[parity()].unit(i * 8 + lane % 8, warp, lane / 8 % 2), weights[i]);
     publish_writes();
     __syncwarp();
     memory.weighed[parity()].arrive_if(lane == 0);
+    softmax.count();
   }
 
-  template <Code C> __device__ __forceinline__ void run() {
-    const Pass<C> pass(job, lane);
-    if (pass.begin >= pass.end) return;
-    load_queries<C>();
-    ByColumn key_sums, value_sums;
-    if (INTEGER) sum_dims<0, KEY_DIM>(key_sums);
-    if (INTEGER && COMPACT) sum_dims<KEY_DIM, VALUE_DIM>(value_sums);
-    for (int first = pass.begin; first < pass.end; first += ROUND, round++) {
+  __device__ __forceinline__ void run() {
+    for (; has_round(); round += 2) {
       memory.filled[stage()].wait(lap());
-      Stage<C>& tile = memory.ring[stage()][warp].template as<C>();
-      pass.unfold(tile, lane);
+      const Stage& tile = memory.ring[stage()][warp];
       Result scores = {};
-      score<0>(scores, pass.keys, tile.keys, tile.scales[0], key_sums);
-      if (COMPACT) score<KEY_DIM>(scores, pass.values, tile.values, tile.scales[1], value_sums);
-      hand_on_weights(scores, softmax.mask(scores, job, pass, tile, first + warp * TILE, lane));
+      score(scores, tile);
+      softmax.mask(scores, tiles, tile, 4 * round + warp);
+      hand_on_weights(scores);
     }
+    if (4 * (round - 1) < tiles.count) follow_last_round();
   }
 
   __device__ __forceinline__ void finish() {
     softmax.finish();
 #pragma unroll
     for (int own = 0; own < OWN_COLUMNS && lane < 4; own++) {
-      memory.totals[column_of(own, lane)][warp] = softmax.totals[own];
-      memory.lows[column_of(own, lane)][warp] = softmax.lows[own];
+      memory.totals[parity()][column_of(own, lane)][warp] = softmax.totals[own];
+      memory.lows[parity()][column_of(own, lane)][warp] = softmax.lows[own];
     }
-    sync_threads(FINISH_BARRIER, 2 * 128);
-#pragma unroll
-    for (int own = 0; own < OWN_COLUMNS && warp == 0 && lane < 4; own++) {
-      const int column = column_of(own, lane);
-      const float log_sum = softmax.peaks[own] + fast_log2(sum_of_four(memory.totals[column]));
-      if (column < job.columns()) job.log_sums[job.output(column)] = log_sum;
+    sync_threads(ALL_SCORERS_BARRIER, 2 * 128);
+    if (const int column = (parity() * 4 + warp) * 32 + lane; column < job.columns()) {
+      Outcome& outcome = memory.outcomes[column];
+      outcome = {over_scorers(memory.lows, column), over_scorers(memory.totals, column), job.output(column)};
+      job.log_sums[outcome.output] = memory.peaks[column] + fast_log2(outcome.total);
     }
+    arrive_threads(WORKERS_BARRIER, 3 * 128);
   }
 };
 
 struct Summer : Role {
-  template <Code C> __device__ __forceinline__ void add_round(Sums<C>& sums, const Pass<C>& pass) {
-    constexpr int P = PLANES<C>, STEPS = Sums<C>::STEPS, PER_TILE = STEPS * P;
+  Sums sums;
+
+  __device__ __forceinline__ void pin() {
 #pragma unroll
-    for (int i = 0; i < PER_TILE; i++) pin_sums(sums.parts[i / P][i % P]);
-    const auto prepare = [&](Operand (&planes)[BATCH], int first) {
-      const char* tile = memory.ring[stage()][first / PER_TILE].template as<C>().values;
-      unsigned words[BATCH / P][4];
-#pragma unroll
-      for (int i = 0; i < BATCH / P; i++)
-        load_matrices<true>(words[i], pass.values.fragment(tile, warp * STEPS + first % PER_TILE / P + i, lane));
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) summed_operand<C>(planes[i], words[i / P], i % P);
-    };
-    const unsigned weights = first_operand(memory.weights[parity()]);
-    in_batches<4 * PER_TILE>(prepare, [&](const Operand& plane, int product) {
-      Result& part = sums.parts[product / P % STEPS][product % P];
-      product_by_tokens<BFLOAT, false>(part, plane, weights + operand_offset(product / PER_TILE));
-    });
-#pragma unroll
-    for (int i = 0; i < PER_TILE; i++) pin_sums(sums.parts[i / P][i % P]);
+    for (int i = 0; i < Sums::STEPS * PLANES; i++) pin_sums(sums.parts[i / PLANES][i % PLANES]);
   }
 
-  template <Code C> __device__ __forceinline__ void run(Sums<C>& sums) {
-    const Pass<C> pass(job, lane);
-    for (int first = pass.begin; first < pass.end; first += ROUND, round++) {
+  __device__ __forceinline__ void add_round() {
+    constexpr int STEPS = Sums::STEPS;  // of each tile
+    const unsigned weights = first_operand(memory.weights[parity()]);
+    pin();
+    in_batches<4 * STEPS, 4>(
+        [&](unsigned (&words)[4], int step) {
+          const char* tile = memory.ring[stage()][step / STEPS].values;
+          load_matrices<true>(words, tiles.values.fragment(tile, warp * STEPS + step % STEPS, lane));
+        },
+        [](Operand& plane, const unsigned (&words)[4], int p) { summed_operand(plane, words, p); },
+        [&](const Operand& plane, int step, int p) {
+          product_by_tokens<BFLOAT, false>(sums.parts[step % STEPS][p], plane, weights + operand_offset(step / STEPS));
+        });
+    pin();
+  }
+
+  __device__ __forceinline__ void run() {
+    for (; has_round(); round++) {
       memory.weighed[parity()].wait(round / 2 % 2);
-      if (any_outgrown()) {
+      if (round > 0 && any_outgrown(parity())) {
 #pragma unroll
         for (int own = 0; own < OWN_COLUMNS; own++) sums.decay(own, memory.decays[parity()][column_of(own, lane)]);
       }
-      add_round(sums, pass);
+      add_round();
       memory.drained[stage()].arrive_if(lane == 0);
       memory.summed[parity()].arrive_if(lane == 0);
     }
   }
 
-  __device__ __forceinline__ void finish(const Sums<CODE>& sums) {
-    sync_threads(FINISH_BARRIER, 2 * 128);
+  __device__ __forceinline__ void finish() {
+    Means<PLANES>* means = job.means + warp * (WARP_DIMS / PLANES);
+    sync_threads(WORKERS_BARRIER, 3 * 128);
 #pragma unroll
     for (int own = 0; own < OWN_COLUMNS; own++) {
       const int column = column_of(own, lane);
       if (column >= job.columns()) continue;
-      float* means = job.means + job.output(column) * VALUE_DIM + warp * WARP_DIMS;
-      sums.write(means, own, sum_of_four(memory.lows[column]), 1 / sum_of_four(memory.totals[column]), lane);
+      const Outcome outcome = memory.outcomes[column];
+      sums.write(means + size_t(outcome.output) * (VALUE_DIM / PLANES), own, outcome.low, outcome.total, lane);
     }
   }
 };
 
 DEVICE void attend(const Job& job) {
   Memory& memory = *(Memory*)shared_memory;
+  const int lane = threadIdx.x % 32;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that all lanes agree
   if (threadIdx.x < STAGES) {
     memory.filled[threadIdx.x].expect_threads(128);
@@ -285,32 +332,24 @@ DEVICE void attend(const Job& job) {
     memory.weighed[threadIdx.x].expect_threads(4);
     memory.summed[threadIdx.x].expect_threads(4);
   }
+  if (threadIdx.x < COLUMNS) memory.peaks[threadIdx.x] = NO_PEAK;
   __syncthreads();
-  const Role role{job, memory, warp % 4, int(threadIdx.x % 32), 0};
+  const auto role = [&](unsigned first_round) { return Role{job, memory, warp % 4, lane, first_round}; };
+  if (warp >= 4) {
+    if (warp - 4 < COLUMN_TILES) load_queries(job, memory, warp - 4, lane);
+    sync_threads(WORKERS_BARRIER, 3 * 128);
+  }
   if (warp / 4 == 0) {
-    shrink_registers<48>();
-    Copier copier{role};
-    if (RECENT) copier.run<PRECISE_CODE>();
-    copier.run<CODE>();
-    await_copies<0>();
-  } else if (warp / 4 == 1) {
-    grow_registers<224>();
-    Scorer scorer{role};
-    await_inputs();
-    if (RECENT) scorer.run<PRECISE_CODE>();
-    scorer.run<CODE>();
+    shrink_registers<24>();
+    Copier{role(0)}.run();
+  } else if (warp / 4 < 3) {
+    Scorer scorer{role(warp / 4 - 1)};
+    scorer.run();
     scorer.finish();
   } else {
     grow_registers<232>();
-    Summer summer{role};
-    Sums<CODE> sums;
-    await_inputs();
-    if (RECENT) {
-      Sums<PRECISE_CODE> precise_sums;
-      summer.run(precise_sums);
-      sums.resume(precise_sums, role.lane);
-    }
-    summer.run(sums);
-    summer.finish(sums);
+    Summer summer{role(0)};
+    summer.run();
+    summer.finish();
   }
 }

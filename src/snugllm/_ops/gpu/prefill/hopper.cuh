@@ -55,6 +55,12 @@ template <bool BFLOAT> DEVICE unsigned pack_finite(float low, float high) {
   return pair;
 }
 
+// Stores two 8 x 8 matrices, each transposed. Lane l names row l % 8 of what matrix l / 8 becomes.
+DEVICE void store_transposed(char* row, const unsigned (&m)[2]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               :: "r"(shared_address(row)), "r"(m[0]), "r"(m[1]) : "memory");
+}
+
 DEVICE void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
