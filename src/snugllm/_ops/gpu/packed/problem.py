@@ -127,7 +127,7 @@ class Problem:
     def tile_bytes(self, rows: int, depth: int) -> int:
         """The size of a WeightTile."""
         scale_bytes = 1 if self.code == "e2m1" or (self.has_block_scales and self.code != "iq3") else 2
-        narrow = self.code in _NARROW
+        narrow = self.narrow
         tables = (
             (narrow, 16, 4),
             (self.has_scales, self.group, scale_bytes),

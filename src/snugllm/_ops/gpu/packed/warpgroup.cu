@@ -97,7 +97,7 @@ struct Cursor {
   }
 };
 
-// What the TMA copies: all codes but the NARROW, and a dense product's inputs.
+// What the TMA copies: the codes if they are BOXED_CODES, and a dense product's inputs.
 struct Maps { const TensorMap &codes, &inputs; };
 
 DEVICE void copy_weights(Memory& memory, int stage, const Weights& weights, const Maps& maps, const Job& job, int column, bool read_once) {

@@ -69,10 +69,10 @@ def choose_expert_shape(problem: Problem, pairs: int, eight_bit: bool) -> Warpgr
 
 
 def _box_bytes(problem: Problem, shape: WarpgroupShape) -> int:
-    """The width of the boxes in which the TMA copies the codes, or 0 if they are copied like scales."""
-    if problem.narrow:
-        return 0
-    return 128 if shape.eight_bit else min(shape.depth // problem.lane_codes * 16, 128)
+    """The width of the boxes in which the TMA copies the codes, or 0 if threads copy them."""
+    width = 128 if shape.eight_bit else min(shape.depth // problem.lane_codes * 16, 128)
+    # Half-width boxes gain nothing where the threads gather inputs anyway.
+    return 0 if problem.narrow or (problem.experts and width < 128) else width
 
 
 def _code_map(matrix: Matrix, problem: Problem, shape: WarpgroupShape) -> TensorMap:
