@@ -53,10 +53,11 @@ def _kernel(
         "PAIRS": shape.pairs,
         "WARPS_ACROSS": across,
         "WARPS_DOWN": shape.warps_down,
+        "SHARED_BYTES": threads * shape.pairs * 2,
         "BLOCKS_PER_SM": max(min(65536 // (threads * (32 + 8 * shape.pairs)), 16), 1),
     }
     source = nvrtc.source_of(_FILES, constants)
-    return nvrtc.CudaKernel(gpu, source, "byte_matvec", threads, threads * shape.pairs * 2, carveout=100)
+    return nvrtc.CudaKernel(gpu, source, "byte_matvec", threads, constants["SHARED_BYTES"], carveout=100)
 
 
 def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, activation: Activation | None) -> Tensor:
