@@ -14,8 +14,8 @@
 
 constexpr int KEY_SLOTS = PANELS / SLOT_PANELS, VALUE_SLOTS = VALUE_PANELS / SLOT_PANELS;
 constexpr int TURN_BARRIER = 1;  // two named barriers, one for either warpgroup
-constexpr int SPARE_WARPS = 3, SPARE_ROWS = 4;
-constexpr int HIDING_TILES = 12;  // take as long as the spare warps do to stage a job
+constexpr int SPARE_WARPS = 3;
+constexpr int HIDING_TILES = 8;  // hide enough of the time that the spare warps take to stage a job
 
 static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
 static_assert(PANELS % SLOT_PANELS == 0 && VALUE_PANELS % SLOT_PANELS == 0, "keys and values fill whole slots");
@@ -150,7 +150,7 @@ struct Reader : Flash {
 
   // Scores a job's first tile, where the job before has not.
   __device__ __forceinline__ void start(int round, const QuerySource& source) {
-    constexpr int ROWS = TEAMS > 2 ? 4 : 8;
+    constexpr int ROWS = TEAMS > 4 ? SHARING : 2 * SHARING;
     const int first = __shfl_sync(ALL_LANES, threadIdx.x / 32 * 16, 0);
     Stage& stage = memory.await_stage(round);
     const Job job = stage.job;
@@ -201,12 +201,12 @@ DEVICE void prepare(Memory& memory, int round, const Job& job, const QuerySource
   if (thread == 0) stage.job = job;
 #pragma unroll 1
   for (int token = thread; token < tokens; token += SPARE_WARPS * 32) {
-    source.prefetch_row(job, job.row(0) + token);
+    if (!with_queries) source.prefetch_row(job, job.row(0) + token);  // the warpgroups will wait for them
     if (WINDOW) stage.lookahead[token] = lookahead[job.row(0) + token];
   }
   __syncwarp();
-  constexpr int ROWS = SPARE_ROWS, STRIDE = TEAMS * ROWS;
-  if (with_queries) source.stage<ROWS>(memory.queries[round % STAGES], job, warp * STRIDE, QUERIES, SPARE_WARPS * STRIDE);
+  constexpr int STRIDE = TEAMS * SHARING;
+  if (with_queries) source.stage<SHARING>(memory.queries[round % STAGES], job, warp * STRIDE, QUERIES, SPARE_WARPS * STRIDE);
   __syncwarp();
   stage.ready.arrive_if(thread % 32 == 0);
 }
@@ -228,7 +228,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
   }
   memory.ring.open(8);
   if (warp < 8) {
-    grow_registers<216>();
+    grow_registers<208>();
     Reader reader{{}, memory, warp / 4};
     if (reader.side == 1) reader.pass_turn();
     for (int round = 0; job_index(round) < jobs;) {
@@ -238,7 +238,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     }
     if (reader.side == 0) reader.take_turn();  // the last one passed
   } else {
-    shrink_registers<72>();
+    shrink_registers<88>();
     if (warp == 8) {
       await_inputs();
       Cursor cursor;
