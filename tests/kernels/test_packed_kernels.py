@@ -7,6 +7,7 @@ import torch
 from support.kernel_rig import BOUND, DEVICE, relative_error
 
 from snugllm._ops.gpu.activation import gated_product
+from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.packed import byte_matvec, inputs, problem, scaled_sums
 from snugllm._ops.interface import Experts
 from snugllm._ops.packed import CODE_BITS, PackedMatrix
@@ -139,6 +140,15 @@ def test_scaled_sums(either_ops, gpu, monkeypatch, rows, height, scale_type):
     for activation in None, "gelu_tanh":
         assert scaled_sums.choose_shape(gpu, problem.Problem.of(matrix, BF16, activation))
     check_products(either_ops, x, matrix)
+
+
+@pytest.mark.parametrize("multiprocessors", [60, 78, 114, 132])
+def test_scaled_sums_asks_for_no_box_that_the_driver_refuses(multiprocessors):
+    """Under LoRA, gate and up are one product with no activation, whose boxes are twice as tall."""
+    gpu, codes = GpuInfo(multiprocessors=multiprocessors), {"code": "uint4", "group": 32, "has_scales": True}
+    problems = [problem.Problem(5376, rows, True, None, **codes) for rows in range(4096, 50_000, 512)]
+    heights = [shape.rows for each in problems if (shape := scaled_sums.choose_shape(gpu, each))]
+    assert max(heights) == 256
 
 
 @in_cuda

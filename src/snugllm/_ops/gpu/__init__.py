@@ -1,1 +1,1 @@
-"""The Triton kernels."""
+"""The GPU's kernels, in Triton and CUDA C++."""

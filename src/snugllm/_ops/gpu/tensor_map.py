@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MOST_BOX_SIDE = 256  # the driver refuses more
+
 
 class TensorMap(NamedTuple):
     """Sizes are in 16-bit units, whatever the matrix holds."""

@@ -11,7 +11,7 @@ from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
-from snugllm._ops.gpu.tensor_map import TensorMap
+from snugllm._ops.gpu.tensor_map import MOST_BOX_SIDE, TensorMap
 from snugllm._ops.packed import PackedMatrix
 
 _HERE = Path(__file__).parent
@@ -40,6 +40,10 @@ class Shape:
     def rows(self) -> int:
         return 16 * self.row_tiles * self.warps_down
 
+    def outputs(self, problem: Problem) -> int:
+        """A block's, which are also the rows of each box that it copies."""
+        return self.rows * problem.outputs // problem.rows
+
 
 def _suits(gpu: GpuInfo, problem: Problem) -> bool:
     """Only symmetric codes in groups of 32 do, as W4A16's and Q4_0's are."""
@@ -60,9 +64,9 @@ def choose_shape(gpu: GpuInfo, problem: Problem) -> Shape | None:
     for splits in range(1, 1 + (1 if problem.activation else min(MAX_SPLITS, stages, gpu.multiprocessors))):
         tiles = cdiv(problem.rows, 16 * (gpu.multiprocessors // splits))
         down = cdiv(tiles, _MOST_ROW_TILES)
-        if down <= 2:
+        shape = Shape(cdiv(tiles, down), down, splits)
+        if down <= 2 and shape.outputs(problem) <= MOST_BOX_SIDE:
             # In tiles of a stage. A warp's inputs cost as much as one more, and each split 6.
-            shape = Shape(cdiv(tiles, down), down, splits)
             costs[shape] = (shape.row_tiles + 1) * down * cdiv(stages, splits) + 6 * splits
     return min(costs, key=costs.__getitem__, default=None)
 
@@ -91,7 +95,7 @@ def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem, sha
     assert matrix.scales is not None
     out = x.new_empty((len(x), problem.outputs))
     sums = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
-    outputs = shape.rows * problem.outputs // problem.rows  # of a block
+    outputs = shape.outputs(problem)
     codes = TensorMap.of(matrix.words, outputs, _DEPTH // 2, swizzled=True)
     scales = TensorMap.of(matrix.scales.T, _DEPTH // _GROUP, 2 * outputs, swizzled=False)
     blocks = cdiv(problem.outputs, outputs) * shape.splits
