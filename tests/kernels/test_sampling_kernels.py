@@ -67,3 +67,16 @@ def test_the_alternatives_are_the_start_of_a_stable_sort(ops, dtype, top):
     values, ids = logits.cpu().double().log_softmax(-1).sort(descending=True, stable=True)
     assert torch.equal(table[3::2].T, ids[:, :top].int())
     torch.testing.assert_close(table[4::2].T.view(torch.float32), values[:, :top].float(), rtol=0, atol=2e-5)
+
+
+def test_a_list_of_the_whole_vocabulary_leaves_the_other_rows_as_they_were(ops):
+    logits = torch.randn(3, VOCAB, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    token_ids, tops = (
+        torch.tensor([5, 6, 7], device=DEVICE).int(),
+        torch.tensor([3, VOCAB, -1], device=DEVICE),
+    )
+    table = ops.logprobs(logits, 30.0, token_ids, tops, VOCAB).cpu()
+    alone = ops.logprobs(logits, 30.0, token_ids, tops.clamp(max=3), 3).cpu()
+    assert torch.equal(table[:9, 0], alone[:, 0]) and not table[9:, 0].any() and not table[:, 2].any()
+    assert torch.equal(table[3::2, 1], logits[1].cpu().argsort(descending=True, stable=True).int())
+    assert table[4::2, 1].view(torch.float32).exp().sum() == pytest.approx(1, abs=1e-4)
