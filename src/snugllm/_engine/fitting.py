@@ -29,7 +29,7 @@ _CHAT_CONTEXT = 8_192
 LARGEST_STEP = 256, 8192  # requests and tokens
 _STEPS = (*LARGEST_STEP, 2**28), (128, 4096, 2**27), (64, 2048, 2**26), (32, 1024, 2**26)  # and scratch bytes
 _STREAMING_STEP = 32, 2048, 2**26  # every chunk fetches all offloaded weights, so it should not be short
-_CACHE_PER_STEP_BYTE = 7  # a step may take an eighth of what it shares with the cache
+_CACHE_PER_STEP_BYTE = 8  # a step may take a ninth of what it shares with the cache
 _CACHE_PER_IDLE_BYTE = 4  # idle weights leave where that gives the cache a quarter more
 
 
