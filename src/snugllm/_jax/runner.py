@@ -216,8 +216,8 @@ def _tiles(slot: int, start: int, token_ids: Ints, width: int) -> Ints:
 
 
 def _joined(parts: list[Pending]) -> Logprobs:
-    fields = zip(*(vars(collect()).values() for collect in parts), strict=True)
-    return Logprobs(*map(np.concatenate, fields))
+    fields = ((part.token_ids, part.values, part.ranks) for part in (collect() for collect in parts))
+    return Logprobs(*map(np.concatenate, zip(*fields, strict=True)))
 
 
 def _refuse_cache_scales(setup: RunnerSetup) -> None:
