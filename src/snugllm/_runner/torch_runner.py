@@ -173,7 +173,8 @@ class TorchRunner:
                 self._host_slabs.close()
             self.graphs = self.media = self.drafter = None
             self._deferral = Deferral()
-            del self._ops, self.model, self.forward, self.masks, self.sampler, self.picker, self.pool
+            del self._ops, self.model, self.forward, self._latest, self.pool
+            del self.masks, self.sampler, self.picker
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()
 
