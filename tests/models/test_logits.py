@@ -168,10 +168,10 @@ def test_prefill_skips_the_layers_after_the_last_write(tmp_path, shape):
     assert attended == [20, 20] + [10, 10, 1, 1, 1, 1] + [1] * 6
 
 
-def test_a_layer_with_experts_takes_nine_ops(tmp_path):
+def test_a_layer_with_experts_takes_eight_ops(tmp_path):
     save_random_model(tmp_path, "gemma4-26b")
     ops = RecordingOps()
     ModelDriver(tmp_path, ops=ops).run(SEQUENCES[:1], [[1]])
-    per_layer = Counter(linear=4, attend=1, add_norm=2, experts=1, gated_linear=1)  # with the router
-    per_pass = Counter(rows=1, rope_table=2, norm=1, linear=1, end_pass=1)
+    per_layer = Counter(linear=3, attend=1, add_norm=2, experts=1, mlp=1)  # with the router
+    per_pass = Counter(embed=1, rope_table=2, norm=1, linear=1, end_pass=1)
     assert Counter(name for name, _ in ops.calls) == sum([per_layer] * 4, per_pass)
