@@ -111,11 +111,6 @@ struct Tiles {
     return tile < first_main ? tile * HALF_TILE : recent_begin + (tile - first_recent) * HALF_TILE;
   }
 
-  // Whether a tile may hold the run's own tokens. Earlier ones can be read before `await_inputs`.
-  __device__ __forceinline__ bool being_written(int tile) const {
-    return tile < count && position(tile) + TILE > job.position;
-  }
-
   __device__ __forceinline__ int slab(int tile) const {
     if (tile >= count) return 0;
     const unsigned at = position(tile);

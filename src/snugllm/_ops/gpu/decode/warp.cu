@@ -152,9 +152,8 @@ DEVICE void attend(const Job& job) {
   Memory& memory = *(Memory*)shared_memory;
   const Tiles tiles(job, warp % TEAM, lane);
   Warp self{job, memory, tiles, warp, lane};
-  if (tiles.being_written(self.first_tile())) await_inputs();
+  await_inputs();  // any tile may be this step's: a chunk can pose as many runs
   self.copy_next(0);
-  await_inputs();
   Queries::prepare(job, memory.queries, warp, lane);
   if (self.first_tile() < tiles.count) self.stream();
   __syncthreads();

@@ -146,7 +146,7 @@ struct Copier : Role {
 
   __device__ __forceinline__ void copy() {
     if (round % 32 == 0) slabs = tiles.slab(own_tile(round + lane));
-    if (tiles.being_written(own_tile(round))) await_inputs();
+    if (round == 0) await_inputs();  // any tile may be this step's: a chunk can pose as many runs
     if (round == 2) await_copies<0>();  // or other blocks' first rounds would queue behind this one's later ones
     memory.drained[stage()].wait(lap() ^ 1);
     tiles.copy(memory.ring[stage()][warp], own_tile(round), __shfl_sync(ALL_LANES, slabs, round % 32));
