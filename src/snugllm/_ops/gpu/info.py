@@ -12,6 +12,7 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 LOG2_E = math.log2(math.e)  # scores are kept in base 2, which the hardware exponentiates in one step
+RESERVED_PER_BLOCK = 1024  # bytes of shared memory that the driver takes
 
 
 @dataclass(frozen=True)

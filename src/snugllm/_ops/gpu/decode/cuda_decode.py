@@ -10,7 +10,7 @@ from snugllm._config.cache_formats import SINK_TOKENS, CacheFormat
 from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.decode.kv_splits import Demand, KvSplits, Partials, empty_partials, means_dtype
-from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
+from snugllm._ops.gpu.info import LOG2_E, RESERVED_PER_BLOCK, GpuInfo, cdiv
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
 _COMMON_FILES = "means.cu", "tiles.cu", "job.cu", "products.cu"
@@ -18,7 +18,6 @@ _FLOAT_FILES = *_COMMON_FILES, "float_queries.cu", "warp.cu"
 _INTEGER_FILES = *_COMMON_FILES, "integer_queries.cu", "warp.cu"
 _WIDE_FILES = "../prefill/hopper.cuh", "../packed/wgmma.cuh", *_COMMON_FILES, "wide.cu"
 _CODES = ("bfloat16", "float16", "e4m3", "e5m2", "uint8", "uint4", "uint3")  # as in the kernels' enum
-_RESERVED_PER_BLOCK = 1024  # shared memory that the driver takes
 
 _WARP_DIMS = 256  # the most of a head that one warp's registers hold for 8 columns, beside their queries
 _WARPS_PER_SM = 12  # leaves each thread 168 registers
@@ -59,7 +58,7 @@ def _divides(group: GroupLayout, team: int) -> bool:
 
 
 def _blocks_that_fit(gpu: GpuInfo, shared_bytes: int) -> int:
-    return (gpu.shared_memory + _RESERVED_PER_BLOCK) // (shared_bytes + _RESERVED_PER_BLOCK)
+    return (gpu.shared_memory + RESERVED_PER_BLOCK) // (shared_bytes + RESERVED_PER_BLOCK)
 
 
 def _team(group: GroupLayout, column_tiles: int) -> int | None:

@@ -11,15 +11,16 @@ from snugllm._ops.gpu.decode.kv_splits import KvSplits, Partials, means_dtype
 from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.layer_cache import LayerCache
 
-# The most splits for each run, on average; then a block's teams, and the splits that each reads at once.
-_SHAPES = ((9, 1, 9), (18, 2, 9), (float("inf"), 4, 9))
+_BATCH = 9  # the splits that a team reads at once
+# The most splits for each run, on average, and then a block's teams.
+_SHAPES = ((_BATCH, 1), (2 * _BATCH, 2), (float("inf"), 4))
 
 
 class CudaMerge:
     """The kernels for one group and GPU. Each is compiled only if it is used."""
 
     def __init__(self, gpu: GpuInfo, group: GroupLayout, query_group: int, dtype: torch.dtype) -> None:
-        self._kernels = [(most, _kernel(gpu, group, query_group, dtype, *shape)) for most, *shape in _SHAPES]
+        self._kernels = [(most, _kernel(gpu, group, query_group, dtype, teams)) for most, teams in _SHAPES]
 
     def __call__(self, plan: KvSplits, partials: Partials, cache: LayerCache, out: Tensor) -> None:
         """Write each decode row's attention to `out`, in the model's own basis."""
@@ -29,7 +30,7 @@ class CudaMerge:
 
 
 def _kernel(
-    gpu: GpuInfo, group: GroupLayout, query_group: int, dtype: torch.dtype, teams: int, batch: int
+    gpu: GpuInfo, group: GroupLayout, query_group: int, dtype: torch.dtype, teams: int
 ) -> nvrtc.CudaKernel:
     team_threads = 32 * cdiv(group.value_dim, 128)
     shared_bytes = team_threads * (32 * teams + 17)  # the kernel's Memory
@@ -41,7 +42,7 @@ def _kernel(
         "HALF_MEANS": means_dtype(group) == torch.float16,
         "BFLOAT": dtype == torch.bfloat16,
         "TEAMS": teams,
-        "BATCH": batch,
+        "BATCH": _BATCH,
         "SHARED_BYTES": shared_bytes,
     }
     source = nvrtc.source_of([Path(__file__).with_name(name) for name in ("means.cu", "merge.cu")], constants)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugllm._ops.codebooks import codebook
 from snugllm._ops.gpu import nvrtc
-from snugllm._ops.gpu.info import GpuInfo, cdiv
+from snugllm._ops.gpu.info import RESERVED_PER_BLOCK, GpuInfo, cdiv
 from snugllm._ops.gpu.packed.problem import Problem
 from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
 from snugllm._ops.packed import PackedMatrix
@@ -17,7 +17,6 @@ from snugllm._ops.packed import PackedMatrix
 _FILES = [Path(__file__).with_name(name) for name in ("bit_fields.cu", "outputs.cu", "narrow.cu")]
 _STEP = 128  # columns
 _CODEBOOK_BYTES = 512 * 32 * 4
-_RESERVED_BYTES = 1024  # of shared memory, which CUDA adds to each block's
 _MOST_INPUTS = 2**16  # that fit in shared memory
 _MOST_WARPS = 24
 _REGISTERS = 80
@@ -76,7 +75,7 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: NarrowShape) -> nvrtc.CudaKer
     constants = problem.constants() | {name.upper(): value for name, value in vars(shape).items()}
     constants |= {"IQ3": problem.code == "iq3", "SHARED_BYTES": shared_bytes, "REGISTERS": _REGISTERS}
     # Loads on their way take up L1, so the kernel must not inherit the small one that fused.cu leaves.
-    carveout = cdiv(100 * (shared_bytes + _RESERVED_BYTES), gpu.shared_memory + _RESERVED_BYTES)
+    carveout = cdiv(100 * (shared_bytes + RESERVED_PER_BLOCK), gpu.shared_memory + RESERVED_PER_BLOCK)
     source = nvrtc.source_of(_FILES, constants)
     return nvrtc.CudaKernel(gpu, source, "narrow_product", threads, shared_bytes, carveout)
 

@@ -69,12 +69,11 @@ def _reciprocal(x):
 
 @triton.jit
 def capped(x, CAP: tl.constexpr):
+    """CAP * tanh(x / CAP)."""
     if CAP is None:
         return x
     else:
-        return tl.fma(
-            _reciprocal(tl.exp2(x * (2 * _LOG2_E / CAP)) + 1), -2.0 * CAP, 1.0 * CAP
-        )  # CAP * tanh(x / CAP)
+        return tl.fma(_reciprocal(tl.exp2(x * (2 * _LOG2_E / CAP)) + 1), -2.0 * CAP, 1.0 * CAP)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from snugllm._ops.gpu.sampling.adjust import BLOCK, INFINITY, capped, ids_in, ra
 from snugllm._ops.reference import sampling as reference
 from snugllm._ops.sampling import NO_LOGPROBS
 
-MOST_ONE_BY_ONE = 1024  # a longer list, such as the whole vocabulary, is sorted
+_MOST_ONE_BY_ONE = 1024  # a longer list, such as the whole vocabulary, is sorted
 _TILE = 64  # the blocks that a program reads
 _LOG2_E, _LOWEST = tl.constexpr(LOG2_E), tl.constexpr(torch.finfo(torch.float32).min)
 _any_rows = triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["token_ids", "tops"])
@@ -82,10 +82,10 @@ def _report(
 def logprobs(
     gpu: GpuInfo, logits: Tensor, cap: float | None, token_ids: Tensor, tops: Tensor, most: int
 ) -> Tensor:
-    if most > MOST_ONE_BY_ONE:  # each of the two leaves zeros in the other's rows
-        is_long = tops > MOST_ONE_BY_ONE
+    if most > _MOST_ONE_BY_ONE:  # each of the two leaves zeros in the other's rows
+        is_long = tops > _MOST_ONE_BY_ONE
         short_tops, long_tops = tops.masked_fill(is_long, NO_LOGPROBS), tops.where(is_long, NO_LOGPROBS)
-        short = logprobs(gpu, logits, cap, token_ids, short_tops, MOST_ONE_BY_ONE)
+        short = logprobs(gpu, logits, cap, token_ids, short_tops, _MOST_ONE_BY_ONE)
         table = reference.logprobs(logits, cap, token_ids, long_tops, most)
         table[: len(short)] += short
         return table
