@@ -142,3 +142,14 @@ def test_no_number_in_the_metadata_is_believed(tmp_path, sound, value):
         except ConfigError:
             pass
     assert not {key for key in accepted if key.endswith(("_count", "key_length", "embedding_length"))}
+
+
+def test_an_importance_matrix_is_refused_by_name(tmp_path):
+    path = write_gguf(
+        tmp_path / "a.gguf", "llama", {"general.type": "imatrix"}, {"a": np.ones(1, np.float32)}
+    )
+    path.write_bytes(
+        path.read_bytes().replace(b"general.architecture", b"imatrix.chunk_counts")
+    )  # it has none
+    with pytest.raises(ConfigError, match="only a companion of the type 'imatrix'"):
+        read_spec(path)

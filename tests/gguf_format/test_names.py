@@ -45,6 +45,13 @@ def test_google_s_name_is_found(tag):
     assert choose_model("owner/repo", [name, "gemma-4-31B-it-mmproj.gguf", *COMPANIONS], tag) == name
 
 
+@pytest.mark.parametrize("tag", [None, "Q4_K_M"])
+def test_a_name_that_ends_in_imatrix_is_the_model_where_there_is_no_other(tag):
+    name = "gemma-4-Q4_K_M-imatrix.gguf"
+    assert choose_model("owner/repo", [name, *COMPANIONS], tag) == name
+    assert choose_model("owner/repo", [name, "gemma-4-Q4_K_M.gguf"], tag) == "gemma-4-Q4_K_M.gguf"
+
+
 @pytest.mark.parametrize("tag", [None, "Q4_K", "Q5_K_M", "gemma-4"])
 def test_an_unclear_choice_lists_the_candidates(tag):
     with pytest.raises(ConfigError, match=r"owner/repo:TAG.*00001-of-00002.gguf, .*Q4_K_S") as caught:

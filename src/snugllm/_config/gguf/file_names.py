@@ -8,14 +8,15 @@ from typing import Literal
 
 from snugllm._errors import ConfigError
 
-Role = Literal["model", "projector", "drafter", "table", "other"]
+Role = Literal["model", "projector", "drafter", "table", "imatrix", "other"]
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _ROLES: dict[Role, str] = {
     "projector": r"mmproj",
     "drafter": r"^mtp[-_]|[-_.]mtp\.gguf$",
     "table": r"^ple-",
-    "other": r"imatrix\.gguf$|^imatrix|^(eagle3|dflash|dspark)-|^\.",
+    "other": r"^imatrix|^(eagle3|dflash|dspark)-|^\.",
+    "imatrix": r"imatrix\.gguf$",  # an importance matrix, or a model that was quantized with one
 }
 _PRECISIONS = ("bf16", "f16", "f32")  # of a projector, the best first: it was trained in bfloat16
 
@@ -48,7 +49,8 @@ def choose_model(place: str, files: Collection[str], tag: str | None, role: Role
         found = [name for name in files if tag.lower() in (name.lower(), PurePosixPath(name).name.lower())]
         if len(found) == 1:
             return parts_of(found[0])[0]
-    candidates = with_role(files, role) or with_role(files, "model") or with_role(files, "drafter")
+    roles: tuple[Role, ...] = role, "model", "imatrix", "drafter"
+    candidates = next(filter(None, (with_role(files, own) for own in roles)), None)
     if not candidates:
         raise ConfigError(f"{place!r} has no GGUF model. Give a folder or a repository that has one.")
     matching = _tagged(candidates, tag) if tag else candidates

@@ -88,8 +88,8 @@ def read_model(path: Path) -> GgufModel:
     """`path` is the only file, or the first of a split set."""
     header = read_header(path)
     stored = _split_set(path, header)
-    architecture = header.fields.text("general.architecture")
-    if (kind := header.fields.text("general.type", "model")) != "model" or architecture == "clip":
+    kind = header.fields.text("general.type", "model")
+    if kind != "model" or (architecture := header.fields.text("general.architecture")) == "clip":
         raise ConfigError(
             f"{path} holds no model, only a companion of the type {kind!r:.40}. "
             "Give the model's own file. An mmproj file beside it is found by itself."
