@@ -10,8 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from support.gguf_files import write_gguf
+from support.drafters import save_random_drafter
+from support.gguf_files import convert, write_gguf
+from support.random_models import save_random_model
 
+from snugllm._cli import main
 from snugllm._config import hub as _hub
 from snugllm._config.gguf import outline
 from snugllm._errors import ConfigError
@@ -141,6 +144,18 @@ def test_an_outline_has_a_gguf_file_s_header_and_rope_but_no_weights(hub, tmp_pa
     found = _hub.fetch("ours/large", what="config", outline_dir=tmp_path / "outline").read_bytes()
     rope = len(whole) - 32
     assert found == whole[:4000] + bytes(rope - 4000) + whole[rope:]
+    assert not (tmp_path / "default").exists()
+
+
+def test_plan_downloads_neither_a_gguf_model_nor_its_drafter(hub, tmp_path, monkeypatch, capsys):
+    target = save_random_model(tmp_path / "target", "gemma4-31b")
+    models = {"model.gguf": target, "mtp-model.gguf": save_random_drafter(tmp_path / "mtp", target.config)}
+    files = {name: write_gguf(tmp_path / name, *convert(model)) for name, model in models.items()}
+    monkeypatch.setitem(
+        REPOS, "ours/both", {n: file.read_bytes().decode("latin-1") for n, file in files.items()}
+    )
+    assert main(["plan", "ours/both", "--gpu-memory=8G", "--speculative-config.model=ours/both"]) == 0
+    assert "drafter" in capsys.readouterr().out
     assert not (tmp_path / "default").exists()
 
 

@@ -122,6 +122,9 @@ def _wanted_setup(options: EngineOptions, outline_dir: Path) -> RunnerSetup:
     spec = read_spec(folder, options.fixed_model_len, options.quantization)
     own_spec, dtype = split_model(spec, options.tensor_parallel_size)[0].spec, _model_dtype(options, spec)
     media, drafting = read_media_spec(folder, options), options.speculative_config
+    speculation = None
+    if drafting:
+        speculation = plan_speculation(drafting, spec, True, options.download_dir, outline_dir / "drafter")
     seqs, tokens = step_limits(options, media, *LARGEST_STEP)
     return RunnerSetup(
         spec=own_spec,
@@ -139,7 +142,7 @@ def _wanted_setup(options: EngineOptions, outline_dir: Path) -> RunnerSetup:
         placement=Placement(options.tensor_parallel_size),
         whole_spec=spec,
         lora=resolve_lora(options, spec),
-        speculation=plan_speculation(drafting, spec, True, options.download_dir) if drafting else None,
+        speculation=speculation,
     )
 
 

@@ -158,7 +158,11 @@ class Speculation:
 
 
 def plan_speculation(
-    config: SpeculativeConfig, target: ModelSpec, on_gpu: bool, download_dir: str | None = None
+    config: SpeculativeConfig,
+    target: ModelSpec,
+    on_gpu: bool,
+    download_dir: str | None = None,
+    outline_dir: Path | None = None,
 ) -> Speculation:
     """Refuses a drafter that does not fit its target, from its config alone."""
     if unneeded := config.unneeded():
@@ -171,7 +175,7 @@ def plan_speculation(
 
     drafter = None
     if config.drafter is not None:
-        drafter = read_drafter_spec(fetch_drafter(config, "config", download_dir), target)
+        drafter = read_drafter_spec(fetch_drafter(config, "config", download_dir, outline_dir), target)
         if config.quantization != "none" and (on_gpu or config.quantization):
             drafter = quantized_at_load(drafter, cast(Literal["int8", "fp8"] | None, config.quantization))
 
@@ -184,6 +188,15 @@ def plan_speculation(
     return Speculation(most_requests, schedule, drafter, config.lookup, rates)
 
 
-def fetch_drafter(config: SpeculativeConfig, what: hub.Part, download_dir: str | None) -> Path:
+def fetch_drafter(
+    config: SpeculativeConfig, what: hub.Part, download_dir: str | None, outline_dir: Path | None = None
+) -> Path:
     assert config.drafter is not None
-    return hub.fetch(config.drafter, config.revision, what=what, download_dir=download_dir, role="drafter")
+    return hub.fetch(
+        config.drafter,
+        config.revision,
+        what=what,
+        download_dir=download_dir,
+        role="drafter",
+        outline_dir=outline_dir,
+    )
