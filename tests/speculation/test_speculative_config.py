@@ -3,6 +3,7 @@ import logging
 import pytest
 from support.drafters import ALWAYS, save_random_drafter
 from support.engines import engine_options, generate, open_engine
+from support.gguf_files import convert, write_gguf
 from support.paths import shared
 from support.random_models import random_config, random_tokens, save_random_model
 
@@ -62,6 +63,20 @@ def test_settings_that_change_nothing_are_named(caplog):
     with caplog.at_level(logging.INFO, "snugllm"):
         assert max(plan_speculation(config_of(given), None, on_gpu=False).most_requests) == 8
     assert "no effect: draft_tensor_parallel_size, revision" in caplog.text and "at most 8" in caplog.text
+
+
+def test_a_drafter_that_ngram_leaves_unused_is_named():
+    assert config_of(NGRAM | {"model": "assistant"}).unneeded() == ["model"]
+    assert config_of({"model": "ngram"}).unneeded() == config_of({"model": "assistant"}).unneeded() == []
+
+
+def test_a_gguf_drafter_keeps_its_types_and_says_so(tmp_path, caplog):
+    target = save_random_model(tmp_path, "gemma4-31b")
+    path = write_gguf(tmp_path / "mtp.gguf", *convert(save_random_drafter(tmp_path / "mtp", target.config)))
+    config = config_of({"model": str(path), "quantization": "fp8"})
+    with caplog.at_level(logging.INFO, "snugllm"):
+        assert not plan_speculation(config, read_spec(tmp_path), on_gpu=True).drafter.quantization.at_load
+    assert "quantization has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ _MOST_REQUESTS = 64  # in a step with drafts. Past this the GPU is busy anyway, 
 _USUAL_LOOKUP = 2, 5
 _MOST_HISTORY = 2**16
 _ALIASES = {"ngram_gpu": "ngram", "[ngram]": "ngram", "gemma4_mtp": "mtp"}
+_NGRAM_MODELS = "ngram", "[ngram]"  # vLLM takes these in place of the method
 _UNNEEDED = "has no effect"
 
 
@@ -67,7 +68,7 @@ class SpeculativeConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.method is None and self.model in ("ngram", "[ngram]"):
+        if self.method is None and self.model in _NGRAM_MODELS:
             object.__setattr__(self, "method", "ngram")
         if self.method != "ngram" and self.model is None:
             raise ConfigError(
@@ -131,6 +132,7 @@ class SpeculativeConfig(Options):
         """The settings that were given, and change nothing."""
         unused = [name for name, setting in declared(type(self)).items() if setting.help == _UNNEEDED]
         unused += ["revision", "quantization"] if self.drafter is None else []
+        unused += ["model"] if self.model not in (self.drafter, *_NGRAM_MODELS) else []
         unused += [] if self.drafter is None else ["prompt_lookup_min", "prompt_lookup_max"]
         given = [name for name in unused if getattr(self, name) is not None]
         given += ["draft_sample_method"] * (self.draft_sample_method != "greedy")
@@ -176,7 +178,10 @@ def plan_speculation(
     drafter = None
     if config.drafter is not None:
         drafter = read_drafter_spec(fetch_drafter(config, "config", download_dir, outline_dir), target)
-        if config.quantization != "none" and (on_gpu or config.quantization):
+        if drafter.quantization:
+            if config.quantization:
+                logger.info("speculative_config.quantization has no effect on a quantized or GGUF drafter.")
+        elif config.quantization != "none" and (on_gpu or config.quantization):
             drafter = quantized_at_load(drafter, cast(Literal["int8", "fp8"] | None, config.quantization))
 
     # Each count takes graphs of its own, so there are few. A stated mean length holds for the full count.

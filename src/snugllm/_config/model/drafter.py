@@ -42,7 +42,7 @@ def quantized_at_load(spec: ModelSpec, storage: Literal["int8", "fp8"] | None) -
     By default it takes int8, since coarser formats lose more in acceptance than they gain in time.
     """
     assert spec.drafter is not None
-    if spec.quantization or (storage is None and spec.hidden_size <= _SMALL_HIDDEN_SIZE):
+    if storage is None and spec.hidden_size <= _SMALL_HIDDEN_SIZE:
         return spec
     modules = r"(?!.*(embed_tokens|centroids))" if spec.drafter.centroids else ""
     rule = Rule(re.compile(modules), Scheme(storage or "int8", 8, PER_ROW))
