@@ -140,6 +140,16 @@ def test_a_smaller_format_is_named_and_not_taken(fit, caplog):
     assert f"--kv-cache-dtype {INT8}, the engine would hold {promise}" in caplog.text
 
 
+def test_a_format_that_offloads_fewer_layers_is_named_for_a_fixed_length(fit, caplog):
+    wide, small = (
+        fit("31B-w4a16", 18, max_model_len=200_000, kv_cache_dtype=name).offload.dense_layers
+        for name in ("auto", INT8)
+    )
+    assert f"{INT8}, the engine would offload {small} layers in place of {wide}" in caplog.text
+    fit("31B-w4a16", 24)
+    assert "int4_recent_int8, the engine would hold" in caplog.text
+
+
 def test_memory_that_other_programs_hold_is_left_to_them(fit, caplog):
     assert fit("26B-w4a16", 12, free_gib=9).budget.usable == 9 * GIB
     assert "Only 9.00 GiB of the GPU is free" in caplog.text

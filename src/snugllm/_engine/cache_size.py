@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 CPU_POOL_BYTES = 2**30
 _CPU_LEAST_LENGTH = 4096  # the default pool grows until it holds a request this long
 _SHORTEST_REQUEST = 2
-_SMALLER_FORMATS = "int8_per_token_head", "int4_per_token_head"
+_SMALLER_FORMATS = "int8_per_token_head", "int4_recent_int8"
 _WORTHWHILE_GAIN = 1.5
 
 
@@ -80,7 +80,7 @@ def fit_to_gpu(options: EngineOptions, wanted: RunnerSetup, gpu: GpuMemory) -> R
 
 def _suggest_format(options: EngineOptions, wanted: RunnerSetup, gpu: GpuMemory, chosen: RunnerSetup) -> None:
     """A smaller cache changes the answers a little, so it is only ever suggested."""
-    if chosen.max_model_len == wanted.max_model_len:
+    if chosen.max_model_len == wanted.max_model_len and not chosen.offload.dense_layers:
         return
     widest = max(group.format.bits for group in wanted.layout.main_groups)
     for name in (name for name in _SMALLER_FORMATS if FORMATS[name].bits < widest):
