@@ -88,7 +88,10 @@ def test_cards_size_leaves_the_cache_what_the_weights_do_not_take(plan):
         ("", "one budget"),
         ("--gpu-memory 80G --kv-cache-memory-bytes 1G", "one budget"),
         ("--gpu-memory 80", "Give it a unit"),
+        ("--kv-cache-memory-bytes 16", "Give it a unit"),
         ("--gpu-memory 500M", "Nothing is left"),
+        ("--gpu-memory 2G --max-num-batched-tokens 1M", "lower max_num_batched_tokens, or"),
+        ("--gpu-memory 500M --enable-lora", "lower max_loras or max_lora_rank, or"),
         ("--gpu-memory 80G --max-model-len 1M", "1024 positions"),
     ],
 )

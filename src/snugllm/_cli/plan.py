@@ -80,8 +80,12 @@ def run(flags: dict[str, Any]) -> int:
         raise ConfigError(
             "Give one budget: --kv-cache-memory-bytes 16GiB, or a card's size as --gpu-memory 80GiB."
         )
-    if gpu_memory is not None and gpu_memory < 2**20:
-        raise ConfigError(f"--gpu-memory {gpu_memory} is in bytes. Give it a unit, as in 80GiB.")
+    for flag, budget in (
+        ("--gpu-memory", gpu_memory),
+        ("--kv-cache-memory-bytes", options.kv_cache_memory_bytes),
+    ):
+        if budget is not None and budget < 2**20:
+            raise ConfigError(f"{flag} {budget} is in bytes. Give it a unit, as in 16GiB.")
 
     options.note_unused_utilization("cuda")
     with TemporaryDirectory() as outline_dir:

@@ -48,10 +48,15 @@ class Fitter:
         budget = self._budget(replace(setup, max_model_len=2))
         if not self._holds(replace(setup, kv_cache_memory_bytes=None), min(setup.max_model_len, TOKEN_GRAIN)):
             knob = "gpu_memory_utilization" if self._options.cpu_offload_gb is None else "cpu_offload_gb"
+            given = [
+                name for name in ("max_num_batched_tokens", "max_num_seqs") if getattr(self._options, name)
+            ]
+            given += ["max_loras", "max_lora_rank"] if setup.lora else []
+            lower = f"lower {' or '.join(given)}, " if given else ""
             raise ConfigError(
                 f"Nothing is left for the cache. The engine may use {format_bytes(self._usable)} of the GPU, "
-                f"and needs: {budget.describe()}. Raise {knob} or tensor_parallel_size, or use a "
-                "smaller model."
+                f"and needs: {budget.describe()}. Raise {knob} or tensor_parallel_size, {lower}"
+                "or use a smaller model."
             )
         if not self._host_holds(setup.offload):
             raise ConfigError(
