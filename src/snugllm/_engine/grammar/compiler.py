@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from snugllm._engine.grammar.matcher import CompiledGrammar, Vocabulary, describe_failure
 from snugllm._engine.grammar.threads import MaskThreads
 
-_KEPT_REPLICAS = 256  # of all grammars together
+_KEPT_REPLICAS = 512  # of all grammars together: twice a full batch by default, at about 150 KiB each
 _MOST_REPLICAS = 16  # of one
 _USES_IN_A_ROW = 8  # of one replica, before the next has its turn
 _QUICK_SECONDS = 0.02  # a grammar that takes longer is compiled only once
