@@ -142,7 +142,9 @@ class TritonOps:
         return self.attention(layer, q.dtype)(layer, batch, rope, q, kv)
 
     def attention(self, layer: AttentionLayer, dtype: torch.dtype) -> Attention:
-        key = layer.cache.group, layer.spec.q_heads, layer.spec.score_scale, dtype
+        spec, normed = layer.spec, layer.query_norm is not None
+        queries = spec.q_heads, normed, spec.rope.pairs, spec.rope.pair_distance, spec.score_scale, dtype
+        key = layer.cache.group, queries
         if (attention := self._attention.get(key)) is None:
             attention = self._attention[key] = Attention(self._gpu, layer, dtype, self._cuda)
         return attention
