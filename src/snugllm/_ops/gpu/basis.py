@@ -44,11 +44,10 @@ def to_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr, QUERIES: tl.co
 def from_stored(x, basis, DIM: tl.constexpr, ROTATED: tl.constexpr, IN_BULK: tl.constexpr = False):
     if basis is not None:
         x = _reflect(x, basis[1])
+    factors = 1.0 if basis is None else basis[0]
     if ROTATED:
-        x = _hadamard(x, DIM, IN_BULK) * _signs(x.shape[1], DIM)
-    if basis is not None:
-        x *= basis[0]
-    return x
+        x, factors = _hadamard(x, DIM, IN_BULK), factors * _signs(x.shape[1], DIM)
+    return x * factors
 
 
 @triton.constexpr_function

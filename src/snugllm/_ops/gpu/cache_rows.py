@@ -11,7 +11,7 @@ import triton.language as tl
 from snugllm._config import cache_formats
 from snugllm._kv_cache import layout
 from snugllm._kv_cache.layout import GroupLayout
-from snugllm._ops.gpu.codec import decode, encode, fold, step_and_low, unfold
+from snugllm._ops.gpu.codec import encode, fold, step_and_low, unfold
 from snugllm._ops.gpu.info import padded, rounded
 from snugllm._ops.layer_cache import LayerCache
 
@@ -73,6 +73,11 @@ def _arguments(cache: LayerCache) -> dict[str, Any]:
     }
 
 
+@triton.constexpr_function
+def side_dim(side, rows):
+    return rows.value_dim if side == VALUES else rows.key_dim
+
+
 @triton.jit
 def locate(slot_table, positions, live, ROWS: tl.constexpr):
     """Each position's slab, as a 64-bit offset in words, and its place in that slab."""
@@ -86,7 +91,7 @@ def _code_pointers(codes, at, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr
 
     With 3 bits they point at the first of each three pieces: see `fold`.
     """
-    DIM: tl.constexpr = ROWS.value_dim if SIDE == VALUES else ROWS.key_dim
+    DIM: tl.constexpr = side_dim(SIDE, ROWS)
     WORDS: tl.constexpr = DIM // ROWS.planes
     slabs, places = at
     within_head = places * (DIM * ROWS.bits // 16) + SIDE * ROWS.slab_tokens * ROWS.key_dim * ROWS.bits // 16
@@ -125,18 +130,15 @@ def load_side(codes, scales, at, head, live, SIDE: tl.constexpr, ROWS: tl.conste
 
 
 @triton.jit
-def read_rows(codes, scales, slot_table, positions, head, live, ROWS: tl.constexpr):
-    """One head's keys and values as float32 [positions, dims], in the stored basis."""
-    at = locate(slot_table, positions, live, ROWS)
-    k, k_step, k_low = load_side(codes, scales, at, head, live, KEYS, ROWS, 1)
-    v, v_step, v_low = load_side(codes, scales, at, head, live, VALUES, ROWS, 1)
-    return decode(k, k_step, k_low, ROWS), decode(v, v_step, v_low, ROWS)
+def fetch_side(codes, scales, slot_table, positions, head, live, SIDE: tl.constexpr, ROWS: tl.constexpr):
+    """`load_side`, by position."""
+    return load_side(codes, scales, locate(slot_table, positions, live, ROWS), head, live, SIDE, ROWS, 1)
 
 
 @triton.jit
 def write_side(x, codes, scales, at, heads, live, SIDE: tl.constexpr, ROWS: tl.constexpr):
     """Quantize and store one token's float32 [heads, dims]. Codes and scales are only ever written here."""
-    DIM: tl.constexpr = ROWS.value_dim if SIDE == VALUES else ROWS.key_dim
+    DIM: tl.constexpr = side_dim(SIDE, ROWS)
     pointers, mask = _code_pointers(codes, at, heads, live, SIDE, ROWS, 1)
     if ROWS.planes == 1:
         tl.store(pointers, rounded(x, codes.dtype.element_ty), mask=mask)

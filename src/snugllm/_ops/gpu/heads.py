@@ -17,14 +17,22 @@ from torch import Tensor
 
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.basis import load_basis, to_stored
-from snugllm._ops.gpu.cache_rows import KEYS, NULL_SLAB, cache_arguments, locate, operand_dtype, write_side
+from snugllm._ops.gpu.cache_rows import (
+    KEYS,
+    NULL_SLAB,
+    cache_arguments,
+    locate,
+    operand_dtype,
+    side_dim,
+    write_side,
+)
 from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounded
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.layer_cache import AttentionLayer
 
-# A program is one warp, which needs no barrier. With few rows latency counts, and so it takes fewer elements.
+# A program's elements and warps. One warp needs no barrier, but with few rows latency counts for more.
 _FEW_ROWS = 512
-_FEW_ELEMENTS, _MANY_ELEMENTS = 512, 1024
+_FOR_FEW_ROWS, _FOR_MANY_ROWS = (512, 2), (1024, 1)
 
 
 class Queries(NamedTuple):
@@ -209,7 +217,7 @@ def _stored_heads(
     VALUE_NORM: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
 ):  # fmt: skip
     """One token's keys or values for some KV heads, finished and in the stored basis."""
-    DIM: tl.constexpr = ROWS.key_dim if SIDE == KEYS else ROWS.value_dim
+    DIM: tl.constexpr = side_dim(SIDE, ROWS)
     basis = None if bases is None else load_basis(bases, head, live, DIM)
     if SIDE == KEYS:
         x = _stored_dims(source, live, key_norm, rope, eps, ROWS, PAIRS, DISTANCE)
@@ -238,7 +246,7 @@ def prepare_heads(
         rope.new_empty((batch.decode_rows, q_heads, stored_dim), dtype=dtype),
         rope.new_empty((query_rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
     )
-    elements = _FEW_ELEMENTS if rows <= _FEW_ROWS else _MANY_ELEMENTS
+    elements, warps = _FOR_FEW_ROWS if rows <= _FEW_ROWS else _FOR_MANY_ROWS
     most_heads = max(1, elements // next_power_of_2(spec.head_dim))
     q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
@@ -249,7 +257,7 @@ def prepare_heads(
         rope, batch.slots, batch.positions, batch.decode_rows, query_rows, *queries, layer.eps,
         layer.cache.key_basis, layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads,
         KV_HEADS=kv_heads, GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile,
-        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=1,
+        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
     )  # fmt: skip
     return queries
 

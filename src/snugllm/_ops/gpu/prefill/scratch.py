@@ -16,8 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm._ops.gpu.basis import from_stored, load_head_basis
-from snugllm._ops.gpu.cache_rows import SINK_TOKENS, cache_arguments, read_rows
-from snugllm._ops.gpu.info import GpuInfo, next_power_of_2, padded, rounded
+from snugllm._ops.gpu.cache_rows import KEYS, SINK_TOKENS, cache_arguments, fetch_side, side_dim
+from snugllm._ops.gpu.codec import decode
+from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, rounded
 from snugllm._ops.gpu.launch import await_inputs_alone, launch
 from snugllm._ops.gpu.prefill import passes
 from snugllm._ops.layer_cache import AttentionLayer
@@ -25,6 +26,9 @@ from snugllm._ops.layer_cache import AttentionLayer
 TILE = tl.constexpr(passes.TILE)
 PANEL_DIMS = tl.constexpr(64)
 _WARP_ELEMENTS = 1024
+# A program's warps, and its most steps. One warp rotates its rows with no barrier.
+_FOR_ROTATED, _FOR_PLAIN = (1, 8), (4, 2)
+_WARPS_PER_SM = 16
 
 
 class ChunkQueries(NamedTuple):
@@ -57,59 +61,83 @@ def offsets_in_tile(tokens, dims):
     return tl.max_contiguous(tl.multiple_of(offsets, [1, 8]), [1, 8])
 
 
-@triton.jit(do_not_specialize=["first_head"])
+@triton.jit
+def _store_side(
+    x, tile, tokens, SIDE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
+    ONLY_TURNED: tl.constexpr,
+):  # fmt: skip
+    DIM: tl.constexpr = ROWS.value_dim
+    SPREAD: tl.constexpr = ROWS.key_dim < DIM and not ONLY_TURNED  # a compact row becomes a whole key
+    x, dims = rounded(x, tile.dtype.element_ty), tl.arange(0, x.shape[1])[None, :]
+    if SIDE == KEYS:
+        places = dims // PAIRS * DISTANCE + dims % PAIRS if SPREAD else dims
+        tl.store(tile + offsets_in_tile(tokens[:, None], places), x, mask=dims < ROWS.key_dim)
+    else:
+        keys = tile + offsets_in_tile(tokens[:, None], dims)
+        tl.store(keys + tile_elements(DIM) // 2, x, mask=dims < DIM)
+        if SPREAD:
+            still = (dims < DIM) & (dims >= PAIRS) & ((dims < DISTANCE) | (dims >= DISTANCE + PAIRS))
+            tl.store(keys, x, mask=still)
+
+
+@triton.jit(do_not_specialize=["first_head", "steps"])
 def _unpack(
-    tiles, scratch, key_bases, value_bases, first_head, codes, scales, table, table_stride,
+    tiles, scratch, key_bases, value_bases, first_head, steps, codes, scales, table, table_stride,
     precise_codes, precise_scales, precise_table, precise_table_stride, ROWS: tl.constexpr,
     PRECISE_ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
     ONLY_TURNED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    DIM: tl.constexpr = ROWS.value_dim
-    PER_TILE: tl.constexpr = TILE // TOKENS
-    tile, head = tl.program_id(0) // PER_TILE, first_head + tl.program_id(1)
-    tokens = tl.program_id(0) % PER_TILE * TOKENS + tl.arange(0, TOKENS)
-    scratch += (tl.program_id(1) * (tl.num_programs(0) // PER_TILE) + tile).to(tl.int64) * tile_elements(DIM)
-    key_basis = None if key_bases is None else load_head_basis(key_bases, head, ROWS.key_dim)
-    value_basis = None if value_bases is None else load_head_basis(value_bases, head, DIM)
+    """A program takes one head's keys or values, for `steps` times TOKENS tokens of a tile."""
+    # A rotation is long enough to hide the next step's loads. Precise copies leave no registers for them.
+    AHEAD: tl.constexpr = ROWS.rotated and not ROWS.recent_tokens
+    per_tile, head = 2 * TILE // TOKENS // steps, first_head + tl.program_id(1)
+    tile, first_token = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile // 2 * TOKENS * steps
+    tile_in_scratch = tl.program_id(1) * (tl.num_programs(0) // per_tile) + tile
+    scratch += tile_in_scratch.to(tl.int64) * tile_elements(ROWS.value_dim)
     await_inputs_alone(PDL)  # so the flash kernel may read its queries meanwhile
-    slot, positions = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1) + tokens
-    live = positions < tl.load(tiles + 4 * tile + 2)
-    if ROWS.recent_tokens:  # dead rows are zeros, so the two reads add up
-        precise = (positions < SINK_TOKENS) | (positions > tl.load(tiles + 4 * tile + 3) - ROWS.recent_tokens)
-        copies = precise_table + slot * precise_table_stride
-        copy = read_rows(precise_codes, precise_scales, copies, positions, head, live & precise, PRECISE_ROWS)
-        live &= ~precise
-    key, value = read_rows(codes, scales, table + slot * table_stride, positions, head, live, ROWS)
-    if ROWS.recent_tokens:
-        key, value = key + copy[0], value + copy[1]
-    key = from_stored(key, key_basis, ROWS.key_dim, ROWS.rotated, True)
-    value = from_stored(value, value_basis, DIM, ROWS.rotated, True)
-
-    dims = tl.arange(0, padded(DIM))[None, :]
-    dtype: tl.constexpr = scratch.dtype.element_ty
-    target = scratch + offsets_in_tile(tokens[:, None], dims)
-    tl.store(target + tile_elements(DIM) // 2, rounded(value, dtype), mask=dims < DIM)
-    stored = tl.arange(0, padded(ROWS.key_dim))[None, :]
-    key_dims = stored
-    if ROWS.key_dim < DIM and not ONLY_TURNED:
-        still = (dims < DIM) & (dims >= PAIRS) & ((dims < DISTANCE) | (dims >= DISTANCE + PAIRS))
-        tl.store(target, rounded(value, dtype), mask=still)
-        key_dims = stored // PAIRS * DISTANCE + stored % PAIRS
-    tl.store(
-        scratch + offsets_in_tile(tokens[:, None], key_dims), rounded(key, dtype), mask=stored < ROWS.key_dim
-    )
+    slot, first = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
+    end = tl.minimum(tl.load(tiles + 4 * tile + 2), first + first_token + steps * TOKENS)
+    last_old = tl.load(tiles + 4 * tile + 3) - ROWS.recent_tokens
+    table += slot * table_stride
+    for side in tl.static_range(2):
+        if tl.program_id(0) % 2 == side:
+            bases = key_bases if side == KEYS else value_bases
+            basis = None if bases is None else load_head_basis(bases, head, side_dim(side, ROWS))
+            positions = first + first_token + tl.arange(0, TOKENS)
+            if AHEAD:
+                rows = fetch_side(codes, scales, table, positions, head, positions < end, side, ROWS)
+            for _ in range(steps):
+                live = positions < end
+                if ROWS.recent_tokens:  # dead rows are zeros, so the two reads add up
+                    precise = live & ((positions < SINK_TOKENS) | (positions > last_old))
+                    copies = fetch_side(
+                        precise_codes, precise_scales, precise_table + slot * precise_table_stride, positions,
+                        head, precise, side, PRECISE_ROWS,
+                    )  # fmt: skip
+                    live &= ~precise
+                if not AHEAD:
+                    rows = fetch_side(codes, scales, table, positions, head, live, side, ROWS)
+                x = decode(*rows, ROWS)
+                if ROWS.recent_tokens:
+                    x += decode(*copies, PRECISE_ROWS)
+                tokens, positions = positions - first, positions + TOKENS
+                if AHEAD:
+                    rows = fetch_side(codes, scales, table, positions, head, positions < end, side, ROWS)
+                x = from_stored(x, basis, side_dim(side, ROWS), ROWS.rotated, True)
+                _store_side(x, scratch, tokens, side, ROWS, PAIRS, DISTANCE, ONLY_TURNED)
 
 
 def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor, only_turned: bool) -> None:
     """Tokens past a context's end become zeros. All that is recent to any row of a chunk is precise."""
     spec = layer.spec
-    rotated = layer.cache.group.format.rotated
-    warps = 1 if rotated else 4  # one warp turns its rows with no barrier
-    registers = 128 if rotated and layer.cache.precise is None else None  # so more warps are resident
+    warps, most_steps = _FOR_ROTATED if layer.cache.group.format.rotated else _FOR_PLAIN
     tokens = min(warps * _WARP_ELEMENTS // next_power_of_2(spec.head_dim), passes.TILE)
+    parts = len(work.tiles) * 2 * passes.TILE // tokens
+    # A basis has more bytes than the codes of one step. So it serves several, once the GPU is full.
+    waves = cdiv(parts * len(work.heads) * warps, _WARPS_PER_SM * gpu.multiprocessors)
+    steps = min(next_power_of_2(waves), most_steps, passes.TILE // tokens)
     launch(
-        gpu, _unpack, (len(work.tiles) * passes.TILE // tokens, len(work.heads)), work.tiles, scratch,
-        layer.cache.key_basis, layer.cache.value_basis, work.heads.start,
-        **cache_arguments(layer.cache), TOKENS=tokens, PAIRS=spec.rope.pairs,
-        DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned, num_warps=warps, maxnreg=registers,
+        gpu, _unpack, (parts // steps, len(work.heads)), work.tiles, scratch, layer.cache.key_basis,
+        layer.cache.value_basis, work.heads.start, steps, **cache_arguments(layer.cache), TOKENS=tokens,
+        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned, num_warps=warps,
     )  # fmt: skip
