@@ -129,6 +129,15 @@ def test_long_and_short_jobs_follow_each_other(ops, gpu):
     assert all(error < BOUND for error in errors), errors
 
 
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+@pytest.mark.parametrize("layer", ["96", "512"])
+def test_rows_of_16_bits_are_read_in_whole_tiles_and_in_ragged_ones(ops, layer):
+    """Hopper reads them in place, from windows that begin in mid-slab, and up to rows that are still NaN."""
+    rig = Rig(replace(LAYERS[layer], window=100), "bfloat16", 3, 200)
+    errors = rig.attention_errors(ops, [(0, 120, 24), (1, 170, 3), (2, 0, 2)])
+    assert all(error < BOUND for error in errors), errors
+
+
 def test_scores_that_grow_steeply_do_not_overflow(ops):
     rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
     rig.layer.query_norm.mul_(12)

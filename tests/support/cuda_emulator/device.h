@@ -227,13 +227,13 @@ template <bool SIGNED> static void mma_bytes(int (&c)[4], const unsigned (&a)[4]
 
 struct Barrier {
   short expected, arrived;
-  int phase;
-  void expect_threads(int count) { expected = count, arrived = phase = 0; }
+  int phase : 2, awaited_bytes : 30;
+  void expect_threads(int count) { expected = count, arrived = phase = awaited_bytes = 0; }
   void arrive_if(bool chosen) {
     __syncwarp();  // on a GPU, a warp's products finish together
     if (chosen) arrive();
   }
-  void arrive() { if (++arrived == expected) arrived = 0, phase ^= 1; }
+  void arrive() { if (++arrived == expected && !awaited_bytes) arrived = 0, phase ^= 1; }
   void wait(int parity) { wait_until([&] { return phase != parity; }); }
   void copy(char* target, const char* source, int bytes) { memcpy(target, source, bytes), arrive(); }
 };
@@ -241,9 +241,11 @@ struct Barrier {
 // The fields of tensor_map.py's.
 struct TensorMap { long long address, height, width, box_height, box_width, swizzled; };
 
-static void copy_box(Barrier&, void* target, const TensorMap& map, int row, int column, int bytes, bool) {
+static void copy_expected_box(Barrier& barrier, void* target, const TensorMap& map, int row, int column, bool) {
+  const int bytes = map.box_height * map.box_width * 2;
+  barrier.awaited_bytes -= bytes;
   const unsigned start = shared_address(target), swizzle = map.swizzled ? map.box_width / 8 - 1 : 0;
-  if (bytes != map.box_height * map.box_width * 2 || start % (128 * (swizzle + 1)) || max(map.box_height, map.box_width) > 256) abort();
+  if (start % (128 * (swizzle + 1)) || max(map.box_height, map.box_width) > 256) abort();
   if (map.address % 16 || map.width % 8 || map.box_width % 8 || column % 8) abort();
   for (int i = 0; i < bytes / 2; i++) {
     const long long y = row + i / map.box_width, x = column + i % map.box_width;
@@ -251,6 +253,12 @@ static void copy_box(Barrier&, void* target, const TensorMap& map, int row, int 
     *(short*)(shared_memory + (place ^ (place >> 7 & swizzle) << 4)) = y < map.height && x < map.width ? ((short*)map.address)[y * map.width + x] : 0;
   }
 }
+
+static void expect_bytes(Barrier& barrier, int bytes) { barrier.awaited_bytes += bytes; }
+static void copy_box(Barrier& barrier, void* target, const TensorMap& map, int row, int column, int bytes, bool) {
+  expect_bytes(barrier, bytes), copy_expected_box(barrier, target, map, row, column, false);
+}
+static bool elect_one() { return __syncwarp(), current % 32 == 0; }
 
 // The copies land now, which is the latest that the barrier allows.
 static void arrive_after_copies(Barrier& barrier) { commit_copies(), await_copies<0>(), barrier.arrive(); }

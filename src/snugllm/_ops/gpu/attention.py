@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from snugllm._kv_cache.layout import TOKEN_GRAIN
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
@@ -19,6 +20,8 @@ from snugllm._ops.gpu.prefill.scratch import ChunkQueries, DevicePass, tile_elem
 from snugllm._ops.gpu.prefill.triton_prefill import TritonPrefill
 from snugllm._ops.layer_cache import AttentionLayer
 from snugllm._ops.transfer import upload
+
+_NO_LIMIT = 2**31 - 1
 
 
 class Attention:
@@ -71,22 +74,31 @@ class Attention:
 
     def _attend_chunks(self, queries: ChunkQueries, batch: InputBatch, out: Tensor) -> None:
         layer = queries.layer
+        if self.prefill.reads_in_place:
+            for work in self._passes(layer, batch, capacity=_NO_LIMIT, grain=TOKEN_GRAIN):
+                self.prefill(queries, layer.cache.keys, None, work, out)
+            return
         group, elements = layer.cache.group, tile_elements(layer.spec.head_dim)
         capacity = max(self._gpu.scratch_bytes // (2 * elements), 1)
         # No size follows the contexts at hand, so that measuring memory with any full step covers all.
         longest = layer.cache.table.shape[1] * group.slab_tokens
         overflows = min(longest, (group.window or longest) + len(out)) > capacity * TILE
         carried = carry_elements(len(out) * self._query_group, layer.spec.head_dim)
-
-        def plan() -> list[DevicePass]:
-            shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries
-            return [
-                DevicePass(work.heads, *(upload(table, out.device) for table in work[1:]))
-                for work in plan_passes(batch.chunks, *shape, capacity)
-            ]
-
         scratch = out.new_empty(capacity * elements, dtype=operand_dtype(group))
         carry = out.new_empty(carried, dtype=torch.float32) if overflows else None
-        for work in batch.once(self.prefill, plan):
+        for work in self._passes(layer, batch, capacity, grain=1):
             unpack(self._gpu, layer, work, scratch, self.prefill.compact)
             self.prefill(queries, scratch, carry, work, out)
+
+    def _passes(
+        self, layer: AttentionLayer, batch: InputBatch, capacity: int, grain: int
+    ) -> list[DevicePass]:
+        def plan() -> list[DevicePass]:
+            group = layer.cache.group
+            shape = group.window, group.kv_heads, self._query_group, self.prefill.item_queries
+            return [
+                DevicePass(work.heads, *(upload(table, batch.slots.device) for table in work[1:]))
+                for work in plan_passes(batch.chunks, *shape, capacity, grain)
+            ]
+
+        return batch.once(self.prefill, plan)

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from snugllm._config.model.spec import LayerSpec
+from snugllm._kv_cache.layout import TOKEN_GRAIN
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.cache_rows import operand_dtype
 from snugllm._ops.gpu.info import LOG2_E, GpuInfo, cdiv
 from snugllm._ops.gpu.prefill.scratch import ChunkQueries, DevicePass
-from snugllm._ops.layer_cache import AttentionLayer
+from snugllm._ops.gpu.tensor_map import NO_MAP, TensorMap
+from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
 _HOPPER_FILES = "hopper.cuh", "../packed/wgmma.cuh", "softmax.cu", "ring.cu"
 _COMPACT_SHAPE = 512, 64, 256  # Gemma 4's global heads: their dims, rope's pairs, and the distance in a pair
@@ -31,6 +33,15 @@ def _ring(gpu: GpuInfo, slot_panels: int, other_bytes: int) -> dict[str, int]:
     return {"SLOT_PANELS": slot_panels, "SLOTS": slots, "SHARED_BYTES": shared_bytes}
 
 
+def _cache_rows(cache: LayerCache) -> tuple[nvrtc.Argument, ...]:
+    """The table, and the pool from this layer's first key on as one matrix of rows."""
+    slabs, heads, tokens, dim = cache.keys.shape
+    slab_rows = cache.keys.stride(0) // dim
+    height = (slabs - 1) * slab_rows + heads * 2 * tokens
+    matrix = TensorMap(cache.keys.data_ptr(), height, dim, TOKEN_GRAIN, 64, swizzled=True)
+    return cache.table, cache.table.stride(0), slab_rows, matrix
+
+
 class CudaPrefill:
     """The GPU's CUDA kernel, compiled for one geometry."""
 
@@ -45,12 +56,15 @@ class CudaPrefill:
         panels, self._parts = _panels_and_parts(spec)
         shape = spec.head_dim, spec.rope.pairs, spec.rope.pair_distance
         self.compact = gpu.hopper and group.compact and shape == _COMPACT_SHAPE
-        self.takes_raw_queries = False
+        self.takes_raw_queries = self.reads_in_place = False
         if self.compact:
             self.item_queries, threads, files = 64, 512, [*_HOPPER_FILES, "compact.cu"]
             constants = _ring(gpu, 2, 5 * _PANEL_BYTES + 2048)
         elif gpu.hopper:
-            self.item_queries, threads, files = 128, 384, [*_HOPPER_FILES, "queries.cu", "hopper.cu"]
+            self.item_queries, threads = 128, 384
+            files = [*_HOPPER_FILES, "../tensor_map.cuh", "queries.cu", "panels.cu", "hopper.cu"]
+            whole_rows = layer.cache.keys.stride(0) % spec.head_dim == 0
+            self.reads_in_place = group.format.bits == 16 and not group.compact and whole_rows
             turns_all = 2 * spec.rope.pairs == spec.head_dim
             self.takes_raw_queries = turns_all and self._parts == 1 and not group.compact
             stages = 2 if self._parts == 1 else 1
@@ -58,6 +72,9 @@ class CudaPrefill:
             constants = _ring(gpu, 1 if panels // self._parts % 2 else 2, stages * stage_bytes)
             constants |= {
                 "STAGES": stages,
+                "IN_PLACE": self.reads_in_place,
+                "GRAIN": TOKEN_GRAIN,
+                "SLAB_TOKENS": group.slab_tokens,
                 "RAW": self.takes_raw_queries,
                 "NORM": self.takes_raw_queries and layer.query_norm is not None,
             }
@@ -78,15 +95,18 @@ class CudaPrefill:
         self._kernel = nvrtc.CudaKernel(gpu, source, "attend_items", threads, constants["SHARED_BYTES"])
 
     def __call__(
-        self, queries: ChunkQueries, scratch: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
+        self, queries: ChunkQueries, rows: Tensor, carry: Tensor | None, work: DevicePass, out: Tensor
     ) -> None:
+        """`rows` is the scratch memory, or the cache's keys if the kernel `reads_in_place`."""
         jobs = len(work.items) * len(work.heads) * self._parts
         blocks = jobs // self._parts if self.compact else jobs
         if self._gpu.hopper:
             blocks = min(blocks, self._gpu.multiprocessors)
-        staging = queries.heads.stride(0), queries.layer.query_norm, queries.rope, queries.layer.eps
+        layer = queries.layer
+        staging = queries.heads.stride(0), layer.query_norm, queries.rope, layer.eps
+        in_place = work.tiles, *(_cache_rows(layer.cache) if self.reads_in_place else (None, 0, 0, NO_MAP))
         self._kernel(
-            blocks, queries.heads, scratch, work.items, work.lookahead, out, carry, work.heads.start,
+            blocks, queries.heads, rows, work.items, work.lookahead, out, carry, work.heads.start,
             len(work.heads), len(work.tiles), jobs, self._spec.score_scale * LOG2_E,
-            *(staging if self._gpu.hopper and not self.compact else ()),
+            *((*staging, *in_place) if self._gpu.hopper and not self.compact else ()),
         )  # fmt: skip

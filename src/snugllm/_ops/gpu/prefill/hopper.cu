@@ -1,7 +1,7 @@
-// Flash attention over the scratch memory on Hopper: what triton_prefill.py computes, with the tensor cores kept busy.
+// Flash attention on Hopper: what triton_prefill.py computes, with the tensor cores kept busy.
 //
-// A block stays on its multiprocessor and works through jobs. One thread streams panels of keys and values
-// (see scratch.py) into a ring of slots. Two warpgroups of 64 queries each read every slot, and take turns at
+// A block stays on its multiprocessor and works through jobs. One warp streams panels of keys and values
+// (see panels.cu) into a ring of slots. Two warpgroups of 64 queries each read every slot, and take turns at
 // the tensor cores, so that one's softmax hides behind the other's products:
 //
 //     warpgroup 0   | sums 1, scores 2 | softmax 2        | sums 2, scores 3 | softmax 3        |
@@ -10,15 +10,13 @@
 // During a long job, three spare warps stage the next one's queries, and the turns run on into that with no gap.
 // After a short job, the warpgroups stage their own.
 //
-// It follows softmax.cu, ring.cu and queries.cu. cuda_prefill.py supplies the constants in capitals that are not defined.
+// cuda_prefill.py lists the files before this one, and supplies the constants in capitals that are not defined.
 
-constexpr int KEY_SLOTS = PANELS / SLOT_PANELS, VALUE_SLOTS = VALUE_PANELS / SLOT_PANELS;
 constexpr int TURN_BARRIER = 1;  // two named barriers, one for either warpgroup
 constexpr int SPARE_WARPS = 3;
 constexpr int HIDING_TILES = 8;  // hide enough of the time that the spare warps take to stage a job
 
 static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
-static_assert(PANELS % SLOT_PANELS == 0 && VALUE_PANELS % SLOT_PANELS == 0, "keys and values fill whole slots");
 static_assert(SLOTS >= KEY_SLOTS + VALUE_SLOTS, "the ring holds all that one turn reads");
 
 // Jobs use the stages in turn.
@@ -41,17 +39,6 @@ struct Memory {
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
 
 DEVICE bool hides_staging(const Job& job) { return STAGES > 1 && job.end_tile - job.first_tile >= HIDING_TILES; }
-
-DEVICE void stream_panels(Memory& memory, const Job& job, const char* head, Cursor& cursor) {
-#pragma unroll 1
-  for (int tile = job.first_tile; tile < job.end_tile; tile++) {
-#pragma unroll 1
-    for (int slot = 0; slot < KEY_SLOTS + VALUE_SLOTS; slot++) {
-      const int skipped = slot < KEY_SLOTS ? 0 : job.part * VALUE_SLOTS;
-      memory.ring.fill(cursor, head + (long long)tile * TILE_BYTES + (slot + skipped) * SLOT_BYTES);
-    }
-  }
-}
 
 // One warpgroup.
 struct Reader : Flash {
@@ -214,11 +201,11 @@ DEVICE void prepare(Memory& memory, int round, const Job& job, const QuerySource
 // This block's job in a round. Jobs get ever shorter, so every other round deals them backwards.
 DEVICE int job_index(int round) { return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x); }
 
-// The kernel before this one only fills the scratch, so queries may be read before `await_inputs`.
 KERNEL(384, 1)
-attend_items(const unsigned short* queries, const char* scratch, const Item* items, const int* lookahead,
+attend_items(const unsigned short* queries, const char* rows, const Item* items, const int* lookahead,
              unsigned short* out, float4* carry, int first_head, int heads, int tile_count, int jobs, float score_scale,
-             int row_stride, const unsigned short* norm, const float* rope, float eps) {
+             int row_stride, const unsigned short* norm, const float* rope, float eps,
+             const Tile* tiles, const int* table, int table_stride, int slab_rows, const __grid_constant__ TensorMap map) {
   Memory& memory = *(Memory*)shared_memory;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const QuerySource source{queries + first_head * GROUP * DIM, norm, rope, row_stride, eps};
@@ -227,6 +214,7 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
     memory.stages[threadIdx.x].used.expect_threads(8);
   }
   memory.ring.open(8);
+  if (IN_PLACE) await_inputs();  // otherwise the kernel before only fills the scratch, and the queries are settled
   if (warp < 8) {
     grow_registers<208>();
     Reader reader{{}, memory, warp / 4};
@@ -240,11 +228,13 @@ attend_items(const unsigned short* queries, const char* scratch, const Item* ite
   } else {
     shrink_registers<88>();
     if (warp == 8) {
-      await_inputs();
+      if (!IN_PLACE) await_inputs();
+      const CacheRows cache{rows, map, table, table_stride, slab_rows};
       Cursor cursor;
-      for (int round = 0; threadIdx.x == 256 && job_index(round) < jobs; round++) {
+      for (int round = 0; (IN_PLACE || threadIdx.x == 256) && job_index(round) < jobs; round++) {
         const Job job(items, job_index(round), heads);
-        stream_panels(memory, job, scratch + (long long)job.head * tile_count * TILE_BYTES, cursor);
+        if (IN_PLACE) cache.stream(memory.ring, cursor, job, tiles, first_head + job.head);
+        else stream_scratch(memory.ring, cursor, job, rows + (long long)job.head * tile_count * TILE_BYTES);
       }
     } else {
       bool hidden = false;

@@ -33,21 +33,22 @@ class Pass(NamedTuple):
 
 
 def plan_passes(
-    chunks: Sequence[Chunk], window: int | None, kv_heads: int, group: int, item_queries: int, capacity: int
-) -> Iterator[Pass]:
-    """`capacity` counts one head's tiles. Rows count from the first chunk's."""
+    chunks: Sequence[Chunk], window: int | None, kv_heads: int, group: int, item_queries: int, capacity: int,
+    grain: int,
+) -> Iterator[Pass]:  # fmt: skip
+    """`capacity` counts one head's tiles, which begin on multiples of `grain`. Row 0 is the first chunk's."""
     lookahead = np.concatenate([chunk.lookahead() for chunk in chunks])
     together: list[Chunk] = []
     batches, used = [together], 0
     for chunk in chunks:
-        size = _tile_count(chunk, window) * kv_heads
+        size = cdiv(chunk.start + chunk.length - _first_position(chunk, window, grain), TILE) * kv_heads
         if together and used + size > capacity:
             together, used = [], 0
             batches.append(together)
         together.append(chunk._replace(first_row=chunk.first_row - chunks[0].first_row))
         used += size
     for together in batches:
-        tiles, items = _lay_out(together, window, group, item_queries)
+        tiles, items = _lay_out(together, window, group, item_queries, grain)
         pieces = [_piece(tiles, items, first, capacity) for first in range(0, len(tiles), capacity)]
         step = max(capacity // len(tiles), 1)
         for first in range(0, kv_heads, step):
@@ -60,18 +61,16 @@ def carry_elements(queries: int, head_dim: int) -> int:
     return cdiv(queries, _MOST_ITEM_QUERIES) * _MOST_ITEM_QUERIES * (next_power_of_2(max(head_dim, 64)) + 16)
 
 
-def _first_position(chunk: Chunk, window: int | None) -> int:
-    return 0 if window is None else max(chunk.start - window + 1, 0)
+def _first_position(chunk: Chunk, window: int | None, grain: int) -> int:
+    return 0 if window is None else max(chunk.start - window + 1, 0) // grain * grain
 
 
-def _tile_count(chunk: Chunk, window: int | None) -> int:
-    return cdiv(chunk.start + chunk.length - _first_position(chunk, window), TILE)
-
-
-def _lay_out(chunks: list[Chunk], window: int | None, group: int, item_queries: int) -> tuple[Ints, Ints]:
+def _lay_out(
+    chunks: list[Chunk], window: int | None, group: int, item_queries: int, grain: int
+) -> tuple[Ints, Ints]:
     tiles, items, origin = [], [], 0
     for chunk in chunks:
-        first, end = _first_position(chunk, window), chunk.start + chunk.length
+        first, end = _first_position(chunk, window, grain), chunk.start + chunk.length
         tiles.append(_columns(chunk.slot, np.arange(first, end, TILE), end, chunk.start))
         queries = np.arange(0, chunk.length * group, item_queries)
         offset = origin + chunk.start - first

@@ -1,4 +1,4 @@
-// The ring of shared memory through which Hopper's kernels get their panels. One thread fills its slots in turn.
+// The ring of shared memory through which Hopper's kernels get their panels. Its slots are filled in turn.
 
 constexpr int SLOT_BYTES = SLOT_PANELS * PANEL_BYTES;
 
@@ -29,9 +29,13 @@ struct Ring {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void fill(Cursor& cursor, const char* panels) {
+  __device__ __forceinline__ char* await_room(const Cursor& cursor) {
     drained[cursor.slot].wait(cursor.parity ^ 1);
-    filled[cursor.slot].copy(slots[cursor.slot], panels, SLOT_BYTES);
+    return slots[cursor.slot];
+  }
+
+  __device__ __forceinline__ void fill(Cursor& cursor, const char* panels) {
+    filled[cursor.slot].copy(await_room(cursor), panels, SLOT_BYTES);
     cursor.advance();
   }
 
