@@ -33,6 +33,12 @@ def _ring(gpu: GpuInfo, slot_panels: int, other_bytes: int) -> dict[str, int]:
     return {"SLOT_PANELS": slot_panels, "SLOTS": slots, "SHARED_BYTES": shared_bytes}
 
 
+def _is_matrix(cache: LayerCache) -> bool:
+    """Whether the pool is whole rows of 16-bit floats, so wide that 32 bits count them."""
+    group, dim = cache.group, cache.group.value_dim
+    return group.format.bits == 16 and not group.compact and dim >= 64 and cache.keys.stride(0) % dim == 0
+
+
 def _cache_rows(cache: LayerCache) -> tuple[nvrtc.Argument, ...]:
     """The table, and the pool from this layer's first key on as one matrix of rows."""
     slabs, heads, tokens, dim = cache.keys.shape
@@ -63,8 +69,7 @@ class CudaPrefill:
         elif gpu.hopper:
             self.item_queries, threads = 128, 384
             files = [*_HOPPER_FILES, "../tensor_map.cuh", "queries.cu", "panels.cu", "hopper.cu"]
-            whole_rows = layer.cache.keys.stride(0) % spec.head_dim == 0
-            self.reads_in_place = group.format.bits == 16 and not group.compact and whole_rows
+            self.reads_in_place = _is_matrix(layer.cache)
             turns_all = 2 * spec.rope.pairs == spec.head_dim
             self.takes_raw_queries = turns_all and self._parts == 1 and not group.compact
             stages = 2 if self._parts == 1 else 1

@@ -22,6 +22,7 @@ class Pass(NamedTuple):
 
     A context that overflows the scratch goes through it in pieces, for one KV head after another. At a
     piece's end an item *suspends*: it leaves its softmax in the *carry*, and *resumes* that in the next pass.
+    A kernel that reads the cache in place counts tokens in the same way, as if the scratch had no end.
     """
 
     heads: range  # KV heads
