@@ -183,7 +183,7 @@ def test_unified_memory_counts_the_page_cache_and_offloads_nothing(fit):
 
 
 @pytest.mark.parametrize(
-    ("free_gib", "extra_gib", "lost_gib"), [(70, 0, 0), (200, 0, 0), (70, 4, 4), (1, 0, None)]
+    ("free_gib", "extra_gib", "lost_gib"), [(70, 0, 0), (200, 0, 0), (70, 4, 4), (4, 0, None)]
 )
 def test_the_measured_cache_is_the_planned_one_unless_less_is_left(
     fit, monkeypatch, free_gib, extra_gib, lost_gib
@@ -197,7 +197,7 @@ def test_the_measured_cache_is_the_planned_one_unless_less_is_left(
     for name, value in figures.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
 
-    expected = GIB - MARGIN_BYTES if lost_gib is None else budget.cache - lost_gib * GIB
+    expected = 4 * GIB - budget.activations if lost_gib is None else budget.cache - lost_gib * GIB
     assert memory.measure_cache_bytes(setup, 3 * GIB, lambda step: None, None) == expected
 
 

@@ -85,7 +85,8 @@ def measure_cache_bytes(
     resident = _reserved_bytes() - reserved_before
     if setup.trims_stacks:
         resident += max(_stack_bytes() - TRIMMED_STACK_BYTES, 0)
-    left = min(budget.usable - budget.cuda - resident, free_gpu_bytes()) - transient
+    free = free_gpu_bytes() - max(transient, budget.activations)  # `reserve_activations` takes the latter
+    left = min(budget.usable - budget.cuda - resident - transient, free)
     logger.debug("Measured: %d bytes resident, %d more at the peak, %d left.", resident, transient, left)
     if left < budget.cache:
         logger.info(
