@@ -124,18 +124,20 @@ def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
 def test_long_and_short_jobs_follow_each_other(ops, gpu):
     """On Hopper the queries take another way after a long job, and the stages wrap around after two."""
     length = 43 * gpu.multiprocessors
-    rig = Rig(layer_spec(32, q_heads=2, kv_heads=1, window=1100), "bfloat16", 3, 1100 + length)
+    rig = Rig(layer_spec(64, q_heads=2, kv_heads=1, window=1100), "bfloat16", 3, 1100 + length)
     errors = rig.attention_errors(ops, [(0, 1100, length), (1, 0, length), (2, 0, 70)])
     assert all(error < BOUND for error in errors), errors
 
 
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
 @pytest.mark.parametrize("layer", ["96", "512"])
-def test_rows_of_16_bits_are_read_in_whole_tiles_and_in_ragged_ones(ops, layer):
-    """Hopper reads them in place, from windows that begin in mid-slab, and up to rows that are still NaN."""
-    rig = Rig(replace(LAYERS[layer], window=100), "bfloat16", 3, 200)
-    errors = rig.attention_errors(ops, [(0, 120, 24), (1, 170, 3), (2, 0, 2)])
-    assert all(error < BOUND for error in errors), errors
+def test_hopper_reads_16_bit_rows_in_place_where_slabs_are_whole_rows(ops, gpu, layer):
+    """From windows that begin in mid-slab, up to rows that are still NaN. Both pools share the ops."""
+    for padding in 0, 128:
+        rig = Rig(replace(LAYERS[layer], window=100), "bfloat16", 3, 200, slab=(48, padding))
+        errors = rig.attention_errors(ops, [(0, 120, 24), (1, 170, 3), (2, 0, 2)])
+        assert all(error < BOUND for error in errors), errors
+        assert ops.attention(rig.layer, rig.dtype).prefill.reads_in_place == (gpu.hopper and not padding)
 
 
 def test_scores_that_grow_steeply_do_not_overflow(ops):

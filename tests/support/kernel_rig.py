@@ -8,7 +8,7 @@ import torch
 
 from snugllm._config.cache_formats import FORMATS
 from snugllm._config.model.spec import LayerSpec, ModelSpec, RopeSpec
-from snugllm._kv_cache.layout import plan_layout
+from snugllm._kv_cache.layout import CacheLayout, plan_layout
 from snugllm._ops.batch import Chunk, InputBatch
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 from snugllm._ops.reference import ReferenceOps
@@ -58,10 +58,16 @@ def shuffled_pool(layout, slots, length, device="cpu"):
 class Rig:
     """The second layer of two. The pool starts as NaN, so any read of an unwritten row shows."""
 
-    def __init__(self, spec, fmt, slots, length, dtype=torch.bfloat16, norms=True, compact=True, bases=True):
+    def __init__(
+        self, spec, fmt, slots, length, dtype=torch.bfloat16, norms=True, compact=True, bases=True, slab=None
+    ):
+        """`slab` is (tokens, bytes of padding), as other layers beside these would make it."""
         torch.manual_seed(0)
         model = ModelSpec("gemma4", (spec,) * 2, 8, 8, length, 1e-6, "silu", True, "bfloat16")
         self.layout = plan_layout(model, FORMATS[fmt], compact)
+        if slab:
+            group = replace(self.layout.groups[0], slab_tokens=slab[0])
+            self.layout = CacheLayout((group,), slab[0] * group.bytes_per_token + slab[1])
         self.pool, tables = shuffled_pool(self.layout, slots, length, DEVICE)
         weights = (torch.rand(2, spec.head_dim, device=DEVICE) + 0.5).to(dtype) if norms else (None, None)
         cache = LayerCache.of(self.pool, self.layout, 1, tables)

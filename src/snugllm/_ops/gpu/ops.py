@@ -144,7 +144,7 @@ class TritonOps:
     def attention(self, layer: AttentionLayer, dtype: torch.dtype) -> Attention:
         spec, normed = layer.spec, layer.query_norm is not None
         queries = spec.q_heads, normed, spec.rope.pairs, spec.rope.pair_distance, spec.score_scale, dtype
-        key = layer.cache.group, queries
+        key = layer.cache.group, layer.cache.keys.stride(0), queries
         if (attention := self._attention.get(key)) is None:
             attention = self._attention[key] = Attention(self._gpu, layer, dtype, self._cuda)
         return attention

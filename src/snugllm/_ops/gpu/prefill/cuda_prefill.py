@@ -34,7 +34,7 @@ def _ring(gpu: GpuInfo, slot_panels: int, other_bytes: int) -> dict[str, int]:
 
 
 def _is_matrix(cache: LayerCache) -> bool:
-    """Whether the pool is whole rows of 16-bit floats, so wide that 32 bits count them."""
+    """Whether the pool is whole rows of 16-bit floats. With 64 dims or more, 256 GiB is under 2^31 rows."""
     group, dim = cache.group, cache.group.value_dim
     return group.format.bits == 16 and not group.compact and dim >= 64 and cache.keys.stride(0) % dim == 0
 

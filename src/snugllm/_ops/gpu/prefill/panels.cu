@@ -9,16 +9,16 @@ static_assert(PANELS % SLOT_PANELS == 0 && VALUE_PANELS % SLOT_PANELS == 0, "key
 // A row of `Pass.tiles`.
 struct alignas(16) Tile { int slot, first, end, unused; };
 
-// Which of a tile's slots a job reads in its turn: all of the keys, and then its own part of the values.
-DEVICE int slot_in_tile(const Job& job, int turn) { return turn < KEY_SLOTS ? turn : turn + job.part * VALUE_SLOTS; }
+// Which of a tile's slots a job reads as its nth: all of the keys, and then its own part of the values.
+DEVICE int slot_in_tile(const Job& job, int nth) { return nth < KEY_SLOTS ? nth : nth + job.part * VALUE_SLOTS; }
 
 // See scratch.py. One thread is enough.
 DEVICE void stream_scratch(Ring& ring, Cursor& cursor, const Job& job, const char* head) {
 #pragma unroll 1
   for (int tile = job.first_tile; tile < job.end_tile; tile++) {
 #pragma unroll 1
-    for (int turn = 0; turn < KEY_SLOTS + VALUE_SLOTS; turn++)
-      ring.fill(cursor, head + (long long)tile * TILE_BYTES + slot_in_tile(job, turn) * SLOT_BYTES);
+    for (int nth = 0; nth < KEY_SLOTS + VALUE_SLOTS; nth++)
+      ring.fill(cursor, head + (long long)tile * TILE_BYTES + slot_in_tile(job, nth) * SLOT_BYTES);
   }
 }
 
@@ -45,24 +45,24 @@ struct CacheRows {
     }
   }
 
-  DEVICE int row_offset(int turn) { return turn < KEY_SLOTS ? 0 : SLAB_TOKENS; }
-  DEVICE int first_dim(const Job& job, int turn) { return unsigned(slot_in_tile(job, turn)) % KEY_SLOTS * SLOT_PANELS * 64; }
+  DEVICE int row_offset(int nth) { return nth < KEY_SLOTS ? 0 : SLAB_TOKENS; }
+  DEVICE int first_dim(const Job& job, int nth) { return unsigned(slot_in_tile(job, nth)) % KEY_SLOTS * SLOT_PANELS * 64; }
 
-  // The warpgroups leave this warp few turns to issue, so every instruction here counts.
+  // This warp shares its scheduler with two that are busy, so every instruction here counts.
   __device__ __forceinline__ void copy_grains(Ring& ring, Cursor cursor, const Job& job, int first_key) const {
     int keys[GRAINS];
 #pragma unroll
     for (int grain = 0; grain < GRAINS; grain++) keys[grain] = __shfl_sync(ALL_LANES, first_key, grain);
 #pragma unroll
-    for (int turn = 0; turn < KEY_SLOTS + VALUE_SLOTS; turn++, cursor.advance()) {
+    for (int nth = 0; nth < KEY_SLOTS + VALUE_SLOTS; nth++, cursor.advance()) {
       char* slot = ring.await_room(cursor);
       Barrier& filled = ring.filled[cursor.slot];
       if (elect_one()) {
         expect_bytes(filled, SLOT_BYTES);
 #pragma unroll
         for (int box = 0; box < GRAINS * SLOT_PANELS; box++)
-          copy_expected_box(filled, slot + box * GRAIN * 128, map, keys[box % GRAINS] + row_offset(turn),
-                            first_dim(job, turn) + box / GRAINS * 64, false);
+          copy_expected_box(filled, slot + box * GRAIN * 128, map, keys[box % GRAINS] + row_offset(nth),
+                            first_dim(job, nth) + box / GRAINS * 64, false);
         filled.arrive();
       }
     }
@@ -71,12 +71,12 @@ struct CacheRows {
   // Unwritten rows may be NaN, which a zero weight would not hide. So a context's last tile gets zeros for them.
   __device__ __forceinline__ void copy_written_rows(Ring& ring, Cursor cursor, const Job& job, int first_key, int written) const {
 #pragma unroll 1
-    for (int turn = 0; turn < KEY_SLOTS + VALUE_SLOTS; turn++, cursor.advance()) {
+    for (int nth = 0; nth < KEY_SLOTS + VALUE_SLOTS; nth++, cursor.advance()) {
       char* slot = ring.await_room(cursor);
 #pragma unroll 4
       for (int unit = threadIdx.x % 32; unit < SLOT_BYTES / 16; unit += 32) {
-        const int token = unit / 8 % TILE, dim = first_dim(job, turn) + unit / PANEL_UNITS * 64 + unit % 8 * 8;
-        const long long row = __shfl_sync(ALL_LANES, first_key, token / GRAIN) + row_offset(turn) + token % GRAIN;
+        const int token = unit / 8 % TILE, dim = first_dim(job, nth) + unit / PANEL_UNITS * 64 + unit % 8 * 8;
+        const long long row = __shfl_sync(ALL_LANES, first_key, token / GRAIN) + row_offset(nth) + token % GRAIN;
         copy_async(slot + (unit ^ token % 8) * 16, rows + (row * DIM + dim) * 2, token < written && dim < DIM);
       }
       commit_copies();
