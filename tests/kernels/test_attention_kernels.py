@@ -130,7 +130,7 @@ def test_long_and_short_jobs_follow_each_other(ops, gpu):
 
 
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
-@pytest.mark.parametrize("layer", ["96", "512"])
+@pytest.mark.parametrize("layer", ["96", "256 sliding"])
 def test_hopper_reads_16_bit_rows_in_place_where_slabs_are_whole_rows(ops, gpu, layer):
     """From windows that begin in mid-slab, up to rows that are still NaN. Both pools share the ops."""
     for padding in 0, 128:

@@ -69,7 +69,8 @@ class CudaPrefill:
         elif gpu.hopper:
             self.item_queries, threads = 128, 384
             files = [*_HOPPER_FILES, "../tensor_map.cuh", "queries.cu", "panels.cu", "hopper.cu"]
-            self.reads_in_place = _is_matrix(layer.cache)
+            # Both parts of a wide head read all its keys, which is more than one warp can ask for in time.
+            self.reads_in_place = self._parts == 1 and _is_matrix(layer.cache)
             turns_all = 2 * spec.rope.pairs == spec.head_dim
             self.takes_raw_queries = turns_all and self._parts == 1 and not group.compact
             stages = 2 if self._parts == 1 else 1
