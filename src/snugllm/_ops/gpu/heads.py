@@ -30,9 +30,9 @@ from snugllm._ops.gpu.info import GpuInfo, cdiv, next_power_of_2, padded, rounde
 from snugllm._ops.gpu.launch import await_inputs, await_inputs_alone, launch
 from snugllm._ops.layer_cache import AttentionLayer
 
-# A program's elements and warps. One warp needs no barrier, but with few rows latency counts for more.
+# A program is one warp, which needs no barrier. With few rows latency counts, and so it takes fewer elements.
 _FEW_ROWS = 512
-_FOR_FEW_ROWS, _FOR_MANY_ROWS = (512, 2), (1024, 1)
+_FEW_ELEMENTS, _MANY_ELEMENTS = 512, 1024
 
 
 class Queries(NamedTuple):
@@ -246,7 +246,7 @@ def prepare_heads(
         rope.new_empty((batch.decode_rows, q_heads, stored_dim), dtype=dtype),
         rope.new_empty((query_rows - batch.decode_rows, q_heads, spec.head_dim), dtype=dtype),
     )
-    elements, warps = _FOR_FEW_ROWS if rows <= _FEW_ROWS else _FOR_MANY_ROWS
+    elements = _FEW_ELEMENTS if rows <= _FEW_ROWS else _MANY_ELEMENTS
     most_heads = max(1, elements // next_power_of_2(spec.head_dim))
     q_tile, kv_tile = (min(most_heads, next_power_of_2(count)) for count in (spec.q_heads, spec.kv_heads))
     k, v = kv or (None, None)
@@ -257,7 +257,7 @@ def prepare_heads(
         rope, batch.slots, batch.positions, batch.decode_rows, query_rows, *queries, layer.eps,
         layer.cache.key_basis, layer.cache.value_basis, **cache_arguments(layer.cache), Q_HEADS=q_heads,
         KV_HEADS=kv_heads, GROUP=spec.q_heads // spec.kv_heads, Q_TILE=q_tile, KV_TILE=kv_tile,
-        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=warps,
+        VALUE_NORM=layer.value_norm, PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, num_warps=1,
     )  # fmt: skip
     return queries
 
