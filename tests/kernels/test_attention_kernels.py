@@ -121,10 +121,11 @@ def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
 
 
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
-def test_long_and_short_jobs_follow_each_other(ops, gpu):
+@pytest.mark.parametrize("dim", [64] if DEVICE == "cuda" else [32, 64])  # the narrower takes the scratch
+def test_long_and_short_jobs_follow_each_other(ops, gpu, dim):
     """On Hopper the queries take another way after a long job, and the stages wrap around after two."""
     length = 43 * gpu.multiprocessors
-    rig = Rig(layer_spec(64, q_heads=2, kv_heads=1, window=1100), "bfloat16", 3, 1100 + length)
+    rig = Rig(layer_spec(dim, q_heads=2, kv_heads=1, window=1100), "bfloat16", 3, 1100 + length)
     errors = rig.attention_errors(ops, [(0, 1100, length), (1, 0, length), (2, 0, 70)])
     assert all(error < BOUND for error in errors), errors
 
