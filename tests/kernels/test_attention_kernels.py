@@ -9,6 +9,7 @@ import torch
 from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
 
 from snugllm._ops.batch import InputBatch
+from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
 from snugllm._ops.gpu.decode.kv_splits import Demand, plan_splits
 from snugllm._ops.gpu.ops import TritonOps
 
@@ -86,6 +87,39 @@ def test_a_token_and_its_drafts_each_see_what_they_would_alone(ops, spec, fmt, q
     assert all(error < BOUND for error in errors), errors
 
 
+LONE_CASES = [
+    (layer_spec(32, q_heads=4, kv_heads=2), "int8_per_token_head", 1),
+    (layer_spec(32, q_heads=2, kv_heads=1, window=150), RECENT, 3),
+]
+if DEVICE == "cuda":
+    LONE_CASES += itertools.product(
+        [LAYERS["256 sliding"], LAYERS["512 compact"]], [*FORMATS[:3], RECENT], [1, 5]
+    )
+
+
+@pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("spec", "fmt", "query_len"), LONE_CASES)
+def test_a_lone_run_is_cut_as_a_plan_would_cut_it(ops, monkeypatch, spec, fmt, query_len):
+    starts = [0, 63, 150, 333, *[2100, 9000] * (DEVICE == "cuda")]
+    rig = Rig(spec, fmt, 2, max(starts) + query_len)
+    rig.fill([(1, 0, max(starts) + query_len)])
+    demand = CudaDecode.demand
+    for start in starts:
+        batch = replace(rig.batch([(1, start, query_len)]), chunks=(), query_len=query_len)
+        inputs = rig.rope(ops, batch), rig.projections(batch)[0], None
+        unplanned = ops.attend(rig.layer, batch, *inputs)
+        with monkeypatch.context() as patch:
+            patch.setattr(CudaDecode, "demand", lambda *a: demand(*a)._replace(cuts_lone_run=False))
+            assert torch.equal(ops.attend(rig.layer, replace(batch), *inputs), unplanned), start
+
+
+def test_a_run_of_very_many_splits_is_merged_in_batches(ops, gpu):
+    ops = TritonOps(replace(gpu, multiprocessors=max(gpu.multiprocessors, 14)), ops._cuda)
+    rig = Rig(layer_spec(32, q_heads=2, kv_heads=1), "int8_per_token_head", 1, 2600)
+    errors = rig.attention_errors(ops, [(0, 2599, 1)])
+    assert all(error < BOUND for error in errors), errors
+
+
 @pytest.mark.parametrize("edge_grains", [0, 4, 20])
 @pytest.mark.parametrize("window", [None, 300])
 def test_kv_splits_cover_each_context_once(gpu, window, edge_grains):
@@ -121,7 +155,7 @@ def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
 
 
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
-@pytest.mark.parametrize("dim", [64] if DEVICE == "cuda" else [32, 64])  # the narrower takes the scratch
+@pytest.mark.parametrize("dim", [32, 64])  # the narrower takes the scratch
 def test_long_and_short_jobs_follow_each_other(ops, gpu, dim):
     """On Hopper the queries take another way after a long job, and the stages wrap around after two."""
     length = 43 * gpu.multiprocessors

@@ -103,6 +103,6 @@ if __name__ == "__main__":
     needs = [(kernel.name, kernel.metadata.shared) for kernel in precompilation.triton_kernels]
     for source, _ in (build.args for build in precompilation.other_builds):
         needs.append(
-            (re.search(r"\n(\w+)\(const", source)[1], int(re.search(r"SHARED_BYTES = (\d+)", source)[1]))
+            (re.search(r"\nKERNEL.*\n(\w+)\(", source)[1], int(re.search(r"SHARED_BYTES = (\d+)", source)[1]))
         )
     print(json.dumps(needs))

@@ -153,6 +153,8 @@ template <int LOW, int HIGH> static unsigned extend_bytes(unsigned word) {
 static void await_inputs() {}
 static void publish_writes() {}
 static void prefetch(const void* source, int bytes) { if ((size_t(source) | bytes) % 16) abort(); }
+static void prefetch_stream(const char* source, int bytes) { prefetch(source, bytes); }
+static void prefetch_word(const char*) {}
 static void begin_products() {}
 template <int> static void shrink_registers() {}
 template <int> static void grow_registers() {}

@@ -51,7 +51,17 @@ DEVICE void stream_async(char* target, const char* source, bool real) {
                "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy;}"
                :: "r"(shared_address(target)), "l"(source), "r"(real ? 16 : 0) : "memory");
 }
+
+// Starts to bring a multiple of 16 bytes into L2, which drops them first.
+DEVICE void prefetch_stream(const char* source, int bytes) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+               "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy;}" :: "l"(source), "r"(bytes));
+}
+
+DEVICE void prefetch_word(const char* source) { asm volatile("prefetch.global.L2 [%0];" :: "l"(source)); }
 #else
+DEVICE void prefetch_stream(const char*, int) {}
+DEVICE void prefetch_word(const char*) {}
 DEVICE char* per_lane(char* pointer) { return pointer; }
 DEVICE void stream_async(char* target, const char* source, bool real) { copy_async(target, source, real); }
 #endif

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from snugllm._config.cache_formats import SINK_TOKENS, CacheFormat
 from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
+from snugllm._ops.gpu.decode.cuda_splits import edge_grains, plan_arguments, split_constants
 from snugllm._ops.gpu.decode.kv_splits import Demand, KvSplits, Partials, empty_partials, means_dtype
 from snugllm._ops.gpu.info import LOG2_E, RESERVED_PER_BLOCK, GpuInfo, cdiv
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
-_COMMON_FILES = "means.cu", "tiles.cu", "job.cu", "products.cu"
+_COMMON_FILES = "splits.cu", "tiles.cu", "job.cu", "products.cu"
 _FLOAT_FILES = *_COMMON_FILES, "float_queries.cu", "warp.cu"
 _INTEGER_FILES = *_COMMON_FILES, "integer_queries.cu", "warp.cu"
 _WIDE_FILES = "../prefill/hopper.cuh", "../packed/wgmma.cuh", *_COMMON_FILES, "wide.cu"
@@ -24,8 +24,6 @@ _WARPS_PER_SM = 12  # leaves each thread 168 registers
 
 _WIDE_COLUMNS = 40  # a token and the usual four drafts, for 8 heads. More take further blocks
 _MOST_WIDE_STAGES = 6
-
-_EDGE_TILES = 3  # what precise copies add to a run's first split and its last
 
 
 class Shape(NamedTuple):
@@ -129,14 +127,14 @@ class CudaDecode:
     def demand(self, runs: int, query_len: int) -> Demand:
         shape = self._shape(runs, query_len)
         splits = shape.blocks_per_sm * self._gpu.multiprocessors // self._blocks_per_split(shape, query_len)
-        return Demand(max(splits, 1), _EDGE_TILES if self._group.format.recent_tokens else 0)
+        return Demand(max(splits, 1), edge_grains(self._group), cuts_lone_run=True)
 
     def __call__(self, layer: AttentionLayer, queries: Tensor, plan: KvSplits) -> Partials:
         cache, partials = layer.cache, empty_partials(plan, layer)
         shape = self._shape(len(plan.by_run), plan.query_len)
         self._kernels[shape](
-            len(plan.splits) * self._blocks_per_split(shape, plan.query_len), queries, plan.splits, *partials,
-            plan.query_len, *_rows(cache), *_rows(cache.precise or cache),
+            len(plan.splits) * self._blocks_per_split(shape, plan.query_len), queries, *plan_arguments(plan),
+            *partials, *_rows(cache), *_rows(cache.precise or cache),
             cache.keys.stride(0) * cache.keys.element_size(), layer.spec.score_scale * LOG2_E,
         )  # fmt: skip
         return partials
@@ -160,15 +158,13 @@ def _rows(cache: LayerCache) -> tuple[nvrtc.Argument, ...]:
 
 def _kernel(gpu: GpuInfo, cache: LayerCache, query_group: int, shape: Shape) -> nvrtc.CudaKernel:
     group = cache.group
-    constants = {
+    constants = split_constants(group) | {
         "CODE_INDEX": _CODES.index(group.format.code),
-        "HALF_MEANS": means_dtype(group) == torch.float16,
         "SCALED": group.format.scaled,
         "RECENT": group.format.recent_tokens,
         "SINK_TOKENS": SINK_TOKENS,
         "KEY_DIM": group.key_dim,
         "VALUE_DIM": group.value_dim,
-        "WINDOW": group.window or 0,
         "SLAB_TOKENS": group.slab_tokens,
         "PRECISE_SLAB_TOKENS": (cache.precise or cache).group.slab_tokens,
         "KV_HEADS": group.kv_heads,

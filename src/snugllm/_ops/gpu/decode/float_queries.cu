@@ -53,7 +53,7 @@ struct Queries {
 
   // Each warp loads its own, so the block has nothing to do or to hold.
   struct Memory {};
-  DEVICE void prepare(const Job&, Memory&, int, int) {}
+  template <class Copy> DEVICE void prepare(const Job&, Memory&, int, int, Copy copy_first_tile) { copy_first_tile(); }
 
   __device__ __forceinline__ Queries(const Job& job, const Memory&, int member, int lane) {
 #pragma unroll

@@ -12,6 +12,7 @@ constexpr float LARGEST_FACTOR = 16000;  // then 16 times a sum over 512 dims st
 constexpr float ROUNDER = 0x1.8p23f;     // adding it leaves the nearest integer in a float's low bits
 
 static_assert(COMPACT && PLANES == 4 && TEAM == 1 && COLUMN_TILES == 1, "a warp scores whole rows for 8 columns");
+static_assert(WARPS <= 8, "every warp converts a column");
 static_assert(KEY_DIM % 64 == 0 && VALUE_DIM % 64 == 0 && VALUE_DIM <= 512, "a warp converts a side in whole steps");
 
 // The second operands of one step, for the bytes or for the even dims.
@@ -97,16 +98,18 @@ struct Queries {
   };
   const Memory& memory;
 
-  // All the block's warps must call this.
-  DEVICE void prepare(const Job& job, Memory& memory, int warp, int lane) {
+  // All the block's warps must call this. The queries are asked for first, or they would queue behind a whole tile.
+  template <class Copy> DEVICE void prepare(const Job& job, Memory& memory, int warp, int lane, Copy copy_first_tile) {
 #pragma unroll 1
     for (int column = warp; column < 8; column += WARPS) {
       const auto of_keys = Query<KEY_DIM>::share(job.query(column), lane);
       const auto of_values = Query<VALUE_DIM>::share(job.query(column) + KEY_DIM, lane);
+      if (column == warp) copy_first_tile();
       memory.of_keys.convert(of_keys, column, job.score_scale, lane);
       memory.of_values.convert(of_values, column, job.score_scale, lane);
     }
     __syncthreads();
+    await_copies<0>();  // or other blocks' first tiles would queue behind this one's second
   }
 
   __device__ __forceinline__ Queries(const Job&, const Memory& memory, int, int) : memory(memory) {}

@@ -14,9 +14,6 @@ static_assert(SINK_TOKENS == TILE, "no split begins among the sinks, unless a wi
 // A launch that reads less than about this leaves L2 to what was there. A longer one is faster if it turns L2 over.
 constexpr float MOST_STREAMED_BYTES = 4e8;
 
-// See `KvSplits` in kv_splits.py.
-struct alignas(16) Split { int run, slot, start, end, position, unused[3]; };
-
 // One layer's rows in one format. See layout.py.
 struct Cache {
   const char *codes, *scales;
@@ -117,6 +114,19 @@ struct Tiles {
     return *(precise(tile) ? job.precise.slot_table + at / PRECISE_SLAB_TOKENS : job.main.slot_table + at / SLAB_TOKENS);
   }
 
+  // Starts to bring a whole tile into L2. Unlike a copy, that is safe while another kernel may still write the tile.
+  __device__ __forceinline__ void prefetch(int tile, int slab) const {
+    if (!main(tile)) return;
+    const long long base = (long long)slab * job.slab_bytes;
+    const unsigned place = main_position(tile) % SLAB_TOKENS;
+    const char* head = job.main.codes + base + job.kv_head * HEAD_BYTES;
+    if (lane == 0 && member == 0) {
+      prefetch_stream(head + place * Keys::ROW_BYTES, TILE * Keys::ROW_BYTES);
+      prefetch_stream(head + SLAB_TOKENS * Keys::ROW_BYTES + place * Values::ROW_BYTES, TILE * Values::ROW_BYTES);
+    }
+    if (SCALED) prefetch_word(job.main.codes + base + (first_scale + place * 4));
+  }
+
   // Starts to copy this warp's share. Past the end it commits an empty group, since waits count groups.
   __device__ __forceinline__ void copy(Stage& stage, int tile, int slab) const {
     const long long base = (long long)slab * job.slab_bytes;
@@ -173,18 +183,19 @@ struct Tiles {
 DEVICE void attend(const Job& job);
 
 KERNEL(THREADS, BLOCKS_PER_SM)
-attend_splits(const unsigned short* queries, const Split* splits, Means<PLANES>* means, float* log_sums, int query_len,
+attend_splits(const unsigned short* queries, Plan plan, int entries, int query_len, Means<PLANES>* means, float* log_sums,
               const char* codes, const char* scales, const int* table, int table_stride,
               const char* precise_codes, const char* precise_scales, const int* precise_table, int precise_table_stride,
               int slab_bytes, float score_scale) {
   const unsigned blocks = (query_len * GROUP + COLUMN_TILES * 8 - 1) / (COLUMN_TILES * 8);  // for each split and KV head
-  const int entry = blockIdx.x / blocks / KV_HEADS, kv_head = blockIdx.x / blocks % KV_HEADS;
+  // A lone run goes head by head, so that the blocks which start last find their part of the table in L2.
+  const unsigned pair = blockIdx.x / blocks;
+  const int entry = plan.lone_slot ? pair % entries : pair / KV_HEADS;
+  const int kv_head = plan.lone_slot ? pair / entries : pair % KV_HEADS;
   const int first_column = blockIdx.x % blocks * COLUMN_TILES * 8;
-  // The splits and the tables are settled before the kernel in heads.py lets this one start.
-  const int4 split = __ldcg((const int4*)&splits[entry]);
-  const int run = split.x, slot = split.y, start = split.z, end = split.w;
-  const int position = __ldcg(&splits[entry].position);
+  const auto [run, slot, start, end, position, _] = split_at(plan, entry, entries, query_len);
   if (start >= end) return;
+  // The tables are settled as early as the plan is.
   const Cache main{codes, scales, table + (long long)slot * table_stride};
   const Cache precise{precise_codes, precise_scales, precise_table + (long long)slot * precise_table_stride};
   attend({entry, kv_head, first_column, query_len, run, start, end, position, main, precise, slab_bytes, queries, means,

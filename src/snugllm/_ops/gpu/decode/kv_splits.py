@@ -19,7 +19,7 @@ from snugllm._ops.gpu.launch import await_inputs, launch
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
 _GRAIN = tl.constexpr(TOKEN_GRAIN)
-_MIN_GRAINS = tl.constexpr(4)  # a shorter split costs more to merge than it saves
+MIN_GRAINS = tl.constexpr(4)  # a shorter split costs more to merge than it saves
 _BLOCK = tl.constexpr(256)
 SPLIT_FIELDS = tl.constexpr(8)
 # The most partials per row, on average; then how many a merge reads at once, and with how many warps.
@@ -30,9 +30,9 @@ class Demand(NamedTuple):
     """What a kernel asks of the plan."""
 
     splits: int  # about this many in all fill the GPU
-    edge_grains: int = (
-        0  # what precise copies cost a run's first split and its last, in grains of other tokens
-    )
+    # What precise copies cost a run's first split and its last, in grains of other tokens.
+    edge_grains: int = 0
+    cuts_lone_run: bool = False  # the only run of a batch needs no plan, which saves a launch
 
 
 class KvSplits(NamedTuple):
@@ -43,6 +43,8 @@ class KvSplits(NamedTuple):
     splits: Tensor
     by_run: Tensor  # int32 [runs, 2]: first entry, number of entries
     query_len: int
+    # The slot and the position of a run that is left to the kernels to cut. Then nothing above is written.
+    lone_run: tuple[Tensor, Tensor] | None
 
 
 class Partials(NamedTuple):
@@ -64,7 +66,7 @@ def _extent(positions, runs, live, query_len, WINDOW: tl.constexpr):
 def _split_count(grains, splits_per_grain):
     """A run's share of the splits, by its length. Rounding down keeps equal runs within one wave."""
     share = (grains * splits_per_grain).to(tl.int32)
-    return tl.maximum(tl.minimum(share, (grains + _MIN_GRAINS - 1) // _MIN_GRAINS), 1)
+    return tl.maximum(tl.minimum(share, (grains + MIN_GRAINS - 1) // MIN_GRAINS), 1)
 
 
 @triton.jit(
@@ -123,11 +125,14 @@ def plan_splits(gpu: GpuInfo, batch: InputBatch, window: int | None, demand: Dem
     entries = demand.splits + runs - 1
     if window is not None:
         most_grains = cdiv(window + batch.query_len - 1, TOKEN_GRAIN) + 1
-        entries = min(entries, runs * cdiv(most_grains, _MIN_GRAINS.value))
+        entries = min(entries, runs * cdiv(most_grains, MIN_GRAINS.value))
     splits, by_run = batch.slots.new_empty((entries, SPLIT_FIELDS.value)), batch.slots.new_empty((runs, 2))
-    plan = KvSplits(splits, by_run, batch.query_len)
-    launch(gpu, _plan_splits, (runs,), batch.slots, batch.positions, *plan, *demand, entries, window)
-    return plan
+    lone = runs == 1 and demand.cuts_lone_run
+    launch(
+        gpu, _plan_splits, (0 if lone else runs,), batch.slots, batch.positions, splits, by_run,
+        batch.query_len, demand.splits, demand.edge_grains, entries, window,
+    )  # fmt: skip
+    return KvSplits(splits, by_run, batch.query_len, (batch.slots, batch.positions) if lone else None)
 
 
 def means_dtype(group: GroupLayout) -> torch.dtype:

@@ -22,8 +22,7 @@ struct Merged {
   }
 
   template <class Four>
-  __device__ __forceinline__ void add(const Four& other_sums, float other_peak, float other_total) {
-    const float weight = fast_exp2(other_peak - peak);
+  __device__ __forceinline__ void add(const Four& other_sums, float other_total, float weight) {
     total += weight * other_total;
     for (int i = 0; i < 4; i++) sums.x[i] += weight * other_sums[i];
   }
@@ -76,41 +75,41 @@ DEVICE float rotation_factor(unsigned dim) {
 DEVICE float saturated(float x) { return BFLOAT || !(fabsf(x) > 65504) ? x : copysignf(65504, x); }
 
 KERNEL(TEAMS * TEAM_THREADS, 2)
-merge_splits(const Means<4>* means, const float* log_sums, const int* by_run, int query_len, const Dims* bases,
+merge_splits(Plan plan, int entries, int query_len, const Means<4>* means, const float* log_sums, const Dims* bases,
              Output* out) {
   Memory& memory = *(Memory*)shared_memory;
-  const int team = threadIdx.x / TEAM_THREADS, thread = threadIdx.x % TEAM_THREADS;
+  const int team = __shfl_sync(ALL_LANES, threadIdx.x / TEAM_THREADS, 0);  // tells the compiler that all lanes agree
+  const int thread = threadIdx.x % TEAM_THREADS, lane = thread % 32;
   const bool live = thread < DIM / 4;
   const unsigned row = blockIdx.x / HEADS, head = blockIdx.x % HEADS, run = row / query_len;
-  // The plan was settled before the kernel in heads.py let the next one start.
-  const int first = __ldcg(by_run + 2 * run), count = __ldcg(by_run + 2 * run + 1);
+  const auto [first, count] = entries_of(plan, run, entries, query_len);
   Dims channel_scales = {1, 1, 1, 1}, householder = {};
   if (bases && live && team == 0) {
     const Dims* basis = bases + head / GROUP * (2 * DIM / 4) + thread;
     channel_scales = basis[0], householder = basis[DIM / 4];
   }
   for (int i = 0; ROTATED && i < 4; i++) channel_scales.x[i] *= rotation_factor(4 * thread + i);
-  const unsigned first_entry = (first * query_len + row % query_len) * HEADS + head;
-  const Means<4>* own_means = means + min(thread, DIM / 4 - 1);
+  const size_t entry = ((first + team) * query_len + row % query_len) * HEADS + head;
+  const unsigned stride = TEAMS * query_len * HEADS;  // in entries, between a team's splits
+  const Means<4>* next_means = means + entry * (DIM / 4) + min(thread, DIM / 4 - 1);
+  const float* next_log = log_sums + entry + lane * stride;
   await_inputs();
 
   Merged merged;
 #pragma unroll 1
-  for (int base = team; base < count; base += BATCH * TEAMS) {
+  for (int left = (count - team + TEAMS - 1) / TEAMS; left > 0; left -= BATCH, next_log += BATCH * stride) {
+    // Lane i weighs the batch's split i.
+    const float log = lane < min(left, BATCH) ? *next_log : -3e38f;
     Means<4> found[BATCH] = {};
-    float logs[BATCH], top = merged.peak;
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) {
-      const bool real = base + i * TEAMS < count;
-      const unsigned entry = first_entry + (base + i * TEAMS) * query_len * HEADS;
-      logs[i] = real ? log_sums[entry] : -3e38f;
-      if (real) found[i] = own_means[size_t(entry) * (DIM / 4)];
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) top = fmaxf(top, logs[i]);
+    for (int i = 0; i < BATCH; i++, next_means += stride * (DIM / 4))
+      if (i < left) found[i] = *next_means;
+    float top = fmaxf(log, merged.peak);
+    for (int distance = 1; distance < 32; distance *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
     merged.raise(top);
+    const float weight = fast_exp2(log - top);
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) merged.add(found[i], logs[i], 1);
+    for (int i = 0; i < BATCH; i++) merged.add(found[i], 1, __shfl_sync(ALL_LANES, weight, i));
   }
   if (TEAMS > 1) {
     memory.teams[team][thread] = merged;
@@ -123,7 +122,7 @@ merge_splits(const Means<4>* means, const float* log_sums, const int* by_run, in
 #pragma unroll
     for (int other = 1; other < TEAMS; other++) {
       const Merged theirs = memory.teams[other][thread];
-      merged.add(theirs.sums.x, theirs.peak, theirs.total);
+      merged.add(theirs.sums.x, theirs.total, fast_exp2(theirs.peak - top));
     }
   }
 

@@ -123,25 +123,19 @@ DEVICE void merge_teams(const Job& job, const Memory& memory, int teams) {
 #pragma unroll 1
   for (unsigned at = threadIdx.x; at < job.columns() * PIECES; at += THREADS) {
     const unsigned column = at / PIECES, piece = at % PIECES;
-    Piece found[TEAMS] = {};
-    float logs[TEAMS], peak = NO_PEAK, total = 0, sums[PIECE_DIMS] = {};
+    const WarpMemory* members = memory.warps + piece / WARP_PIECES;
+    float weights[TEAMS], peak = NO_PEAK, total = 0;
 #pragma unroll
-    for (int team = 0; team < TEAMS; team++) {
-      const WarpMemory& theirs = memory.warps[team * TEAM + piece / WARP_PIECES];
-      logs[team] = team < teams ? theirs.log_sums[column] : NO_SCORE;
-      if (team < teams) found[team] = theirs.means[column][piece % WARP_PIECES];
-      peak = fmaxf(peak, logs[team]);
-    }
+    for (int team = 0; team < TEAMS; team++)
+      peak = fmaxf(peak, weights[team] = team < teams ? members[team * TEAM].log_sums[column] : NO_SCORE);
 #pragma unroll
-    for (int team = 0; team < TEAMS; team++) {
-      const float weight = fast_exp2(logs[team] - peak);
-      total += weight;
+    for (int team = 0; team < TEAMS; team++) total += weights[team] = fast_exp2(weights[team] - peak);
+    const float share = __fdividef(1, total);
+    Piece merged = {};
 #pragma unroll
-      for (int i = 0; i < PIECE_DIMS; i++) sums[i] += weight * found[team][i];
-    }
-#pragma unroll
-    for (int i = 0; i < PIECE_DIMS; i++) sums[i] *= __fdividef(1, total);
-    ((Piece*)job.means)[size_t(job.output(column)) * PIECES + piece] = Piece::of(sums);
+    for (int team = 0; team < TEAMS; team++)
+      if (team < teams) merged.add(members[team * TEAM].means[column][piece % WARP_PIECES], weights[team] * share);
+    ((Piece*)job.means)[size_t(job.output(column)) * PIECES + piece] = merged;
     if (piece == 0) job.log_sums[job.output(column)] = peak + fast_log2(total);
   }
 }
@@ -152,9 +146,9 @@ DEVICE void attend(const Job& job) {
   Memory& memory = *(Memory*)shared_memory;
   const Tiles tiles(job, warp % TEAM, lane);
   Warp self{job, memory, tiles, warp, lane};
+  tiles.prefetch(self.first_tile(), __shfl_sync(ALL_LANES, self.slabs, 0));
   await_inputs();  // any tile may be this step's: a chunk can pose as many runs
-  self.copy_next(0);
-  Queries::prepare(job, memory.queries, warp, lane);
+  Queries::prepare(job, memory.queries, warp, lane, [&] { self.copy_next(0); });
   if (self.first_tile() < tiles.count) self.stream();
   __syncthreads();
   merge_teams(job, memory, tiles.count);
