@@ -4,13 +4,12 @@ import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.gpu.packed.problem import Problem, tables_of
-from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
+from snugllm._ops.gpu.packed.splits import MAX_SPLITS, split_product
 from snugllm._ops.gpu.routing import Rosters, Routes
 from snugllm._ops.packed import Matrix
 
@@ -148,15 +147,14 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: FusedShape) -> nvrtc.CudaKern
 
 def dense_product(gpu: GpuInfo, x: Tensor, matrix: Matrix, problem: Problem) -> Tensor:
     shape, splits = choose_shape(gpu, problem, len(x))
-    out = x.new_empty((len(x), problem.outputs))
-    sums = out if splits == 1 else x.new_empty((splits, *out.shape), dtype=torch.float32)
     blocks = shape.row_blocks(problem) * splits * cdiv(len(x), shape.tokens)
     kernel, tables = _kernel(gpu, problem, shape), tables_of(matrix)
     streamed = tables[0] if len(x) <= shape.tokens else None
-    kernel(blocks, x, tables, sums, len(x), splits, None, None, None, streamed=streamed)
-    if splits > 1:
-        sum_splits(gpu, sums, out, 0, None)
-    return out
+
+    def multiply(sums: Tensor) -> None:
+        kernel(blocks, x, tables, sums, len(x), splits, None, None, None, streamed=streamed)
+
+    return split_product(gpu, x, problem.outputs, splits, multiply)
 
 
 def expert_product(

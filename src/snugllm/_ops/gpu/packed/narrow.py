@@ -4,14 +4,13 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from snugllm._ops.codebooks import codebook
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.info import RESERVED_PER_BLOCK, GpuInfo, cdiv
 from snugllm._ops.gpu.packed.problem import Problem
-from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
+from snugllm._ops.gpu.packed.splits import MAX_SPLITS, split_product
 from snugllm._ops.packed import PackedMatrix
 
 _FILES = [Path(__file__).with_name(name) for name in ("bit_fields.cu", "outputs.cu", "narrow.cu")]
@@ -82,12 +81,11 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: NarrowShape) -> nvrtc.CudaKer
 
 def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem) -> Tensor:
     shape = choose_shape(gpu, problem)
-    out = x.new_empty((1, problem.outputs))
-    sums = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
     tables = matrix.words, matrix.scales, matrix.high_bits, matrix.block_scales, matrix.block_mins
     blocks = shape.row_blocks(problem) * shape.splits
     kernel = _kernel(gpu, problem, shape)
-    kernel(blocks, x, tables, codebook(matrix.code, x.device), sums, streamed=matrix.words)
-    if shape.splits > 1:
-        sum_splits(gpu, sums, out, 0, None)
-    return out
+
+    def multiply(sums: Tensor) -> None:
+        kernel(blocks, x, tables, codebook(matrix.code, x.device), sums, streamed=matrix.words)
+
+    return split_product(gpu, x, problem.outputs, shape.splits, multiply)

@@ -4,13 +4,12 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.info import GpuInfo, cdiv
 from snugllm._ops.gpu.packed.problem import Problem
-from snugllm._ops.gpu.packed.splits import MAX_SPLITS, sum_splits
+from snugllm._ops.gpu.packed.splits import MAX_SPLITS, split_product
 from snugllm._ops.gpu.tensor_map import MOST_BOX_SIDE, TensorMap
 from snugllm._ops.packed import PackedMatrix
 
@@ -93,13 +92,12 @@ def _kernel(gpu: GpuInfo, problem: Problem, shape: Shape) -> nvrtc.CudaKernel:
 
 def product(gpu: GpuInfo, x: Tensor, matrix: PackedMatrix, problem: Problem, shape: Shape) -> Tensor:
     assert matrix.scales is not None
-    out = x.new_empty((len(x), problem.outputs))
-    sums = out if shape.splits == 1 else x.new_empty((shape.splits, *out.shape), dtype=torch.float32)
     outputs = shape.outputs(problem)
     codes = TensorMap.of(matrix.words, outputs, _DEPTH // 2, swizzled=True)
     scales = TensorMap.of(matrix.scales.T, _DEPTH // _GROUP, 2 * outputs, swizzled=False)
     blocks = cdiv(problem.outputs, outputs) * shape.splits
-    _kernel(gpu, problem, shape)(blocks, codes, scales, x, sums, len(x))
-    if shape.splits > 1:
-        sum_splits(gpu, sums, out, 0, None)
-    return out
+
+    def multiply(sums: Tensor) -> None:
+        _kernel(gpu, problem, shape)(blocks, codes, scales, x, sums, len(x))
+
+    return split_product(gpu, x, problem.outputs, shape.splits, multiply)

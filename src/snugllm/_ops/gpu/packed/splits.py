@@ -1,5 +1,8 @@
 """Adds up the partial sums of a product whose columns were split between blocks, to fill the GPU."""
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,3 +44,16 @@ def sum_splits(gpu: GpuInfo, partial: Tensor, out: Tensor, first: int, activatio
     grid = cdiv(width, _BLOCK), tokens
     sizes = splits, width // 16, first // 16, out.shape[1] // 16
     launch(gpu, _sum_splits, grid, partial, out, *sizes, activation, MAX_SPLITS, _BLOCK)
+
+
+def split_product(
+    gpu: GpuInfo, x: Tensor, outputs: int, splits: int, multiply: Callable[[Tensor], None]
+) -> Tensor:
+    """`multiply` fills what it is given: the result itself, or else each split's float32 sums."""
+    out = x.new_empty((len(x), outputs))
+    if splits == 1:
+        multiply(out)
+    else:
+        multiply(sums := x.new_empty((splits, *out.shape), dtype=torch.float32))
+        sum_splits(gpu, sums, out, 0, None)
+    return out
