@@ -117,26 +117,33 @@ struct Warp {
   }
 };
 
-// Only the first `teams` had any tile.
+// Only the first `teams` had any tile. In a wide head, a thread's weights serve two pieces.
 DEVICE void merge_teams(const Job& job, const Memory& memory, int teams) {
   constexpr unsigned PIECES = VALUE_DIM / PIECE_DIMS, WARP_PIECES = PIECES / TEAM;
+  constexpr unsigned OWN_PIECES = VALUE_DIM > 256 ? 2 : 1, COLUMN_THREADS = PIECES / OWN_PIECES;
 #pragma unroll 1
-  for (unsigned at = threadIdx.x; at < job.columns() * PIECES; at += THREADS) {
-    const unsigned column = at / PIECES, piece = at % PIECES;
-    const WarpMemory* members = memory.warps + piece / WARP_PIECES;
+  for (unsigned at = threadIdx.x; at < job.columns() * COLUMN_THREADS; at += THREADS) {
+    const unsigned column = at / COLUMN_THREADS, first_piece = at % COLUMN_THREADS;
     float weights[TEAMS], peak = NO_PEAK, total = 0;
 #pragma unroll
     for (int team = 0; team < TEAMS; team++)
-      peak = fmaxf(peak, weights[team] = team < teams ? members[team * TEAM].log_sums[column] : NO_SCORE);
+      peak = fmaxf(peak, weights[team] = team < teams ? memory.warps[team * TEAM].log_sums[column] : NO_SCORE);
 #pragma unroll
     for (int team = 0; team < TEAMS; team++) total += weights[team] = fast_exp2(weights[team] - peak);
+    if (first_piece == 0) job.log_sums[job.output(column)] = peak + fast_log2(total);
     const float share = __fdividef(1, total);
-    Piece merged = {};
 #pragma unroll
-    for (int team = 0; team < TEAMS; team++)
-      if (team < teams) merged.add(members[team * TEAM].means[column][piece % WARP_PIECES], weights[team] * share);
-    ((Piece*)job.means)[size_t(job.output(column)) * PIECES + piece] = merged;
-    if (piece == 0) job.log_sums[job.output(column)] = peak + fast_log2(total);
+    for (int own = 0; own < OWN_PIECES; own++) {
+      const unsigned piece = first_piece + own * COLUMN_THREADS;
+      Piece merged = {};
+#pragma unroll
+      for (int team = 0; team < TEAMS; team++) {
+        // An idle team has no weight, but its memory may hold NaN.
+        const WarpMemory& theirs = memory.warps[(team < teams ? team * TEAM : 0) + piece / WARP_PIECES];
+        merged.add(theirs.means[column][piece % WARP_PIECES], weights[team] * share);
+      }
+      ((Piece*)job.means)[size_t(job.output(column)) * PIECES + piece] = merged;
+    }
   }
 }
 
