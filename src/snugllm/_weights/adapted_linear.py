@@ -57,7 +57,8 @@ class AdaptedLinear(Linear):
         self, x: Tensor, adapters: Tensor, activation: Activation | None = None, gated: Tensor | None = None
     ) -> Tensor:
         if self.joined is None:
-            shrunk, base = self.ops.shrink(x, self.low_rank, adapters), self._product(x)
+            # In this order the large product starts up sooner, and fetches more of its weights early.
+            base, shrunk = self._product(x), self.ops.shrink(x, self.low_rank, adapters)
         else:
             both, outputs = self.ops.linear(x, self.joined), self.low_rank.b.shape[-1]
             shrunk, base = both[None, :, outputs:], both[:, :outputs]
