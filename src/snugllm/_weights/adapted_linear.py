@@ -57,7 +57,7 @@ class AdaptedLinear(Linear):
         self, x: Tensor, adapters: Tensor, activation: Activation | None = None, gated: Tensor | None = None
     ) -> Tensor:
         if self.joined is None:
-            # In this order the large product starts up sooner, and fetches more of its weights early.
+            # Under PDL, this order is a little faster than the other.
             base, shrunk = self._product(x), self.ops.shrink(x, self.low_rank, adapters)
         else:
             both, outputs = self.ops.linear(x, self.joined), self.low_rank.b.shape[-1]

@@ -167,7 +167,6 @@ def _kernel(gpu: GpuInfo, cache: LayerCache, query_group: int, shape: Shape) -> 
         "VALUE_DIM": group.value_dim,
         "SLAB_TOKENS": group.slab_tokens,
         "PRECISE_SLAB_TOKENS": (cache.precise or cache).group.slab_tokens,
-        "KV_HEADS": group.kv_heads,
         "GROUP": query_group,
         "COLUMN_TILES": shape.column_tiles,
         "TEAM": shape.team,

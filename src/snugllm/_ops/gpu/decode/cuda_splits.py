@@ -15,6 +15,7 @@ def edge_grains(group: GroupLayout) -> int:
 
 def split_constants(group: GroupLayout) -> dict[str, int]:
     return {
+        "KV_HEADS": group.kv_heads,
         "WINDOW": group.window or 0,
         "MIN_GRAINS": MIN_GRAINS.value,
         "EDGE_GRAINS": edge_grains(group),

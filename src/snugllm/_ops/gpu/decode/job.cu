@@ -188,12 +188,9 @@ attend_splits(const unsigned short* queries, Plan plan, int entries, int query_l
               const char* precise_codes, const char* precise_scales, const int* precise_table, int precise_table_stride,
               int slab_bytes, float score_scale) {
   const unsigned blocks = (query_len * GROUP + COLUMN_TILES * 8 - 1) / (COLUMN_TILES * 8);  // for each split and KV head
-  // A lone run goes head by head, so that the blocks which start last find their part of the table in L2.
-  const unsigned pair = blockIdx.x / blocks;
-  const int entry = plan.lone_slot ? pair % entries : pair / KV_HEADS;
-  const int kv_head = plan.lone_slot ? pair / entries : pair % KV_HEADS;
+  const auto [entry, kv_head, split] = task_at(blockIdx.x / blocks, plan, entries, query_len);
   const int first_column = blockIdx.x % blocks * COLUMN_TILES * 8;
-  const auto [run, slot, start, end, position, _] = split_at(plan, entry, entries, query_len);
+  const auto [run, slot, start, end, position, _] = split;
   if (start >= end) return;
   // The tables are settled as early as the plan is.
   const Cache main{codes, scales, table + (long long)slot * table_stride};

@@ -26,14 +26,25 @@ struct LoneRun {
   __device__ __forceinline__ Split split(int slot, unsigned index) const {
     const int edge = max(min(EDGE_GRAINS, int(grains / count) - 2), 0);
     const auto border = [&](unsigned i) { return (first / GRAIN - edge + int(i * (grains + 2 * edge) / count)) * GRAIN; };
-    return {0, slot, max(border(index), first), index < count ? min(border(index + 1), end) : 0, position};
+    return {0, slot, max(border(index), first), min(border(index + 1), end), position};
   }
 };
 
-DEVICE Split split_at(const Plan& plan, int entry, int entries, int query_len) {
-  if (plan.lone_slot) return LoneRun(plan, query_len, entries).split(__ldcg(plan.lone_slot), entry);
-  const int4 split = __ldcg((const int4*)&plan.splits[entry]);
-  return {split.x, split.y, split.z, split.w, __ldcg(&plan.splits[entry].position)};
+// One split of one KV head. A split that is empty stands for no work.
+struct Task { int entry, kv_head; Split split; };
+
+// A lone run goes head by head, so that the blocks which start last find their part of the table in L2.
+DEVICE Task task_at(unsigned index, const Plan& plan, int entries, int query_len) {
+  if (plan.lone_slot) {
+    const int slot = __ldcg(plan.lone_slot);
+    const LoneRun run(plan, query_len, entries);
+    const int entry = index % run.count, kv_head = index / run.count;
+    return {entry, kv_head, kv_head < KV_HEADS ? run.split(slot, entry) : Split{}};
+  }
+  const int entry = index / KV_HEADS, kv_head = index % KV_HEADS;
+  const Split* split = plan.splits + entry;
+  const int4 fields = __ldcg((const int4*)split);
+  return {entry, kv_head, {fields.x, fields.y, fields.z, fields.w, __ldcg(&split->position)}};
 }
 
 struct Entries { int first, count; };
