@@ -147,6 +147,36 @@ def test_an_outline_has_a_gguf_file_s_header_and_rope_but_no_weights(hub, tmp_pa
     assert not (tmp_path / "default").exists()
 
 
+@pytest.mark.parametrize(
+    ("architecture", "kind", "cause"),
+    [("llama", 16, "in the type IQ2_XXS"), ("mamba", 0, "has the architecture 'mamba'")],
+)
+def test_an_unusable_gguf_file_is_refused_before_it_is_downloaded(
+    hub, tmp_path, monkeypatch, architecture, kind, cause
+):
+    whole = write_gguf(
+        tmp_path / "whole.gguf", architecture, {}, {"w": np.ones(256, np.float32)}
+    ).read_bytes()
+    described = struct.pack("<Q1sIQ", 1, b"w", 1, 256)
+    whole = whole.replace(described + bytes(4), described + struct.pack("<I", kind))
+    monkeypatch.setitem(REPOS, "ours/odd", {"model.gguf": whole.decode("latin-1")})
+    with pytest.raises(ConfigError, match=f"^ours/odd/model.gguf .*{cause}"):
+        _hub.fetch("ours/odd", what="config")
+    assert not (tmp_path / "default").exists()
+
+
+def test_a_gguf_file_s_header_is_asked_for_only_until_the_file_is_cached(hub, monkeypatch):
+    asked = []
+
+    def fail(url, path):
+        asked.append(url)
+        raise OSError("no room for an outline")
+
+    monkeypatch.setattr(_hub, "download_outline", fail)
+    paths = {_hub.fetch("ours/gguf:q4_0", what=what) for what in ("config", "weights")}
+    assert [path.read_text() for path in paths] == [GGUF] and len(asked) == 1
+
+
 def test_plan_downloads_neither_a_gguf_model_nor_its_drafter(hub, tmp_path, monkeypatch, capsys):
     target = save_random_model(tmp_path / "target", "gemma4-31b")
     models = {"model.gguf": target, "mtp-model.gguf": save_random_drafter(tmp_path / "mtp", target.config)}

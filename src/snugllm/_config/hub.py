@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
 from snugllm._config.gguf.file_names import Role, choose_model, is_gguf
+from snugllm._config.gguf.model import read_model
 from snugllm._config.gguf.outline import download_outline
 from snugllm._config.gguf.selection import first_part, holds_only_gguf, needed_files
 from snugllm._config.model.quantization import MODELOPT_FILE
@@ -79,10 +81,14 @@ def fetch(
 
     def choose(files: Collection[str], read: Callable[[str], Path]) -> list[str]:
         nonlocal gguf_file
-        gguf_file = choose_model(name, files, tag, role) if tag or holds_only_gguf(files) else ""
+        gguf_file = _gguf_model(name, files, tag, role)
         return needed_files(gguf_file, files, read) if gguf_file else _choose_part(name, what, files, read)
 
-    folder = fetch_files(name, revision, choose, download_dir)
+    def check(listing: _Listing, snapshot: Path) -> None:
+        if (chosen := _gguf_model(name, listing.files, tag, role)) and not (snapshot / chosen).exists():
+            _check_headers(name, listing, chosen)
+
+    folder = fetch_files(name, revision, choose, download_dir, check)
     return folder / gguf_file
 
 
@@ -90,28 +96,46 @@ def _outline(
     repo: str, tag: str | None, revision: str | None, role: Role, download_dir: str | None, folder: Path
 ) -> Path | None:
     """None where the model is not in GGUF, or the hub does not answer."""
-    from huggingface_hub import hf_hub_url
-
     listing = _list_files(repo, revision, _IMPATIENT_S if _home(repo, download_dir).exists() else _PATIENT_S)
-    if isinstance(listing, Exception) or not (tag or holds_only_gguf(listing.files)):
+    if isinstance(listing, Exception) or not (model := _gguf_model(repo, listing.files, tag, role)):
         return None
+    try:
+        return _download_outlines(repo, listing, model, folder)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(_explain(error, repo, revision)) from error
+
+
+def _gguf_model(repo: str, files: Collection[str], tag: str | None, role: Role) -> str:
+    """Empty where the repository's safetensors are meant."""
+    return choose_model(repo, files, tag, role) if tag or holds_only_gguf(files) else ""
+
+
+def _download_outlines(repo: str, listing: _Listing, model: str, folder: Path) -> Path:
+    from huggingface_hub import hf_hub_url
 
     def read(name: str) -> Path:
         if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
             raise ConfigError(f"{repo!r} lists the file {name!r:.80}, which lies outside it. Use another.")
-        try:
-            if not path.exists():
-                download_outline(hf_hub_url(repo, name, revision=listing.commit), path)
-        except ConfigError:
-            raise
-        except Exception as error:
-            raise ConfigError(_explain(error, repo, revision)) from error
+        if not path.exists():
+            download_outline(hf_hub_url(repo, name, revision=listing.commit), path)
         return path
 
-    model = choose_model(repo, listing.files, tag, role)
     for name in needed_files(model, listing.files, read):
         read(name)
     return folder / model
+
+
+def _check_headers(repo: str, listing: _Listing, model: str) -> None:
+    """Refuses a GGUF model of an unsupported type or architecture, before its gigabytes are downloaded."""
+    with TemporaryDirectory() as folder:
+        try:
+            read_model(_download_outlines(repo, listing, model, Path(folder)))
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(folder, repo)) from None
+        except Exception as error:  # the download itself may still work, or else says why not
+            logger.debug("Could not read the headers of %s: %s", repo, error)
 
 
 def _split_tag(model: str) -> tuple[str, str | None]:
@@ -142,11 +166,17 @@ def _local_part(name: str, path: Path, tag: str | None, what: Part, role: Role) 
     return path
 
 
-def fetch_files(repo: str, revision: str | None, choose: Chooser, download_dir: str | None = None) -> Path:
+def fetch_files(
+    repo: str,
+    revision: str | None,
+    choose: Chooser,
+    download_dir: str | None = None,
+    check: Callable[[_Listing, Path], None] | None = None,
+) -> Path:
     """A folder with the chosen files of a repository on the hub, all from one commit.
 
     `choose` raises ConfigError if what it needs is not there. When the hub does not answer, it picks from the
-    files that are cached.
+    files that are cached. `check` is shown the listing and that folder, before any download.
     """
     home = _home(repo, download_dir)
     ref = home / "refs" / (revision or "main")
@@ -159,12 +189,15 @@ def fetch_files(repo: str, revision: str | None, choose: Chooser, download_dir: 
         logger.info("The hub did not list %s, so its cached files will serve.", repo)
         return cached
 
+    snapshot = home / "snapshots" / listing.commit
+    if check:
+        check(listing, snapshot)
     download = partial(_download, repo, listing.commit, home.parent)
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(download, choose(listing.files, download)))
     if revision != listing.commit:
         _point(ref, listing.commit)
-    return home / "snapshots" / listing.commit
+    return snapshot
 
 
 def _home(repo: str, download_dir: str | None) -> Path:
