@@ -175,6 +175,18 @@ def test_hopper_reads_16_bit_rows_in_place_where_slabs_are_whole_rows(ops, gpu, 
         assert ops.attention(rig.layer, rig.dtype).prefill.reads_in_place == (gpu.hopper and not padding)
 
 
+def test_the_largest_float16_values_stay_finite_through_decode(ops):
+    spec = layer_spec(32, q_heads=8, kv_heads=1)
+    rig = Rig(spec, "fp8_per_token_head", 1, 256, torch.float16, norms=False, bases=False)
+    history = rig.batch([(0, 0, 256)])
+    k, v = rig.projections(history)[1]
+    ops.store(rig.layer, history, rig.rope(ops, history), k, v.fill_(65504))
+    for position in 60, 130, 255:
+        batch = rig.batch([(0, position, 1)])
+        out = ops.attend(rig.layer, batch, rig.rope(ops, batch), rig.projections(batch)[0], None)
+        assert out.isfinite().all() and out.min() > 65000
+
+
 def test_scores_that_grow_steeply_do_not_overflow(ops):
     rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
     rig.layer.query_norm.mul_(12)

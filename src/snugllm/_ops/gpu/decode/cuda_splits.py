@@ -2,7 +2,7 @@
 
 import torch
 
-from snugllm._kv_cache.layout import GroupLayout
+from snugllm._kv_cache.layout import TOKEN_GRAIN, GroupLayout
 from snugllm._ops.gpu import nvrtc
 from snugllm._ops.gpu.decode.kv_splits import MIN_GRAINS, KvSplits, means_dtype
 
@@ -17,6 +17,7 @@ def split_constants(group: GroupLayout) -> dict[str, int]:
     return {
         "KV_HEADS": group.kv_heads,
         "WINDOW": group.window or 0,
+        "GRAIN": TOKEN_GRAIN,
         "MIN_GRAINS": MIN_GRAINS.value,
         "EDGE_GRAINS": edge_grains(group),
         "HALF_MEANS": means_dtype(group) == torch.float16,

@@ -98,7 +98,8 @@ struct Queries {
   };
   const Memory& memory;
 
-  // All the block's warps must call this. The queries are asked for first, or they would queue behind a whole tile.
+  // All the block's warps must call this, and it returns once their first tiles have landed. The queries are asked
+  // for before those, or they would queue behind them.
   template <class Copy> DEVICE void prepare(const Job& job, Memory& memory, int warp, int lane, Copy copy_first_tile) {
 #pragma unroll 1
     for (int column = warp; column < 8; column += WARPS) {

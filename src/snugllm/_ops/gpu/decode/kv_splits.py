@@ -85,6 +85,7 @@ def _plan_splits(
     WINDOW: tl.constexpr,
     PDL: tl.constexpr,
 ):
+    """`LoneRun` in splits.cu must cut as this does."""
     run, runs, block = tl.program_id(0), tl.num_programs(0), tl.arange(0, _BLOCK)
     await_inputs(PDL)
     total = 0
@@ -127,7 +128,7 @@ def plan_splits(gpu: GpuInfo, batch: InputBatch, window: int | None, demand: Dem
         most_grains = cdiv(window + batch.query_len - 1, TOKEN_GRAIN) + 1
         entries = min(entries, runs * cdiv(most_grains, MIN_GRAINS.value))
     splits, by_run = batch.slots.new_empty((entries, SPLIT_FIELDS.value)), batch.slots.new_empty((runs, 2))
-    lone = runs == 1 and demand.cuts_lone_run
+    lone = runs == 1 and demand.cuts_lone_run  # its empty launch still precompiles the kernel
     launch(
         gpu, _plan_splits, (0 if lone else runs,), batch.slots, batch.positions, splits, by_run,
         batch.query_len, demand.splits, demand.edge_grains, entries, window,

@@ -1,6 +1,5 @@
 // The KV splits, and the means that each finds: see `KvSplits` and `Partials` in kv_splits.py.
-
-constexpr int GRAIN = 16;  // tokens
+// cuda_splits.py supplies the constants.
 
 struct alignas(16) Split { int run, slot, start, end, position, unused[3]; };
 
@@ -72,6 +71,12 @@ template <int COUNT> struct alignas(COUNT * (HALF_MEANS ? 2 : 4)) Means {
     for (int i = 0; i < WORDS; i++)
       words[i] = HALF_MEANS ? fma_pairs<false>(other.words[i], pack<false>(weight, weight), words[i])
                             : __float_as_uint((*this)[i] + weight * other[i]);
+  }
+
+  // Rounding may carry such a sum past the largest float16, which is one step below infinity.
+  __device__ __forceinline__ void saturate() {
+#pragma unroll
+    for (int i = 0; HALF_MEANS && i < WORDS; i++) words[i] -= ((words[i] & 0x7c007c00) + 0x04000400) >> 15 & 0x00010001;
   }
 
   __device__ __forceinline__ float operator[](int i) const {

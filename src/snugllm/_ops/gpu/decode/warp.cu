@@ -142,6 +142,7 @@ DEVICE void merge_teams(const Job& job, const Memory& memory, int teams) {
         const WarpMemory& theirs = memory.warps[(team < teams ? team * TEAM : 0) + piece / WARP_PIECES];
         merged.add(theirs.means[column][piece % WARP_PIECES], weights[team] * share);
       }
+      merged.saturate();
       ((Piece*)job.means)[size_t(job.output(column)) * PIECES + piece] = merged;
     }
   }
