@@ -63,21 +63,55 @@ def offsets_in_tile(tokens, dims):
 
 @triton.jit
 def _store_side(
-    x, tile, tokens, SIDE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
-    ONLY_TURNED: tl.constexpr,
+    x, tile, tokens, wanted, SIDE: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr, ONLY_TURNED: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = ROWS.value_dim
     SPREAD: tl.constexpr = ROWS.key_dim < DIM and not ONLY_TURNED  # a compact row becomes a whole key
     x, dims = rounded(x, tile.dtype.element_ty), tl.arange(0, x.shape[1])[None, :]
     if SIDE == KEYS:
         places = dims // PAIRS * DISTANCE + dims % PAIRS if SPREAD else dims
-        tl.store(tile + offsets_in_tile(tokens[:, None], places), x, mask=dims < ROWS.key_dim)
+        tl.store(tile + offsets_in_tile(tokens[:, None], places), x, mask=wanted & (dims < ROWS.key_dim))
     else:
         keys = tile + offsets_in_tile(tokens[:, None], dims)
-        tl.store(keys + tile_elements(DIM) // 2, x, mask=dims < DIM)
+        tl.store(keys + tile_elements(DIM) // 2, x, mask=wanted & (dims < DIM))
         if SPREAD:
             still = (dims < DIM) & (dims >= PAIRS) & ((dims < DISTANCE) | (dims >= DISTANCE + PAIRS))
-            tl.store(keys, x, mask=still)
+            tl.store(keys, x, mask=wanted & still)
+
+
+@triton.jit
+def _chosen(positions, last_old, PRECISE: tl.constexpr):
+    """The positions that are read from precise copies, or the others. With None, the format has no copies."""
+    if PRECISE is None:
+        return tl.full(positions.shape, True, tl.int1)
+    else:
+        return ((positions < SINK_TOKENS) | (positions > last_old)) == PRECISE
+
+
+@triton.jit
+def _unpack_side(
+    tile, first, start, end, last_old, steps, bases, head, codes, scales, table, SIDE: tl.constexpr,
+    ROWS: tl.constexpr, PRECISE: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr, ONLY_TURNED: tl.constexpr,
+):  # fmt: skip
+    """Takes the `_chosen` positions from `start` on, into a tile that begins with position `first`."""
+    AHEAD: tl.constexpr = ROWS.rotated  # a rotation is long enough to hide the next step's loads
+    basis = None if bases is None else load_head_basis(bases, head, side_dim(SIDE, ROWS))
+    positions = start + tl.arange(0, TOKENS)
+    chosen = _chosen(positions, last_old, PRECISE)
+    if AHEAD:
+        rows = fetch_side(codes, scales, table, positions, head, chosen & (positions < end), SIDE, ROWS)
+    for _ in range(steps):
+        if not AHEAD:
+            rows = fetch_side(codes, scales, table, positions, head, chosen & (positions < end), SIDE, ROWS)
+        x, tokens, wanted = decode(*rows, ROWS), positions - first, chosen[:, None]
+        positions += TOKENS
+        chosen = _chosen(positions, last_old, PRECISE)
+        if AHEAD:
+            rows = fetch_side(codes, scales, table, positions, head, chosen & (positions < end), SIDE, ROWS)
+        x = from_stored(x, basis, side_dim(SIDE, ROWS), ROWS.rotated, True)
+        _store_side(x, tile, tokens, wanted, SIDE, ROWS, PAIRS, DISTANCE, ONLY_TURNED)
 
 
 @triton.jit(do_not_specialize=["first_head", "steps"])
@@ -87,44 +121,34 @@ def _unpack(
     PRECISE_ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
     ONLY_TURNED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head's keys or values, for `steps` times TOKENS tokens of a tile."""
-    # A rotation is long enough to hide the next step's loads. Precise copies leave no registers for them.
-    AHEAD: tl.constexpr = ROWS.rotated and not ROWS.recent_tokens
+    """A program takes one head's keys or values, for `steps` times TOKENS tokens of a tile.
+
+    Few programs meet both old rows and precise copies, so each kind has a loop of its own.
+    """
     per_tile, head = 2 * TILE // TOKENS // steps, first_head + tl.program_id(1)
     tile, first_token = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile // 2 * TOKENS * steps
     tile_in_scratch = tl.program_id(1) * (tl.num_programs(0) // per_tile) + tile
     scratch += tile_in_scratch.to(tl.int64) * tile_elements(ROWS.value_dim)
     await_inputs_alone(PDL)  # so the flash kernel may read its queries meanwhile
     slot, first = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
-    end = tl.minimum(tl.load(tiles + 4 * tile + 2), first + first_token + steps * TOKENS)
+    start, stop = first + first_token, first + first_token + steps * TOKENS
+    end = tl.minimum(tl.load(tiles + 4 * tile + 2), stop)
     last_old = tl.load(tiles + 4 * tile + 3) - ROWS.recent_tokens
-    table += slot * table_stride
     for side in tl.static_range(2):
         if tl.program_id(0) % 2 == side:
             bases = key_bases if side == KEYS else value_bases
-            basis = None if bases is None else load_head_basis(bases, head, side_dim(side, ROWS))
-            positions = first + first_token + tl.arange(0, TOKENS)
-            if AHEAD:
-                rows = fetch_side(codes, scales, table, positions, head, positions < end, side, ROWS)
-            for _ in range(steps):
-                live = positions < end
-                if ROWS.recent_tokens:  # dead rows are zeros, so the two reads add up
-                    precise = live & ((positions < SINK_TOKENS) | (positions > last_old))
-                    copies = fetch_side(
-                        precise_codes, precise_scales, precise_table + slot * precise_table_stride, positions,
-                        head, precise, side, PRECISE_ROWS,
-                    )  # fmt: skip
-                    live &= ~precise
-                if not AHEAD:
-                    rows = fetch_side(codes, scales, table, positions, head, live, side, ROWS)
-                x = decode(*rows, ROWS)
-                if ROWS.recent_tokens:
-                    x += decode(*copies, PRECISE_ROWS)
-                tokens, positions = positions - first, positions + TOKENS
-                if AHEAD:
-                    rows = fetch_side(codes, scales, table, positions, head, positions < end, side, ROWS)
-                x = from_stored(x, basis, side_dim(side, ROWS), ROWS.rotated, True)
-                _store_side(x, scratch, tokens, side, ROWS, PAIRS, DISTANCE, ONLY_TURNED)
+            if not ROWS.recent_tokens or tl.maximum(start, SINK_TOKENS) <= tl.minimum(stop - 1, last_old):
+                _unpack_side(
+                    scratch, first, start, end, last_old, steps, bases, head, codes, scales,
+                    table + slot * table_stride, side, ROWS, False if ROWS.recent_tokens else None, TOKENS,
+                    PAIRS, DISTANCE, ONLY_TURNED,
+                )  # fmt: skip
+            if ROWS.recent_tokens and (start < SINK_TOKENS or stop - 1 > last_old):
+                _unpack_side(
+                    scratch, first, start, end, last_old, steps, bases, head, precise_codes, precise_scales,
+                    precise_table + slot * precise_table_stride, side, PRECISE_ROWS, True, TOKENS, PAIRS,
+                    DISTANCE, ONLY_TURNED,
+                )  # fmt: skip
 
 
 def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor, only_turned: bool) -> None:
