@@ -50,14 +50,6 @@ struct Reader : Flash {
   __device__ __forceinline__ void take_turn() const { sync_threads(TURN_BARRIER + side, 256); }
   __device__ __forceinline__ void pass_turn() const { arrive_threads(TURN_BARRIER + 1 - side, 256); }
 
-  // The compiler would put the exponentials inside the turn. So the barrier depends on the weights' signs, all 0.
-  __device__ __forceinline__ void take_turn_with_weights() const {
-    unsigned bits = 0;
-#pragma unroll
-    for (int i = 0; i < 16; i++) bits |= weights[i / 4][i % 4];
-    sync_threads(TURN_BARRIER + side + (bits >> 31), 256);
-  }
-
   template <int PENDING> __device__ __forceinline__ void release_held() {
     await_products<PENDING>();
     memory.ring.release(held);
@@ -154,7 +146,7 @@ struct Reader : Flash {
     begin(job, stage.lookahead, carry);
     for (int tile = job.first_tile; tile < job.end_tile - 1; tile++) {
       exponentiate(job, tile, score_scale);
-      take_turn_with_weights();
+      take_turn();
       start_sums();
       start_scores(round, false);
       end_turn();
@@ -163,12 +155,12 @@ struct Reader : Flash {
     const bool runs_on = more && hides_staging(job);
     if (runs_on) {
       memory.await_stage(round + 1);
-      take_turn_with_weights();
+      take_turn();
       start_sums();
       start_scores(round + 1, false);
       end_turn();
     } else {
-      take_turn_with_weights();
+      take_turn();
       start_sums();
       end_turn();
     }

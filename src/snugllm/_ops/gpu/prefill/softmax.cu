@@ -11,7 +11,8 @@ constexpr int TILE = 64, PANEL_BYTES = TILE * 128, PANEL_UNITS = PANEL_BYTES / 1
 constexpr int PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
 constexpr int TILE_BYTES = 2 * PANELS * PANEL_BYTES;
 constexpr unsigned ALL_LANES = 0xffffffff;
-constexpr float PEAK_SLACK = 6;  // the running peak may lag by this many powers of two, so it seldom moves
+constexpr float NO_PEAK = -1e30f;  // of a query that has seen no token yet
+constexpr float MOST_WEIGHT = 4096;  // far below float16's largest
 constexpr unsigned MINUS_INFINITY = 0xff800000;
 
 static_assert(DIM % 16 == 0, "a product takes 16 dims at a time");
@@ -69,7 +70,7 @@ struct Softmax {
 
   // `lookahead` starts at the job's first token.
   __device__ __forceinline__ void begin(const Job& job, const int* lookahead, float4* carry) {
-    const float4 state = job.resumes ? job.carried(carry, 0) : float4{-1e30f, -1e30f, 0, 0};
+    const float4 state = job.resumes ? job.carried(carry, 0) : float4{NO_PEAK, NO_PEAK, 0, 0};
     peaks[0] = state.x, peaks[1] = state.y, totals[0] = state.z, totals[1] = state.w;
 #pragma unroll
     for (int q = 0; q < 2; q++) ahead[q] = WINDOW ? lookahead[job.token(query() + 8 * q) - job.token(0)] : 0;
@@ -94,8 +95,10 @@ struct Softmax {
     }
   }
 
-  template <class Decay>
-  __device__ __forceinline__ void raise_peaks(const float (&tops)[2], float score_scale, Decay decay) {
+  template <class Decay> __device__ __forceinline__ void raise_peaks(float score_scale, Decay decay) {
+    float tops[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 0; i < 32; i++) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], scores[i]);
 #pragma unroll
     for (int q = 0; q < 2; q++) {
       const float peak = fmaxf(over_quad(tops[q], false) * score_scale, peaks[q]);
@@ -106,22 +109,34 @@ struct Softmax {
     }
   }
 
-  // Turns `scores` into `weights`. Where a query's peak rises, it calls `decay(q, factor)`.
-  template <class Decay>
-  __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale, Decay decay) {
-    mask(job, tile);
-    float tops[2] = {scores[0], scores[2]};
-#pragma unroll
-    for (int i = 0; i < 32; i++) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], scores[i]);
-    const bool outgrown = tops[0] * score_scale > peaks[0] + PEAK_SLACK || tops[1] * score_scale > peaks[1] + PEAK_SLACK;
-    if (__any_sync(ALL_LANES, outgrown)) raise_peaks(tops, score_scale, decay);
+  // Returns the sum of this thread's weights, for either query.
+  __device__ __forceinline__ float2 weigh(float score_scale) {
+    float added[2];
 #pragma unroll
     for (int pair = 0; pair < 16; pair++) {
       const float low = fast_exp2(scores[2 * pair] * score_scale - peaks[pair % 2]);
       const float high = fast_exp2(scores[2 * pair + 1] * score_scale - peaks[pair % 2]);
-      totals[pair % 2] += low + high;
+      added[pair % 2] = pair < 2 ? low + high : added[pair % 2] + (low + high);
       weights[pair / 4][pair % 4] = pack<BFLOAT>(low, high);
     }
+    return {added[0], added[1]};
+  }
+
+  // Turns `scores` into `weights`. Where a query's peak rises, it calls `decay(q, factor)`.
+  //
+  // A peak may lag behind the scores as long as no weight overflows. So most tiles need no maximum: only if
+  // the weights' sums, which are needed anyway, come out too large, are the peaks raised and the tile weighed again.
+  template <class Decay>
+  __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale, Decay decay) {
+    mask(job, tile);
+    float2 added;
+#pragma unroll 1
+    for (bool raise = __any_sync(ALL_LANES, fminf(peaks[0], peaks[1]) == NO_PEAK);; raise = true) {
+      if (raise) raise_peaks(score_scale, decay);
+      added = weigh(score_scale);
+      if (raise || !__any_sync(ALL_LANES, fmaxf(added.x, added.y) > MOST_WEIGHT)) break;
+    }
+    totals[0] += added.x, totals[1] += added.y;
   }
 
   __device__ __forceinline__ float share(int q) const { return 1 / over_quad(totals[q], true); }
