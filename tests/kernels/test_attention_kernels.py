@@ -12,6 +12,7 @@ from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
 from snugllm._ops.gpu.decode.kv_splits import Demand, plan_splits
 from snugllm._ops.gpu.ops import TritonOps
+from snugllm._ops.reference import ReferenceOps
 
 RECENT, THREE_BITS = "int4_recent_int8", "int3_recent_int8"
 FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
@@ -185,6 +186,32 @@ def test_the_largest_float16_values_stay_finite_through_decode(ops):
         batch = rig.batch([(0, position, 1)])
         out = ops.attend(rig.layer, batch, rig.rope(ops, batch), rig.projections(batch)[0], None)
         assert out.isfinite().all() and out.min() > 65000
+
+
+@pytest.mark.parametrize("fmt", [RECENT, THREE_BITS])
+def test_chunks_read_sinks_and_recent_rows_from_precise_copies_and_the_others_not(ops, fmt):
+    """The borders between the two fall inside a warp's rows. One context is too short for any old row."""
+    rig = Rig(layer_spec(256, q_heads=1, kv_heads=1, window=70), fmt, 3, 128)
+    errors = rig.attention_errors(ops, [(0, 37, 3), (1, 59, 3), (2, 110, 5)])
+    assert all(error < BOUND for error in errors), errors
+
+
+@pytest.mark.parametrize("fmt", ["int8_per_token_head", "int4_per_token_head"])
+@pytest.mark.parametrize("size", [0, 1e-3, 1e4])
+def test_prefill_keeps_values_of_any_size(ops, fmt, size):
+    """Hopper rotates in float16, whose range the stored rows may leave."""
+    rig = Rig(layer_spec(256, q_heads=1, kv_heads=1), fmt, 1, 16, norms=False)
+    batch = rig.batch([(0, 0, 3)])
+    q, (k, v) = rig.projections(batch)
+    found = ops.attend(rig.layer, batch, rig.rope(ops, batch), q, (k, v.fill_(size)))
+    expected = ReferenceOps().attend(rig.layer, batch, rig.rope(ReferenceOps(), batch), q.double(), None)
+    assert (found - expected).norm() <= BOUND * expected.norm() + 1e-6
+
+
+def test_a_prefill_whose_peaks_rise_in_many_tiles_does_not_overflow(ops):
+    rig = Rig(LAYERS["64"], "int8_per_token_head", 1, 320)
+    rig.layer.query_norm.mul_(12)
+    assert rig.attention_errors(ops, [(0, 300, 12)])[0] < BOUND
 
 
 def test_scores_that_grow_steeply_do_not_overflow(ops):

@@ -151,6 +151,7 @@ template <int LOW, int HIGH> static unsigned extend_bytes(unsigned word) {
 }
 
 static void await_inputs() {}
+static void await_inputs_alone() {}
 static void publish_writes() {}
 static void prefetch(const void* source, int bytes) { if ((size_t(source) | bytes) % 16) abort(); }
 static void prefetch_stream(const char* source, int bytes) { prefetch(source, bytes); }

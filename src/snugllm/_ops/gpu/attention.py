@@ -15,6 +15,7 @@ from snugllm._ops.gpu.decode.triton_decode import TritonDecode
 from snugllm._ops.gpu.heads import prepare_heads
 from snugllm._ops.gpu.info import GpuInfo
 from snugllm._ops.gpu.prefill.cuda_prefill import CudaPrefill
+from snugllm._ops.gpu.prefill.cuda_unpack import CudaUnpack
 from snugllm._ops.gpu.prefill.passes import TILE, carry_elements, plan_passes
 from snugllm._ops.gpu.prefill.scratch import ChunkQueries, DevicePass, tile_elements, unpack
 from snugllm._ops.gpu.prefill.triton_prefill import TritonPrefill
@@ -45,6 +46,11 @@ class Attention:
             CudaPrefill(gpu, layer, dtype)
             if cuda and CudaPrefill.supports(gpu, spec)
             else TritonPrefill(gpu, spec)
+        )
+        self._unpack = (
+            CudaUnpack(gpu, group)
+            if cuda and CudaUnpack.supports(gpu, group)
+            else partial(unpack, gpu, only_turned=self.prefill.compact)
         )
 
     def __call__(
@@ -87,7 +93,7 @@ class Attention:
         scratch = out.new_empty(capacity * elements, dtype=operand_dtype(group))
         carry = out.new_empty(carried, dtype=torch.float32) if overflows else None
         for work in self._passes(layer, batch, capacity, grain=1):
-            unpack(self._gpu, layer, work, scratch, self.prefill.compact)
+            self._unpack(layer, work, scratch)
             self.prefill(queries, scratch, carry, work, out)
 
     def _passes(

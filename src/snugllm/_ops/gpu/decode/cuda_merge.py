@@ -51,7 +51,7 @@ def _kernel(
         "SHARED_BYTES": shared_bytes,
     }
     source = nvrtc.source_of(
-        [Path(__file__).with_name(name) for name in ("splits.cu", "merge.cu")], constants
+        [Path(__file__).parent / name for name in ("../rotation.cu", "splits.cu", "merge.cu")], constants
     )
     reserved = gpu.shared_memory // 2 + RESERVED_PER_BLOCK if spread else shared_bytes
     return nvrtc.CudaKernel(gpu, source, "merge_splits", teams * team_threads, reserved)

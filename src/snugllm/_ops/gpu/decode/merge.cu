@@ -66,12 +66,6 @@ DEVICE void rotate(Dims& dims, Memory& memory, int thread) {
   }
 }
 
-// `rotation_sign` of a dim, times the factor that keeps lengths unchanged.
-DEVICE float rotation_factor(unsigned dim) {
-  const unsigned mixed = (dim + 1) * 0x1E3779B1;
-  return ((mixed ^ mixed >> 15) * 0x2C1B3C6D >> 31 ? -1 : 1) / sqrtf(ROTATION_BLOCK);
-}
-
 DEVICE float saturated(float x) { return BFLOAT || !(fabsf(x) > 65504) ? x : copysignf(65504, x); }
 
 KERNEL(TEAMS * TEAM_THREADS, 2)
@@ -88,7 +82,7 @@ merge_splits(Plan plan, int entries, int query_len, const Means<4>* means, const
     const Dims* basis = bases + head / GROUP * (2 * DIM / 4) + thread;
     channel_scales = basis[0], householder = basis[DIM / 4];
   }
-  for (int i = 0; ROTATED && i < 4; i++) channel_scales.x[i] *= rotation_factor(4 * thread + i);
+  for (int i = 0; ROTATED && i < 4; i++) channel_scales.x[i] *= rotation_factor(4 * thread + i, ROTATION_BLOCK);
   const size_t entry = ((first + team) * query_len + row % query_len) * HEADS + head;
   const unsigned stride = TEAMS * query_len * HEADS;  // in entries, between a team's splits
   const Means<4>* next_means = means + entry * (DIM / 4) + min(thread, DIM / 4 - 1);

@@ -28,6 +28,9 @@ struct Barrier {
   }
 };
 
+// See `await_inputs_alone` in launch.py.
+DEVICE void await_inputs_alone() { asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory"); }
+
 // Makes ordinary writes to shared memory visible to the asynchronous hardware.
 DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -1,0 +1,139 @@
+// What scratch.py does, for integer codes in rows of 256 dims. Its butterflies cannot keep up with Hopper's memory, so
+// here the tensor cores rotate: seen as a 16 x 16 matrix X, a row becomes H X H.
+//
+// A block takes one head's keys or values of a tile. A warp takes ROWS tokens, and each lane eight dims of them all.
+//
+// cuda_unpack.py lists the files before this one, and supplies the constants in capitals that are not defined.
+
+constexpr int DIM = 256, ROWS = TILE / WARPS, BATCH = 4, PANEL_BYTES = TILE * 128, SIDE_BYTES = TILE * DIM * 2;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+static_assert(ROWS % 8 == 0 && ROWS <= 32, "a warp takes whole turns of the swizzle, and has a lane for each row");
+
+struct alignas(16) Tile { int slot, first, end, chunk_start; };  // a row of `Pass.tiles`
+struct alignas(16) Dims { float at[8]; };
+struct Store { const char *codes, *scales; const int* table; };  // see layout.py
+
+// Each lane finds one of the warp's rows, and tells the others.
+struct Row {
+  unsigned long long codes;
+  float step, low, unit;  // a value is `(code * step + low) * unit`. No value exceeds the unit, so float16 can rotate it
+
+  // It is the `index`th of its layer in its slab.
+  __device__ __forceinline__ Row(const Store& store, long long slab_offset, int index, int bits) {
+    const int bytes = DIM * bits / 8;
+    const char* first = store.codes + slab_offset + index * bytes;
+    prefetch_word(first);
+    if (bits != 4) prefetch_word(first + bytes - 4);  // the row may span two lines
+    codes = (unsigned long long)first;
+    const unsigned scale = ((const unsigned*)(store.scales + slab_offset))[index];
+    step = widen<true>(scale), low = widen<true>(scale >> 16);
+    unit = fabsf(low) + fabsf(step) * ((1 << bits) - 1) + 1e-30f;
+    step = __fdividef(step, unit), low = __fdividef(low, unit);
+  }
+};
+
+// A lane's eight codes. With 3 bits, it gets its piece of the four, unless that is the one that the others hold.
+DEVICE uint2 fetch(unsigned long long row, bool bytes) {
+  const int lane = threadIdx.x % 32, piece = BITS == 3 ? lane / 4 * 3 + min(lane % 4, 2) : lane;
+  return bytes ? __ldcs((const uint2*)row + lane) : uint2{__ldcs((const unsigned*)row + piece), 0};
+}
+
+// Codes of 4 or 3 bits, as a byte each. See `CacheFormat`.
+DEVICE uint2 to_bytes(unsigned nibbles) {
+  if (BITS == 3) {
+    const int piece = threadIdx.x % 4;
+    unsigned last = (nibbles & 0x88888888) >> (3 - piece);
+    for (int distance = 1; distance < 4; distance *= 2) last |= __shfl_xor_sync(ALL_LANES, last, distance);
+    nibbles = (piece == 3 ? last : nibbles) & 0x77777777;
+  }
+  const unsigned even = nibbles & 0x0f0f0f0f, odd = nibbles >> 4 & 0x0f0f0f0f;
+  return {__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)};
+}
+
+DEVICE Dims decode(uint2 bytes, float step, float low) {
+  Dims x;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    const unsigned plus_2_to_23 = __byte_perm(i < 4 ? bytes.x : bytes.y, 0x4b000000, 0x7440 + i % 4);
+    x.at[i] = (__uint_as_float(plus_2_to_23) - 8388608.0f) * step + low;
+  }
+  return x;
+}
+
+DEVICE void reflect(Dims& x, const Dims& householder) {
+  float dot = 0;
+  for (int i = 0; i < 8; i++) dot += x.at[i] * householder.at[i];
+  for (int distance = 1; distance < 32; distance *= 2) dot += __shfl_xor_sync(ALL_LANES, dot, distance);
+  for (int i = 0; i < 8; i++) x.at[i] -= dot * householder.at[i];
+}
+
+// The 16 x 16 Hadamard matrix H, as the left operand of `mma`.
+struct Hadamard {
+  unsigned pairs[4];
+
+  __device__ __forceinline__ Hadamard() {
+    for (int i = 0; i < 4; i++) {
+      const int row = threadIdx.x % 32 / 4 + i % 2 * 8, column = threadIdx.x % 4 * 2 + i / 2 * 8;
+      pairs[i] = pack<false>(__popc(row & column) % 2 ? -1 : 1, __popc(row & column + 1) % 2 ? -1 : 1);
+    }
+  }
+
+  // A result that comes back as the right operand is transposed. So this gives H X^T, and H X H the second time.
+  __device__ __forceinline__ Dims operator()(const Dims& x) const {
+    Dims y = {};
+    for (int half = 0; half < 2; half++) {
+      const float* first = x.at + 2 * half;
+      mma<false>(*(float(*)[4])(y.at + 4 * half), pairs, {pack<false>(first[0], first[1]), pack<false>(first[4], first[5])});
+    }
+    return y;
+  }
+};
+
+DEVICE uint4 narrow(Dims x, const Dims& factors, float unit) {
+  for (int i = 0; i < 8; i++) x.at[i] *= factors.at[i] * unit;
+  const auto pair = [&](int i) { return pack_finite<false>(x.at[2 * i], x.at[2 * i + 1]); };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+KERNEL(32 * WARPS, 6)
+unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims* value_bases, int first_head, int tile_count,
+             int slab_bytes, Store main, int table_stride, int slab_tokens, Store precise, int precise_table_stride,
+             int precise_slab_tokens) {
+  const int lane = threadIdx.x % 32, first_token = threadIdx.x / 32 * ROWS;
+  const int side = blockIdx.x % 2, head = first_head + blockIdx.x / 2 / tile_count;
+  const Dims* basis = (side ? value_bases : key_bases) + head * 2 * DIM / 8 + lane;
+  const Dims householder = basis[DIM / 8];
+  Dims factors = basis[0];
+  for (int i = 0; ROTATED && i < 8; i++) factors.at[i] *= rotation_factor(8 * lane + i, DIM);
+  const Hadamard hadamard;
+  await_inputs_alone();  // so the flash kernel may read its queries meanwhile
+
+  const Tile tile = tiles[blockIdx.x / 2 % tile_count];
+  const int wanted = tile.first + first_token + lane % ROWS, position = min(wanted, tile.end - 1);
+  const bool is_precise = RECENT && (position < SINK_TOKENS || position > tile.chunk_start - RECENT);
+  const Store store = is_precise ? precise : main;
+  const int tokens = is_precise ? precise_slab_tokens : slab_tokens;
+  const long long slab = store.table[(long long)tile.slot * (is_precise ? precise_table_stride : table_stride) + position / tokens];
+  Row own(store, slab * slab_bytes, (head * 2 + side) * tokens + position % tokens, is_precise ? 8 : BITS);
+  if (wanted >= tile.end) own.unit = 0;  // tokens past the context's end become zeros
+  const unsigned precise_rows = RECENT ? __ballot_sync(ALL_LANES, is_precise) : 0;
+  const auto has_bytes = [&](int row) { return BITS == 8 || precise_rows >> row & 1; };
+
+  char* panel = scratch + (long long)blockIdx.x * SIDE_BYTES + lane / 8 * PANEL_BYTES + first_token * 128;
+#pragma unroll 1
+  for (int first = 0; first < ROWS; first += BATCH) {
+    uint2 codes[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) codes[i] = fetch(__shfl_sync(ALL_LANES, own.codes, first + i), has_bytes(first + i));
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      const int row = first + i;
+      const uint2 bytes = has_bytes(row) ? codes[i] : to_bytes(codes[i].x);
+      Dims x = decode(bytes, __shfl_sync(ALL_LANES, own.step, row), __shfl_sync(ALL_LANES, own.low, row));
+      reflect(x, householder);
+      if (ROTATED) x = hadamard(hadamard(x));
+      *(uint4*)(panel + row * 128 + (lane ^ row) % 8 * 16) = narrow(x, factors, __shfl_sync(ALL_LANES, own.unit, row));
+    }
+  }
+}
