@@ -188,10 +188,11 @@ def test_the_largest_float16_values_stay_finite_through_decode(ops):
         assert out.isfinite().all() and out.min() > 65000
 
 
-@pytest.mark.parametrize("fmt", [RECENT, THREE_BITS])
-def test_chunks_read_sinks_and_recent_rows_from_precise_copies_and_the_others_not(ops, fmt):
+@pytest.mark.parametrize(("fmt", "scratch_bytes"), [(RECENT, 2**20), (THREE_BITS, 1)])
+def test_chunks_read_only_sinks_and_recent_rows_from_precise_copies(ops, gpu, fmt, scratch_bytes):
     """The borders between the two fall inside a warp's rows. One context is too short for any old row."""
-    rig = Rig(layer_spec(256, q_heads=1, kv_heads=1, window=70), fmt, 3, 128)
+    ops = TritonOps(replace(gpu, scratch_bytes=scratch_bytes), ops._cuda)
+    rig = Rig(layer_spec(256, q_heads=2, kv_heads=2, window=70), fmt, 3, 128)
     errors = rig.attention_errors(ops, [(0, 37, 3), (1, 59, 3), (2, 110, 5)])
     assert all(error < BOUND for error in errors), errors
 
@@ -208,10 +209,13 @@ def test_prefill_keeps_values_of_any_size(ops, fmt, size):
     assert (found - expected).norm() <= BOUND * expected.norm() + 1e-6
 
 
-def test_a_prefill_whose_peaks_rise_in_many_tiles_does_not_overflow(ops):
-    rig = Rig(LAYERS["64"], "int8_per_token_head", 1, 320)
+@pytest.mark.parametrize(
+    ("spec", "run"), [(LAYERS["64"], (0, 300, 12)), (layer_spec(512, 2, 1, k_eq_v=True), (0, 190, 4))]
+)
+def test_a_prefill_whose_peaks_rise_in_many_tiles_does_not_overflow(ops, spec, run):
+    rig = Rig(spec, "int8_per_token_head", 1, 320)
     rig.layer.query_norm.mul_(12)
-    assert rig.attention_errors(ops, [(0, 300, 12)])[0] < BOUND
+    assert rig.attention_errors(ops, [run])[0] < BOUND
 
 
 def test_scores_that_grow_steeply_do_not_overflow(ops):

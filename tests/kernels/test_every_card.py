@@ -24,4 +24,5 @@ def test_kernels_compile_and_fit(capability):
     assert {"attend_splits", "_attend_splits", "_attend_items", "_grouped_product", "fused_product"} <= dict(
         needs
     ).keys()
+    assert ("unpack_tiles" in dict(needs)) == (capability == 90)
     assert [(name, size) for name, size in needs if size > limit] == []

@@ -40,6 +40,12 @@ def test_attention(ops, spec, fmt):
     assert all(error < BOUND for error in errors), errors
 
 
+def test_a_prefill_whose_peaks_rise_in_many_tiles_does_not_overflow(ops):
+    rig = Rig(layer_spec(64, q_heads=4, kv_heads=1), "int8_per_token_head", 1, 320, torch.float16)
+    rig.layer.query_norm.mul_(12)
+    assert rig.attention_errors(ops, [(0, 300, 6)])[0] < BOUND
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_four_bit_weights(ops, rows):
     torch.manual_seed(0)

@@ -52,6 +52,8 @@ def launch_everything(gpu, variant):
 
     attend(ops, *VARIANTS[variant], dtype, with_drafts=gpu.hopper)
     attend(ops, *WIDEST, dtype)
+    if gpu.hopper:  # unpack.cu
+        attend(ops, VARIANTS[0][0], "int3_recent_int8", dtype)
     attend(TritonOps(gpu, cuda=False), *WIDEST, dtype)
     row, weight = empty(1, 2816), empty(2816)
     ops.add_norm(row, row, 1e-6, next_norm=weight, side=SideBranch(empty(1, 8, 2816), weight, weight))

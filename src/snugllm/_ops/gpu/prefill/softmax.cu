@@ -12,7 +12,7 @@ constexpr int PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
 constexpr int TILE_BYTES = 2 * PANELS * PANEL_BYTES;
 constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr float NO_PEAK = -1e30f;  // of a query that has seen no token yet
-constexpr float MOST_WEIGHT = 4096;  // far below float16's largest
+constexpr float MOST_WEIGHT = 4096;  // of a thread's 16 tokens together, and so of each: far below float16's largest
 constexpr unsigned MINUS_INFINITY = 0xff800000;
 
 static_assert(DIM % 16 == 0, "a product takes 16 dims at a time");
@@ -122,10 +122,11 @@ struct Softmax {
     return {added[0], added[1]};
   }
 
-  // Turns `scores` into `weights`. Where a query's peak rises, it calls `decay(q, factor)`.
+  // Turns `scores` into `weights`. Where a query's peak rises, it calls `decay(q, factor)`, at most once.
   //
-  // A peak may lag behind the scores as long as no weight overflows. So most tiles need no maximum: only if
-  // the weights' sums, which are needed anyway, come out too large, are the peaks raised and the tile weighed again.
+  // A peak may lag behind the scores as long as no weight overflows, so most tiles need no maximum. If the weights'
+  // sums come out too large, the peaks are raised and the tile is weighed again. That branch also keeps the compiler
+  // from putting off the exponentials into a warpgroup's turn in hopper.cu.
   template <class Decay>
   __device__ __forceinline__ void exponentiate(const Job& job, int tile, float score_scale, Decay decay) {
     mask(job, tile);

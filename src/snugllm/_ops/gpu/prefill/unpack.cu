@@ -1,5 +1,5 @@
-// What scratch.py does, for integer codes in rows of 256 dims. Its butterflies cannot keep up with Hopper's memory, so
-// here the tensor cores rotate: seen as a 16 x 16 matrix X, a row becomes H X H.
+// What scratch.py does, for integer codes in rows of 256 dims, at the rate of Hopper's memory. Butterflies are too slow
+// for that, so the tensor cores turn ROTATED rows back: seen as a 16 x 16 matrix X, a row becomes H X H.
 //
 // A block takes one head's keys or values of a tile. A warp takes ROWS tokens, and each lane eight dims of them all.
 //
@@ -19,7 +19,7 @@ struct Row {
   unsigned long long codes;
   float step, low, unit;  // a value is `(code * step + low) * unit`. No value exceeds the unit, so float16 can rotate it
 
-  // It is the `index`th of its layer in its slab.
+  // `index` counts the layer's rows in the slab: [head][side][token].
   __device__ __forceinline__ Row(const Store& store, long long slab_offset, int index, int bits) {
     const int bytes = DIM * bits / 8;
     const char* first = store.codes + slab_offset + index * bytes;
@@ -33,7 +33,7 @@ struct Row {
   }
 };
 
-// A lane's eight codes. With 3 bits, it gets its piece of the four, unless that is the one that the others hold.
+// A lane's eight codes. With 3 bits, four lanes share three words: `to_bytes` makes the fourth from their spare bits.
 DEVICE uint2 fetch(unsigned long long row, bool bytes) {
   const int lane = threadIdx.x % 32, piece = BITS == 3 ? lane / 4 * 3 + min(lane % 4, 2) : lane;
   return bytes ? __ldcs((const uint2*)row + lane) : uint2{__ldcs((const unsigned*)row + piece), 0};
