@@ -104,7 +104,6 @@ if __name__ == "__main__":
         launch_everything(gpu, variant)
     needs = [(kernel.name, kernel.metadata.shared) for kernel in precompilation.triton_kernels]
     for source, _ in (build.args for build in precompilation.other_builds):
-        needs.append(
-            (re.search(r"\nKERNEL.*\n(\w+)\(", source)[1], int(re.search(r"SHARED_BYTES = (\d+)", source)[1]))
-        )
+        shared_bytes = int(found[1]) if (found := re.search(r"SHARED_BYTES = (\d+)", source)) else 0
+        needs.append((re.search(r"\nKERNEL.*\n(\w+)\(", source)[1], shared_bytes))
     print(json.dumps(needs))
