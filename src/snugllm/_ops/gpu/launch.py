@@ -76,6 +76,7 @@ current_precompilation: ContextVar[Precompilation | None] = ContextVar("precompi
 def launch(gpu: GpuInfo, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """The kernel must take a constant PDL, and pass it to `await_inputs`. An empty grid still precompiles."""
     options["PDL"] = options["launch_pdl"] = gpu.has_pdl
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default is to change
     if (precompilation := current_precompilation.get()) is not None:
         precompilation.compile(kernel, arguments, options)
     elif all(grid):
