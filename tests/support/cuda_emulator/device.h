@@ -20,6 +20,8 @@
 #define threadIdx (Index{unsigned(current)})
 using std::max, std::min;
 
+constexpr unsigned ALL_LANES = 0xffffffff;
+
 struct Index { unsigned x; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(8) float2 { float x, y; };

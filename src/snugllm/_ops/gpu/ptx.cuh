@@ -7,6 +7,8 @@
 // Without a stated budget, the compiler works addresses out anew in every turn of a loop, to save registers.
 #define KERNEL_WITH_REGISTERS(count) extern "C" __global__ void __maxnreg__(count)
 
+constexpr unsigned ALL_LANES = 0xffffffff;
+
 extern __shared__ __align__(1024) char shared_memory[];
 
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }

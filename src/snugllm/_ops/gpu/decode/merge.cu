@@ -5,7 +5,6 @@
 
 constexpr int TEAM_WARPS = (DIM + 127) / 128, TEAM_THREADS = 32 * TEAM_WARPS;
 constexpr int ROTATION_BLOCK = DIM & -DIM;  // see `rotation_block` in cache_formats.py
-constexpr unsigned ALL_LANES = 0xffffffff;
 
 struct alignas(16) Dims { float x[4]; };
 struct alignas(8) Output { unsigned pairs[2]; };

@@ -9,7 +9,6 @@ constexpr bool BFLOAT = CODE == BFLOAT16;  // planes of every other code are flo
 constexpr bool INTEGER = CODE >= UINT8;
 constexpr int TILE = 16;  // tokens: the long side of an `mma`
 constexpr int HALF_TILE = TILE / 2;
-constexpr unsigned ALL_LANES = 0xffffffff;
 
 constexpr int PLANES = CODE >= UINT4 ? 4 : CODE >= E4M3 ? 2 : 1;  // codes in a word: see codec.py
 

@@ -2,8 +2,6 @@
 
 enum Activation { NO_ACTIVATION, GELU_TANH, SILU };
 
-constexpr unsigned ALL_LANES = 0xffffffff;
-
 // As in activation.py.
 DEVICE float activate(float x) {
   const float inner = ACTIVATION == GELU_TANH ? x * (1.5957691216057308f + 0.07135481627260025f * x * x) : x;

@@ -68,7 +68,7 @@ class CudaPrefill:
             constants = _ring(gpu, 2, 5 * _PANEL_BYTES + 2048)
         elif gpu.hopper:
             self.item_queries, threads = 128, 384
-            files = [*_HOPPER_FILES, "../tensor_map.cuh", "queries.cu", "panels.cu", "hopper.cu"]
+            files = [*_HOPPER_FILES, "../tensor_map.cuh", "queries.cu", "tile.cu", "panels.cu", "hopper.cu"]
             # Both parts of a wide head read all its keys, which is more than one warp can ask for in time.
             self.reads_in_place = self._parts == 1 and _is_matrix(layer.cache)
             turns_all = 2 * spec.rope.pairs == spec.head_dim

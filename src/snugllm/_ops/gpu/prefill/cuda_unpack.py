@@ -12,7 +12,7 @@ from snugllm._ops.gpu.prefill.passes import TILE
 from snugllm._ops.gpu.prefill.scratch import DevicePass
 from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 
-_FILES = "hopper.cuh", "../rotation.cu", "unpack.cu"
+_FILES = "hopper.cuh", "../rotation.cu", "tile.cu", "unpack.cu"
 _WARPS = 4
 
 

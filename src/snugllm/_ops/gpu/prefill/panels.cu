@@ -7,9 +7,6 @@ constexpr int GRAINS = TILE / GRAIN;  // a grain's tokens lie in one slab
 static_assert(PANELS % SLOT_PANELS == 0 && VALUE_PANELS % SLOT_PANELS == 0, "keys and values fill whole slots");
 static_assert(!IN_PLACE || PARTS == 1, "a job reads whole rows of the cache");
 
-// A row of `Pass.tiles`.
-struct alignas(16) Tile { int slot, first, end, chunk_start; };
-
 // See scratch.py. One thread is enough. It reads all of a tile's keys, and then its job's part of the values.
 DEVICE void stream_scratch(Ring& ring, Cursor& cursor, const Job& job, const char* head) {
 #pragma unroll 1

@@ -10,7 +10,6 @@
 constexpr int TILE = 64, PANEL_BYTES = TILE * 128, PANEL_UNITS = PANEL_BYTES / 16;
 constexpr int PANELS = (DIM + 63) / 64, VALUE_PANELS = PANELS / PARTS;
 constexpr int TILE_BYTES = 2 * PANELS * PANEL_BYTES;
-constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr float NO_PEAK = -1e30f;  // of a query that has seen no token yet
 constexpr float MOST_WEIGHT = 4096;  // of a thread's 16 tokens together, and so of each: far below float16's largest
 constexpr unsigned MINUS_INFINITY = 0xff800000;

@@ -6,11 +6,9 @@
 // cuda_unpack.py lists the files before this one, and supplies the constants in capitals that are not defined.
 
 constexpr int DIM = 256, ROWS = TILE / WARPS, BATCH = 4, PANEL_BYTES = TILE * 128, SIDE_BYTES = TILE * DIM * 2;
-constexpr unsigned ALL_LANES = 0xffffffff;
 
 static_assert(ROWS % 8 == 0 && ROWS <= 32, "a warp takes whole turns of the swizzle, and has a lane for each row");
 
-struct alignas(16) Tile { int slot, first, end, chunk_start; };  // a row of `Pass.tiles`
 struct alignas(16) Dims { float at[8]; };
 struct Store { const char *codes, *scales; const int* table; };  // see layout.py
 
