@@ -220,6 +220,12 @@ template <bool BFLOAT> static void mma(float (&c)[4], const unsigned (&a)[4], co
               widen<BFLOAT>(element(lanes[(current % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8], k));
 }
 
+static uint2 mma_halves(const unsigned (&a)[4], const unsigned (&b)[2]) {
+  float c[4] = {};
+  mma<false>(c, a, b);
+  return {pack<false>(c[0], c[1]), pack<false>(c[2], c[3])};
+}
+
 template <bool SIGNED> static void mma_bytes(int (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
   const Fragments* lanes = exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
   for (int i = 0; i < 4; i++)

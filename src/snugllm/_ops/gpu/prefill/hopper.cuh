@@ -58,6 +58,14 @@ template <bool BFLOAT> DEVICE unsigned pack_finite(float low, float high) {
   return pair;
 }
 
+// As `mma` from zero, but the four results are float16 too, in two pairs.
+DEVICE uint2 mma_halves(const unsigned (&a)[4], const unsigned (&b)[2]) {
+  uint2 c;
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%8, %8};"
+               : "=r"(c.x), "=r"(c.y) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(0));
+  return c;
+}
+
 // Stores two 8 x 8 matrices, each transposed. Lane l names row l % 8 of what matrix l / 8 becomes.
 DEVICE void store_transposed(char* row, const unsigned (&m)[2]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"

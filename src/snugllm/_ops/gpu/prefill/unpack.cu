@@ -1,5 +1,5 @@
-// What scratch.py does, for integer codes in rows of 256 dims, at the rate of Hopper's memory. Butterflies are too slow
-// for that, so the tensor cores turn ROTATED rows back: seen as a 16 x 16 matrix X, a row becomes H X H.
+// What scratch.py does, for integer codes in rows of 256 dims, at the rate of Hopper's memory. For that it works on pairs
+// of float16, and the tensor cores turn ROTATED rows back: seen as a 16 x 16 matrix X, a row becomes H X H.
 //
 // A block takes one head's keys or values of a tile. A warp takes ROWS tokens, and each lane eight dims of them all.
 //
@@ -9,13 +9,17 @@ constexpr int DIM = 256, ROWS = TILE / WARPS, BATCH = 4, PANEL_BYTES = TILE * 12
 
 static_assert(ROWS % 8 == 0 && ROWS <= 32, "a warp takes whole turns of the swizzle, and has a lane for each row");
 
+constexpr unsigned ONES = 0x3c003c00, MINUS_1024 = 0xe400e400, EXPONENT = 0x7f800000;
+
 struct alignas(16) Dims { float at[8]; };
+struct Pairs { unsigned at[4]; };  // the same, as float16
 struct Store { const char *codes, *scales; const int* table; };  // see layout.py
 
 // Each lane finds one of the warp's rows, and tells the others.
 struct Row {
   unsigned long long codes;
-  float step, low, unit;  // a value is `(code * step + low) * unit`. No value exceeds the unit, so float16 can rotate it
+  float unit;  // a power of two near the largest value. In this unit float16 can hold any row, and its step exactly
+  unsigned step_and_low;  // a value is `(code * step + low) * unit`
 
   // `index` counts the layer's rows in the slab: [head][side][token].
   __device__ __forceinline__ Row(const Store& store, long long slab_offset, int index, int bits) {
@@ -25,9 +29,9 @@ struct Row {
     if (bits != 4) prefetch_word(first + bytes - 4);  // the row may span two lines
     codes = (unsigned long long)first;
     const unsigned scale = ((const unsigned*)(store.scales + slab_offset))[index];
-    step = widen<true>(scale), low = widen<true>(scale >> 16);
-    unit = fabsf(low) + fabsf(step) * ((1 << bits) - 1) + 1e-30f;
-    step = __fdividef(step, unit), low = __fdividef(low, unit);
+    const float step = widen<true>(scale), low = widen<true>(scale >> 16);
+    unit = __uint_as_float(__float_as_uint(fabsf(low) + fabsf(step) * ((1 << bits) - 1) + 1e-30f) & EXPONENT);
+    step_and_low = pack<false>(__fdividef(step, unit), __fdividef(low, unit));
   }
 };
 
@@ -49,21 +53,27 @@ DEVICE uint2 to_bytes(unsigned nibbles) {
   return {__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)};
 }
 
-DEVICE Dims decode(uint2 bytes, float step, float low) {
-  Dims x;
+DEVICE Pairs decode(uint2 bytes, unsigned step_and_low) {
+  Pairs x;
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
-    const unsigned plus_2_to_23 = __byte_perm(i < 4 ? bytes.x : bytes.y, 0x4b000000, 0x7440 + i % 4);
-    x.at[i] = (__uint_as_float(plus_2_to_23) - 8388608.0f) * step + low;
+  for (int i = 0; i < 4; i++) {
+    const unsigned plus_1024 = __byte_perm(i < 2 ? bytes.x : bytes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
+    x.at[i] = fma_pairs<false>(fma_pairs<false>(plus_1024, ONES, MINUS_1024), twice(step_and_low), twice(step_and_low >> 16));
   }
   return x;
 }
 
-DEVICE void reflect(Dims& x, const Dims& householder) {
-  float dot = 0;
-  for (int i = 0; i < 8; i++) dot += x.at[i] * householder.at[i];
-  for (int distance = 1; distance < 32; distance *= 2) dot += __shfl_xor_sync(ALL_LANES, dot, distance);
-  for (int i = 0; i < 8; i++) x.at[i] -= dot * householder.at[i];
+// A product with ones adds up each quad's numbers, and deals the sums out to every quad. So two add up the warp's.
+DEVICE unsigned sum_over_warp(unsigned pair) {
+  for (int i = 0; i < 2; i++) pair = mma_halves({ONES, ONES, ONES, ONES}, {pair, 0}).x;
+  return pair;
+}
+
+DEVICE void reflect(Pairs& x, const Pairs& householder) {
+  unsigned dot = 0;
+  for (int i = 0; i < 4; i++) dot = fma_pairs<false>(x.at[i], householder.at[i], dot);
+  const unsigned minus_dot = sum_over_warp(dot) ^ 0x80008000;
+  for (int i = 0; i < 4; i++) x.at[i] = fma_pairs<false>(minus_dot, householder.at[i], x.at[i]);
 }
 
 // The 16 x 16 Hadamard matrix H, as the left operand of `mma`.
@@ -77,16 +87,27 @@ struct Hadamard {
     }
   }
 
-  // A result that comes back as the right operand is transposed. So this gives H X^T, and H X H the second time.
-  __device__ __forceinline__ Dims operator()(const Dims& x) const {
+  // A result that comes back as the right operand is transposed. So the first products give H X^T, and the next H X H.
+  __device__ __forceinline__ Dims operator()(const Pairs& x) const {
+    const uint2 left = mma_halves(pairs, {x.at[0], x.at[2]}), right = mma_halves(pairs, {x.at[1], x.at[3]});
     Dims y = {};
-    for (int half = 0; half < 2; half++) {
-      const float* first = x.at + 2 * half;
-      mma<false>(*(float(*)[4])(y.at + 4 * half), pairs, {pack<false>(first[0], first[1]), pack<false>(first[4], first[5])});
-    }
+    mma<false>(*(float(*)[4])y.at, pairs, {left.x, right.x});
+    mma<false>(*(float(*)[4])(y.at + 4), pairs, {left.y, right.y});
     return y;
   }
 };
+
+DEVICE Pairs to_pairs(const Dims x) {
+  Pairs y;
+  for (int i = 0; i < 4; i++) y.at[i] = pack<false>(x.at[2 * i], x.at[2 * i + 1]);
+  return y;
+}
+
+DEVICE Dims to_floats(const Pairs& x) {
+  Dims y;
+  for (int i = 0; i < 8; i++) y.at[i] = widen<false>(x.at[i / 2] >> i % 2 * 16);
+  return y;
+}
 
 DEVICE uint4 narrow(Dims x, const Dims& factors, float unit) {
   for (int i = 0; i < 8; i++) x.at[i] *= factors.at[i] * unit;
@@ -101,7 +122,7 @@ unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims
   const int lane = threadIdx.x % 32, first_token = threadIdx.x / 32 * ROWS;
   const int side = blockIdx.x % 2, head = first_head + blockIdx.x / 2 / tile_count;
   const Dims* basis = (side ? value_bases : key_bases) + head * 2 * DIM / 8 + lane;
-  const Dims householder = basis[DIM / 8];
+  const Pairs householder = to_pairs(basis[DIM / 8]);
   Dims factors = basis[0];
   for (int i = 0; ROTATED && i < 8; i++) factors.at[i] *= rotation_factor(8 * lane + i, DIM);
   const Hadamard hadamard;
@@ -128,10 +149,10 @@ unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims
     for (int i = 0; i < BATCH; i++) {
       const int row = first + i;
       const uint2 bytes = has_bytes(row) ? codes[i] : to_bytes(codes[i].x);
-      Dims x = decode(bytes, __shfl_sync(ALL_LANES, own.step, row), __shfl_sync(ALL_LANES, own.low, row));
+      Pairs x = decode(bytes, __shfl_sync(ALL_LANES, own.step_and_low, row));
       reflect(x, householder);
-      if (ROTATED) x = hadamard(hadamard(x));
-      *(uint4*)(panel + row * 128 + (lane ^ row) % 8 * 16) = narrow(x, factors, __shfl_sync(ALL_LANES, own.unit, row));
+      const Dims y = ROTATED ? hadamard(x) : to_floats(x);
+      *(uint4*)(panel + row * 128 + (lane ^ row) % 8 * 16) = narrow(y, factors, __shfl_sync(ALL_LANES, own.unit, row));
     }
   }
 }
