@@ -178,6 +178,12 @@ static void stream_async(char* target, const char* source, bool real) { copy_asy
 static void commit_copies() { threads[current].copies.commit(); }
 template <int PENDING> static void await_copies() { threads[current].copies.finish(PENDING); }
 
+static void copy_out(void* target, const char* source, int bytes) {
+  if ((size_t(target) | size_t(source) | bytes) % 16) abort();
+  threads[current].copies.add([=] { memcpy(target, source, bytes); });
+}
+static void await_copies_out() { commit_copies(), await_copies<0>(); }
+
 template <bool TRANSPOSED> static void load_matrices(unsigned (&m)[4], const char* row) {
   const auto rows = exchange((const unsigned short*)row);
   const int major = current % 32 / 4, minor = current % 4 * 2;

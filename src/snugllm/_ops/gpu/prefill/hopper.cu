@@ -7,13 +7,13 @@
 //     warpgroup 0   | sums 1, scores 2 | softmax 2        | sums 2, scores 3 | softmax 3        |
 //     warpgroup 1   | softmax 1        | sums 1, scores 2 | softmax 2        | sums 2, scores 3 |
 //
-// During a long job, three spare warps stage the next one's queries, and the turns run on into that with no gap.
-// After a short job, the warpgroups stage their own.
+// During a job, three spare warps send off the results of the one before. If it is long, they also stage the next
+// one's queries, and the turns run on into that with no gap. After a short job, the warpgroups stage their own.
 //
 // cuda_prefill.py lists the files before this one, and supplies the constants in capitals that are not defined.
 
 constexpr int TURN_BARRIER = 1;  // two named barriers, one for either warpgroup
-constexpr int SPARE_WARPS = 3;
+constexpr int SPARE_WARPS = 3, SPARE_BARRIER = 3;
 constexpr int HIDING_TILES = 8;  // hide enough of the time that the spare warps take to stage a job
 
 static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
@@ -24,16 +24,27 @@ struct Stage {
   Job job;
   int lookahead[QUERIES];  // from the job's first token on
   Barrier ready, used;
+  alignas(256) char overhang[256];
+  QueryPanels queries;
+
+  // Results take the queries' place, each in one piece. Neighbours lie in different runs, and 16 bytes between the runs
+  // put them in different banks. That needs the overhang, since the first warpgroup must keep off the second's queries.
+  __device__ __forceinline__ char* result(unsigned query) {
+    constexpr int BYTES = VALUE_PANELS * 128;
+    return (char*)queries - sizeof overhang + (query / 64 * 8 + query % 8) * (8 * BYTES + 16) + query % 64 / 8 * BYTES;
+  }
 };
+static_assert(sizeof(Stage) - sizeof(QueryPanels) == 1024, "panels begin where the swizzle does");
 
 struct Memory {
-  QueryPanels queries[STAGES];
-  Ring ring;
   Stage stages[STAGES];
+  Ring ring;
+
+  __device__ __forceinline__ Stage& stage(int round) { return stages[round % STAGES]; }
 
   __device__ __forceinline__ Stage& await_stage(int round) {
-    stages[round % STAGES].ready.wait(round / STAGES % 2);
-    return stages[round % STAGES];
+    stage(round).ready.wait(round / STAGES % 2);
+    return stage(round);
   }
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
@@ -64,7 +75,7 @@ struct Reader : Flash {
   }
 
   __device__ __forceinline__ void start_scores(int round, bool first_of_turn) {
-    const unsigned queries = opaque(shared_address(memory.queries[round % STAGES][side]) / 16);
+    const unsigned queries = opaque(shared_address(memory.stage(round).queries[side]) / 16);
 #pragma unroll
     for (int slot = 0; slot < KEY_SLOTS; slot++) {
       const unsigned keys = memory.ring.await(cursor);
@@ -99,9 +110,10 @@ struct Reader : Flash {
     for (int panel = 0; panel < VALUE_PANELS; panel++) pin(sums[panel]);
   }
 
-  // Each warp passes its results through the place of its own queries, and so writes whole lines.
-  __device__ __forceinline__ void write(const Job& job, char* panels, unsigned short* out) const {
-    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * 16;
+  // Leaves the results in the stage, for `send_results`.
+  __device__ __forceinline__ void write(Stage& stage) const {
+    const int lane = threadIdx.x % 32;
+    char* result = stage.result(threadIdx.x / 32 * 16 + lane % 16) + lane / 16 * 16;
     const float shares[2] = {share(0), share(1)};
 #pragma unroll
     for (int run = 0; run < VALUE_PANELS * 4; run++) {
@@ -109,21 +121,9 @@ struct Reader : Flash {
       unsigned words[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) words[i] = pack<BFLOAT_OUT>(eight[2 * i] * shares[i % 2], eight[2 * i + 1] * shares[i % 2]);
-      store_matrices(panels + offset_in_panels(first + lane % 16, run % 4 * 16 + lane / 16 * 8) + run / 4 * PANEL_BYTES, words);
+      store_matrices(result + run * 32, words);
     }
-    __syncwarp();
-    const int dim = lane % 8 * 8, first_dim = job.part * VALUE_PANELS * 64 + dim;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const int query = first + 4 * i + lane / 8;
-      const char* source = panels + offset_in_panels(query, dim);
-      unsigned short* target = out + job.offset(query) + first_dim;
-#pragma unroll
-      for (int panel = 0; panel < VALUE_PANELS; panel++) {
-        const bool real = job.has(query) && (DIM % 64 == 0 || first_dim + panel * 64 < DIM);
-        store_if<16>(real, target + panel * 64, *(const uint4*)(source + panel * PANEL_BYTES));
-      }
-    }
+    publish_writes();
     __syncwarp();
   }
 
@@ -133,15 +133,15 @@ struct Reader : Flash {
     const int first = __shfl_sync(ALL_LANES, threadIdx.x / 32 * 16, 0);
     Stage& stage = memory.await_stage(round);
     const Job job = stage.job;
-    source.stage<ROWS>(memory.queries[round % STAGES], job, first, first + 16, TEAMS * ROWS);
+    source.stage<ROWS>(stage.queries, job, first, first + 16, TEAMS * ROWS);
     take_turn();
     start_scores(round, true);
     end_turn();
   }
 
   // Returns whether the last turn has also scored the next job's first tile.
-  __device__ __forceinline__ bool attend(int round, bool more, float score_scale, unsigned short* out, float4* carry) {
-    Stage& stage = memory.stages[round % STAGES];
+  __device__ __forceinline__ bool attend(int round, bool more, float score_scale, float4* carry) {
+    Stage& stage = memory.stage(round);
     const Job job = stage.job;
     begin(job, stage.lookahead, carry);
     for (int tile = job.first_tile; tile < job.end_tile - 1; tile++) {
@@ -165,18 +165,28 @@ struct Reader : Flash {
       end_turn();
     }
     if (job.suspends) suspend(job, carry);
-    else write(job, (char*)memory.queries[round % STAGES], out);
+    else write(stage);
     stage.used.arrive_if(threadIdx.x % 32 == 0);
     return runs_on;
   }
 };
 
+// A spare warp's share of what is left of a job. Then the stage is free.
+DEVICE void send_results(Memory& memory, int round, unsigned short* out, int warp) {
+  Stage& stage = memory.stage(round);
+  stage.used.wait(round / STAGES % 2);
+  const Job job = stage.job;
+  const int first_dim = job.part * VALUE_PANELS * 64, dims = min(VALUE_PANELS * 64, DIM - first_dim);
+#pragma unroll 1
+  for (int query = warp * 32 + threadIdx.x % 32; query < QUERIES; query += SPARE_WARPS * 32)
+    if (job.has(query) && !job.suspends) copy_out(out + job.offset(query) + first_dim, stage.result(query), dims * 2);
+  await_copies_out();
+  sync_threads(SPARE_BARRIER, SPARE_WARPS * 32);
+}
+
 // A spare warp's share of what a job needs before it begins.
-DEVICE void prepare(Memory& memory, int round, const Job& job, const QuerySource& source, const int* lookahead, int warp,
-                    bool with_queries) {
-  Stage& stage = memory.stages[round % STAGES];
+DEVICE void prepare(Stage& stage, const Job& job, const QuerySource& source, const int* lookahead, int warp, bool with_queries) {
   const int thread = warp * 32 + threadIdx.x % 32, tokens = job.token(QUERIES - 1) - job.token(0) + 1;
-  stage.used.wait(round / STAGES % 2 ^ 1);
   if (thread == 0) stage.job = job;
 #pragma unroll 1
   for (int token = thread; token < tokens; token += SPARE_WARPS * 32) {
@@ -185,7 +195,7 @@ DEVICE void prepare(Memory& memory, int round, const Job& job, const QuerySource
   }
   __syncwarp();
   constexpr int STRIDE = TEAMS * SHARING;
-  if (with_queries) source.stage<SHARING>(memory.queries[round % STAGES], job, warp * STRIDE, QUERIES, SPARE_WARPS * STRIDE);
+  if (with_queries) source.stage<SHARING>(stage.queries, job, warp * STRIDE, QUERIES, SPARE_WARPS * STRIDE);
   __syncwarp();
   stage.ready.arrive_if(thread % 32 == 0);
 }
@@ -214,7 +224,7 @@ attend_items(const unsigned short* queries, const char* rows, const Item* items,
     for (int round = 0; job_index(round) < jobs;) {
       reader.start(round, source);
       for (bool scored = true; scored; round++)
-        scored = reader.attend(round, job_index(round + 1) < jobs, score_scale, out + first_head * GROUP * DIM, carry);
+        scored = reader.attend(round, job_index(round + 1) < jobs, score_scale, carry);
     }
     if (reader.side == 0) reader.take_turn();  // the last one passed
   } else {
@@ -230,9 +240,11 @@ attend_items(const unsigned short* queries, const char* rows, const Item* items,
       }
     } else {
       bool hidden = false;
-      for (int round = 0; job_index(round) < jobs; round++) {
+      for (int round = 0; round < STAGES || job_index(round - STAGES) < jobs; round++) {
+        if (round >= STAGES) send_results(memory, round - STAGES, out + first_head * GROUP * DIM, warp - 9);
+        if (job_index(round) >= jobs) continue;
         const Job job(items, job_index(round), heads);
-        prepare(memory, round, job, source, lookahead, warp - 9, hidden);
+        prepare(memory.stage(round), job, source, lookahead, warp - 9, hidden);
         hidden = hides_staging(job);
       }
     }

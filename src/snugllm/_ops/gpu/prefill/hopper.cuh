@@ -28,6 +28,14 @@ struct Barrier {
   }
 };
 
+// Starts a copy of a multiple of 16 bytes from shared memory.
+DEVICE void copy_out(void* target, const char* source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" :: "l"(target), "r"(shared_address(source)), "r"(bytes) : "memory");
+}
+
+// Returns once this thread's `copy_out` have read their sources.
+DEVICE void await_copies_out() { asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // See `await_inputs_alone` in launch.py.
 DEVICE void await_inputs_alone() { asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory"); }
 
