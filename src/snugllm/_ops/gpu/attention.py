@@ -47,10 +47,11 @@ class Attention:
             if cuda and CudaPrefill.supports(gpu, spec)
             else TritonPrefill(gpu, spec)
         )
+        bfloat_values = self.prefill.bfloat_values
         self._unpack = (
-            CudaUnpack(gpu, group)
+            CudaUnpack(gpu, group, bfloat_values)
             if cuda and CudaUnpack.supports(gpu, group)
-            else partial(unpack, gpu, only_turned=self.prefill.compact)
+            else partial(unpack, gpu, only_turned=self.prefill.compact, bfloat_values=bfloat_values)
         )
 
     def __call__(

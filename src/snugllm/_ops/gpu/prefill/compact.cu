@@ -141,7 +141,7 @@ struct Summer : Sums {
       const unsigned values = memory.ring.await(cursor);
 #pragma unroll
       for (int i = 0; i < 2 * TILE / 16; i++)
-        product_by_columns<BFLOAT>(sums[2 * slot + i % 2], weights[i / 2], values + i % 2 * PANEL_UNITS + i / 2 * 128);
+        product_by_columns<BFLOAT_VALUES>(sums[2 * slot + i % 2], weights[i / 2], values + i % 2 * PANEL_UNITS + i / 2 * 128);
       commit_products();
     }
     await_products<1>();

@@ -63,6 +63,11 @@ class CudaPrefill:
         shape = spec.head_dim, spec.rope.pairs, spec.rope.pair_distance
         self.compact = gpu.hopper and group.compact and shape == _COMPACT_SHAPE
         self.takes_raw_queries = self.reads_in_place = False
+        # Prefill runs at the card's power limit, and products of bfloat16 draw less than those of float16.
+        # Keys need their bits, since the softmax magnifies a score's error. A compact row's V is also a key.
+        self.bfloat_values = (
+            gpu.hopper and results == torch.bfloat16 and group.format.bits < 16 and not group.compact
+        )
         if self.compact:
             self.item_queries, threads, files = 64, 512, [*_HOPPER_FILES, "compact.cu"]
             constants = _ring(gpu, 2, 5 * _PANEL_BYTES + 2048)
@@ -87,8 +92,10 @@ class CudaPrefill:
         else:
             self.item_queries, threads, files = 64, 128, ["softmax.cu", "turing.cu"]
             constants = {"SHARED_BYTES": 2 * _PANEL_BYTES}
+        bfloat = operand_dtype(group) == torch.bfloat16
         constants |= {
-            "BFLOAT": operand_dtype(group) == torch.bfloat16,
+            "BFLOAT": bfloat,
+            "BFLOAT_VALUES": bfloat or self.bfloat_values,
             "BFLOAT_OUT": results == torch.bfloat16,
             "DIM": spec.head_dim,
             "Q_HEADS": spec.q_heads,

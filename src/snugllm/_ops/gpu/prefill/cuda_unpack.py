@@ -27,8 +27,9 @@ class CudaUnpack:
     def supports(gpu: GpuInfo, group: GroupLayout) -> bool:
         return gpu.hopper and group.format.calibrated and group.key_dim == group.value_dim == 256
 
-    def __init__(self, gpu: GpuInfo, group: GroupLayout) -> None:
+    def __init__(self, gpu: GpuInfo, group: GroupLayout, bfloat_values: bool) -> None:
         constants = {
+            "BFLOAT_VALUES": bfloat_values,
             "TILE": TILE,
             "WARPS": _WARPS,
             "BITS": group.format.bits,

@@ -95,8 +95,8 @@ struct Reader : Flash {
       const unsigned values = memory.ring.await(cursor);
 #pragma unroll
       for (int step = 0; step < TILE / 16; step++) {
-        if constexpr (SLOT_PANELS == 1) product_by_columns<BFLOAT>(sums[slot], weights[step], values + step * 128);
-        else product_by_columns<BFLOAT>(sums[2 * slot], sums[2 * slot + 1], weights[step], values + step * 128);
+        if constexpr (SLOT_PANELS == 1) product_by_columns<BFLOAT_VALUES>(sums[slot], weights[step], values + step * 128);
+        else product_by_columns<BFLOAT_VALUES>(sums[2 * slot], sums[2 * slot + 1], weights[step], values + step * 128);
       }
       close_slot(slot == 0);
     }

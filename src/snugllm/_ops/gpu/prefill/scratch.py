@@ -3,7 +3,8 @@
     [kv head][tile][key panels | value panels][token][64 dims]
 
 Within a token's 128 bytes, each 16-byte unit is at its index XOR the token's. That is Hopper's 128-byte
-swizzle, so a panel reaches shared memory in one plain bulk copy. Rows are in the model's basis.
+swizzle, so a panel reaches shared memory in one plain bulk copy. Rows are in the model's basis. Codes become
+float16, but V is bfloat16 for a kernel that takes `bfloat_values`.
 
 Where rope leaves a compact row's key alone, that key is V: its norm's weight has gone into the queries. For a
 kernel that knows this, the key panels hold only the turned dims, side by side.
@@ -11,6 +12,7 @@ kernel that knows this, the key panels hold only the turned dims, side by side.
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -116,8 +118,8 @@ def _unpack_side(
 
 @triton.jit(do_not_specialize=["first_head", "steps"])
 def _unpack(
-    tiles, scratch, key_bases, value_bases, first_head, steps, codes, scales, table, table_stride,
-    precise_codes, precise_scales, precise_table, precise_table_stride, ROWS: tl.constexpr,
+    tiles, scratch, value_scratch, key_bases, value_bases, first_head, steps, codes, scales, table,
+    table_stride, precise_codes, precise_scales, precise_table, precise_table_stride, ROWS: tl.constexpr,
     PRECISE_ROWS: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
     ONLY_TURNED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -128,7 +130,7 @@ def _unpack(
     per_tile, head = 2 * TILE // TOKENS // steps, first_head + tl.program_id(1)
     tile, first_token = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile // 2 * TOKENS * steps
     tile_in_scratch = tl.program_id(1) * (tl.num_programs(0) // per_tile) + tile
-    scratch += tile_in_scratch.to(tl.int64) * tile_elements(ROWS.value_dim)
+    offset = tile_in_scratch.to(tl.int64) * tile_elements(ROWS.value_dim)
     await_inputs_alone(PDL)  # so the flash kernel may read its queries meanwhile
     slot, first = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
     start, stop = first + first_token, first + first_token + steps * TOKENS
@@ -137,21 +139,25 @@ def _unpack(
     for side in tl.static_range(2):
         if tl.program_id(0) % 2 == side:
             bases = key_bases if side == KEYS else value_bases
+            target = (scratch if side == KEYS else value_scratch) + offset
             if not ROWS.recent_tokens or tl.maximum(start, SINK_TOKENS) <= tl.minimum(stop - 1, last_old):
                 _unpack_side(
-                    scratch, first, start, end, last_old, steps, bases, head, codes, scales,
+                    target, first, start, end, last_old, steps, bases, head, codes, scales,
                     table + slot * table_stride, side, ROWS, False if ROWS.recent_tokens else None, TOKENS,
                     PAIRS, DISTANCE, ONLY_TURNED,
                 )  # fmt: skip
             if ROWS.recent_tokens and (start < SINK_TOKENS or stop - 1 > last_old):
                 _unpack_side(
-                    scratch, first, start, end, last_old, steps, bases, head, precise_codes, precise_scales,
+                    target, first, start, end, last_old, steps, bases, head, precise_codes, precise_scales,
                     precise_table + slot * precise_table_stride, side, PRECISE_ROWS, True, TOKENS, PAIRS,
                     DISTANCE, ONLY_TURNED,
                 )  # fmt: skip
 
 
-def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor, only_turned: bool) -> None:
+def unpack(
+    gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tensor, only_turned: bool,
+    bfloat_values: bool,
+) -> None:  # fmt: skip
     """Tokens past a context's end become zeros. All that is recent to any row of a chunk is precise."""
     spec = layer.spec
     warps, most_steps = _FOR_ROTATED if layer.cache.group.format.rotated else _FOR_PLAIN
@@ -160,8 +166,10 @@ def unpack(gpu: GpuInfo, layer: AttentionLayer, work: DevicePass, scratch: Tenso
     # A basis has more bytes than the codes of one step. So it serves several, once the GPU is full.
     waves = cdiv(parts * len(work.heads) * warps, _WARPS_PER_SM * gpu.multiprocessors)
     steps = min(next_power_of_2(waves), most_steps, passes.TILE // tokens)
+    value_scratch = scratch.view(torch.bfloat16) if bfloat_values else scratch
     launch(
-        gpu, _unpack, (parts // steps, len(work.heads)), work.tiles, scratch, layer.cache.key_basis,
-        layer.cache.value_basis, work.heads.start, steps, **cache_arguments(layer.cache), TOKENS=tokens,
-        PAIRS=spec.rope.pairs, DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned, num_warps=warps,
+        gpu, _unpack, (parts // steps, len(work.heads)), work.tiles, scratch, value_scratch,
+        layer.cache.key_basis, layer.cache.value_basis, work.heads.start, steps,
+        **cache_arguments(layer.cache), TOKENS=tokens, PAIRS=spec.rope.pairs,
+        DISTANCE=spec.rope.pair_distance, ONLY_TURNED=only_turned, num_warps=warps,
     )  # fmt: skip

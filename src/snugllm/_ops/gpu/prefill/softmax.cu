@@ -116,7 +116,7 @@ struct Softmax {
       const float low = fast_exp2(scores[2 * pair] * score_scale - peaks[pair % 2]);
       const float high = fast_exp2(scores[2 * pair + 1] * score_scale - peaks[pair % 2]);
       added[pair % 2] = pair < 2 ? low + high : added[pair % 2] + (low + high);
-      weights[pair / 4][pair % 4] = pack<BFLOAT>(low, high);
+      weights[pair / 4][pair % 4] = pack<BFLOAT_VALUES>(low, high);
     }
     return {added[0], added[1]};
   }

@@ -85,7 +85,7 @@ class TritonPrefill:
     """The Triton kernel, with the largest tiles that the GPU's shared memory holds."""
 
     compact = False  # it reads whole keys
-    takes_raw_queries = reads_in_place = False
+    takes_raw_queries = reads_in_place = bfloat_values = False
 
     def __init__(self, gpu: GpuInfo, spec: LayerSpec) -> None:
         self._gpu, self._spec = gpu, spec

@@ -56,8 +56,8 @@ DEVICE void add_sums(Flash& flash, const char* values, int panel) {
     const int step = i / 4, run = i % 4 * 2;
     unsigned value[4];
     load_matrices<true>(value, values + (step * 16 + lane % 16) * 128 + (run + lane / 16 ^ lane % 8) * 16);
-    mma<BFLOAT>(*(Quarter*)&flash.sums[panel][run * 4], flash.weights[step], {value[0], value[1]});
-    mma<BFLOAT>(*(Quarter*)&flash.sums[panel][run * 4 + 4], flash.weights[step], {value[2], value[3]});
+    mma<BFLOAT_VALUES>(*(Quarter*)&flash.sums[panel][run * 4], flash.weights[step], {value[0], value[1]});
+    mma<BFLOAT_VALUES>(*(Quarter*)&flash.sums[panel][run * 4 + 4], flash.weights[step], {value[2], value[3]});
   }
 }
 

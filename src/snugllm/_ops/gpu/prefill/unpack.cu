@@ -12,7 +12,7 @@ static_assert(ROWS % 8 == 0 && ROWS <= 32, "a warp takes whole turns of the swiz
 constexpr unsigned ONES = 0x3c003c00, MINUS_1024 = 0xe400e400, EXPONENT = 0x7f800000;
 
 struct alignas(16) Dims { float at[8]; };
-struct Pairs { unsigned at[4]; };  // the same, as float16
+struct alignas(16) Pairs { unsigned at[4]; };  // the same, in 16 bits
 struct Store { const char *codes, *scales; const int* table; };  // see layout.py
 
 // Each lane finds one of the warp's rows, and tells the others.
@@ -97,49 +97,24 @@ struct Hadamard {
   }
 };
 
-DEVICE Pairs to_pairs(const Dims x) {
-  Pairs y;
-  for (int i = 0; i < 4; i++) y.at[i] = pack<false>(x.at[2 * i], x.at[2 * i + 1]);
-  return y;
-}
-
 DEVICE Dims to_floats(const Pairs& x) {
   Dims y;
   for (int i = 0; i < 8; i++) y.at[i] = widen<false>(x.at[i / 2] >> i % 2 * 16);
   return y;
 }
 
-DEVICE uint4 narrow(Dims x, const Dims& factors, float unit) {
-  for (int i = 0; i < 8; i++) x.at[i] *= factors.at[i] * unit;
-  const auto pair = [&](int i) { return pack_finite<false>(x.at[2 * i], x.at[2 * i + 1]); };
-  return {pair(0), pair(1), pair(2), pair(3)};
+template <bool BFLOAT> DEVICE Pairs narrow(const Dims x) {
+  Pairs y;
+  for (int i = 0; i < 4; i++) y.at[i] = pack_finite<BFLOAT>(x.at[2 * i], x.at[2 * i + 1]);
+  return y;
 }
 
-KERNEL(32 * WARPS, 6)
-unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims* value_bases, int first_head, int tile_count,
-             int slab_bytes, Store main, int table_stride, int slab_tokens, Store precise, int precise_table_stride,
-             int precise_slab_tokens) {
-  const int lane = threadIdx.x % 32, first_token = threadIdx.x / 32 * ROWS;
-  const int side = blockIdx.x % 2, head = first_head + blockIdx.x / 2 / tile_count;
-  const Dims* basis = (side ? value_bases : key_bases) + head * 2 * DIM / 8 + lane;
-  const Pairs householder = to_pairs(basis[DIM / 8]);
-  Dims factors = basis[0];
-  for (int i = 0; ROTATED && i < 8; i++) factors.at[i] *= rotation_factor(8 * lane + i, DIM);
+// `panel` is where the warp's first row begins in this lane's panel.
+template <bool BFLOAT>
+DEVICE void unpack_rows(const Row& own, unsigned precise_rows, const Pairs& householder, const Dims& factors, char* panel) {
+  const int lane = threadIdx.x % 32;
   const Hadamard hadamard;
-  await_inputs_alone();  // so the flash kernel may read its queries meanwhile
-
-  const Tile tile = tiles[blockIdx.x / 2 % tile_count];
-  const int wanted = tile.first + first_token + lane % ROWS, position = min(wanted, tile.end - 1);
-  const bool is_precise = RECENT && (position < SINK_TOKENS || position > tile.chunk_start - RECENT);
-  const Store store = is_precise ? precise : main;
-  const int tokens = is_precise ? precise_slab_tokens : slab_tokens;
-  const long long slab = store.table[(long long)tile.slot * (is_precise ? precise_table_stride : table_stride) + position / tokens];
-  Row own(store, slab * slab_bytes, (head * 2 + side) * tokens + position % tokens, is_precise ? 8 : BITS);
-  if (wanted >= tile.end) own.unit = 0;  // tokens past the context's end become zeros
-  const unsigned precise_rows = RECENT ? __ballot_sync(ALL_LANES, is_precise) : 0;
   const auto has_bytes = [&](int row) { return BITS == 8 || precise_rows >> row & 1; };
-
-  char* panel = scratch + (long long)blockIdx.x * SIDE_BYTES + lane / 8 * PANEL_BYTES + first_token * 128;
 #pragma unroll 1
   for (int first = 0; first < ROWS; first += BATCH) {
     uint2 codes[BATCH];
@@ -151,8 +126,37 @@ unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims
       const uint2 bytes = has_bytes(row) ? codes[i] : to_bytes(codes[i].x);
       Pairs x = decode(bytes, __shfl_sync(ALL_LANES, own.step_and_low, row));
       reflect(x, householder);
-      const Dims y = ROTATED ? hadamard(x) : to_floats(x);
-      *(uint4*)(panel + row * 128 + (lane ^ row) % 8 * 16) = narrow(y, factors, __shfl_sync(ALL_LANES, own.unit, row));
+      Dims y = ROTATED ? hadamard(x) : to_floats(x);
+      const float unit = __shfl_sync(ALL_LANES, own.unit, row);
+      for (int dim = 0; dim < 8; dim++) y.at[dim] *= factors.at[dim] * unit;
+      *(Pairs*)(panel + row * 128 + (lane ^ row) % 8 * 16) = narrow<BFLOAT>(y);
     }
   }
+}
+
+KERNEL(32 * WARPS, 6)
+unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims* value_bases, int first_head, int tile_count,
+             int slab_bytes, Store main, int table_stride, int slab_tokens, Store precise, int precise_table_stride,
+             int precise_slab_tokens) {
+  const int lane = threadIdx.x % 32, first_token = threadIdx.x / 32 * ROWS;
+  const int side = blockIdx.x % 2, head = first_head + blockIdx.x / 2 / tile_count;
+  const Dims* basis = (side ? value_bases : key_bases) + head * 2 * DIM / 8 + lane;
+  const Pairs householder = narrow<false>(basis[DIM / 8]);
+  Dims factors = basis[0];
+  for (int i = 0; ROTATED && i < 8; i++) factors.at[i] *= rotation_factor(8 * lane + i, DIM);
+  await_inputs_alone();  // so the flash kernel may read its queries meanwhile
+
+  const Tile tile = tiles[blockIdx.x / 2 % tile_count];
+  const int wanted = tile.first + first_token + lane % ROWS, position = min(wanted, tile.end - 1);
+  const bool is_precise = RECENT && (position < SINK_TOKENS || position > tile.chunk_start - RECENT);
+  const Store store = is_precise ? precise : main;
+  const int tokens = is_precise ? precise_slab_tokens : slab_tokens;
+  const long long slab = store.table[(long long)tile.slot * (is_precise ? precise_table_stride : table_stride) + position / tokens];
+  Row own(store, slab * slab_bytes, (head * 2 + side) * tokens + position % tokens, is_precise ? 8 : BITS);
+  if (wanted >= tile.end) own.unit = 0;  // tokens past the context's end become zeros
+  const unsigned precise_rows = RECENT ? __ballot_sync(ALL_LANES, is_precise) : 0;
+
+  char* panel = scratch + (long long)blockIdx.x * SIDE_BYTES + lane / 8 * PANEL_BYTES + first_token * 128;
+  if (BFLOAT_VALUES && side) unpack_rows<true>(own, precise_rows, householder, factors, panel);
+  else unpack_rows<false>(own, precise_rows, householder, factors, panel);
 }
