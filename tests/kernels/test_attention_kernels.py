@@ -156,11 +156,11 @@ def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
 
 
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
-@pytest.mark.parametrize("dim", [32, 64])  # the narrower takes the scratch
-def test_long_and_short_jobs_follow_each_other(ops, gpu, dim):
-    """On Hopper the queries take another way after a long job, and the stages wrap around after two."""
+@pytest.mark.parametrize(("dim", "fmt"), [(32, "bfloat16"), (64, "bfloat16"), (256, "int8_per_token_head")])
+def test_long_and_short_jobs_follow_each_other(ops, gpu, dim, fmt):
+    """On Hopper a long job's queries and wide results take other ways. The stages wrap around after two."""
     length = 43 * gpu.multiprocessors
-    rig = Rig(layer_spec(dim, q_heads=2, kv_heads=1, window=1100), "bfloat16", 3, 1100 + length)
+    rig = Rig(layer_spec(dim, q_heads=2, kv_heads=1, window=1100), fmt, 3, 1100 + length)
     errors = rig.attention_errors(ops, [(0, 1100, length), (1, 0, length), (2, 0, 70)])
     assert all(error < BOUND for error in errors), errors
 
@@ -218,8 +218,10 @@ def test_a_prefill_whose_peaks_rise_in_many_tiles_does_not_overflow(ops, spec, r
     assert rig.attention_errors(ops, [run])[0] < BOUND
 
 
-def test_scores_that_grow_steeply_do_not_overflow(ops):
-    rig = Rig(LAYERS["256 sliding"], "int8_per_token_head", 2, 160)
+@pytest.mark.parametrize("fmt", FORMATS[1:])
+def test_scores_that_grow_steeply_do_not_overflow(ops, fmt):
+    """They also magnify any rounding of the unpacked keys."""
+    rig = Rig(LAYERS["256 sliding"], fmt, 2, 160)
     rig.layer.query_norm.mul_(12)
     errors = rig.attention_errors(ops, [(0, 150, 1), (1, 120, 12)])
     assert all(error < BOUND for error in errors), errors

@@ -1,7 +1,5 @@
 """Times attention on a GPU, with all that the engine does for it: from raw queries to merged heads."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,7 +18,6 @@ from snugllm._ops.layer_cache import AttentionLayer, LayerCache
 _FILL_ROWS = 32768
 _COPY_BYTES = 2**30
 _MOST_DECODE_ROWS = 9
-_RESTED_RUNS, _REST_SECONDS = 5, 0.3
 
 
 @dataclass(frozen=True)
@@ -137,15 +134,6 @@ def graph_seconds(call: Callable[[], object]) -> float:
     return float(do_bench(graph.replay, warmup=10, rep=50, return_mode="median")) / 1e3
 
 
-def _rested_seconds(call: Callable[[], object]) -> float:
-    """Prefill drives a card past its power limit, and the lower clock would be charged to the next case."""
-    runs = []
-    for _ in range(_RESTED_RUNS):
-        runs.append(graph_seconds(call))
-        time.sleep(_REST_SECONDS)
-    return statistics.median(runs)
-
-
 def copy_bandwidth() -> float:
     """Bytes read and written per second."""
     source = torch.randint(256, (_COPY_BYTES,), dtype=torch.uint8, device="cuda")
@@ -166,7 +154,7 @@ def measure(formats: Sequence[str], compact: bool, bandwidth: float) -> Iterator
     for case in CASES:
         for name in formats:
             call = AttentionCall(case, name, compact)
-            seconds = _rested_seconds(call) if case.prefills else graph_seconds(call)
+            seconds = graph_seconds(call)
             record: dict[str, str | float] = {
                 "case": case.name,
                 "format": name,

@@ -7,14 +7,15 @@
 //     warpgroup 0   | sums 1, scores 2 | softmax 2        | sums 2, scores 3 | softmax 3        |
 //     warpgroup 1   | softmax 1        | sums 1, scores 2 | softmax 2        | sums 2, scores 3 |
 //
-// During a job, three spare warps send off the results of the one before. If it is long, they also stage the next
-// one's queries, and the turns run on into that with no gap. After a short job, the warpgroups stage their own.
+// During a long job, three spare warps stage the next one's queries, and the turns run on into that with no gap.
+// After a short job, the warpgroups stage their own. Likewise the spare warps send off a long job's results.
 //
 // cuda_prefill.py lists the files before this one, and supplies the constants in capitals that are not defined.
 
 constexpr int TURN_BARRIER = 1;  // two named barriers, one for either warpgroup
 constexpr int SPARE_WARPS = 3, SPARE_BARRIER = 3;
 constexpr int HIDING_TILES = 8;  // hide enough of the time that the spare warps take to stage a job
+constexpr int SENDING_TILES = 16;  // also hide a bulk copy for each query, which pays only for wide heads
 
 static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
 static_assert(SLOTS >= KEY_SLOTS + VALUE_SLOTS, "the ring holds all that one turn reads");
@@ -50,6 +51,10 @@ struct Memory {
 static_assert(sizeof(Memory) <= SHARED_BYTES, "cuda_prefill.py reserves too little shared memory");
 
 DEVICE bool hides_staging(const Job& job) { return STAGES > 1 && job.end_tile - job.first_tile >= HIDING_TILES; }
+
+DEVICE bool hides_sending(const Job& job) {
+  return STAGES > 1 && DIM == 256 && !job.suspends && job.end_tile - job.first_tile >= SENDING_TILES;
+}
 
 // One warpgroup.
 struct Reader : Flash {
@@ -110,8 +115,7 @@ struct Reader : Flash {
     for (int panel = 0; panel < VALUE_PANELS; panel++) pin(sums[panel]);
   }
 
-  // Leaves the results in the stage, for `send_results`.
-  __device__ __forceinline__ void write(Stage& stage) const {
+  __device__ __forceinline__ void leave_results(Stage& stage) const {
     const int lane = threadIdx.x % 32;
     char* result = stage.result(threadIdx.x / 32 * 16 + lane % 16) + lane / 16 * 16;
     const float shares[2] = {share(0), share(1)};
@@ -123,8 +127,23 @@ struct Reader : Flash {
       for (int i = 0; i < 4; i++) words[i] = pack<BFLOAT_OUT>(eight[2 * i] * shares[i % 2], eight[2 * i + 1] * shares[i % 2]);
       store_matrices(result + run * 32, words);
     }
-    publish_writes();
     __syncwarp();
+  }
+
+  // Having passed through the stage, a warp's results are written in whole lines.
+  __device__ __forceinline__ void write(Stage& stage, const Job& job, unsigned short* out) const {
+    const int lane = threadIdx.x % 32, dim = lane % 8 * 8, first_dim = job.part * VALUE_PANELS * 64 + dim;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int query = threadIdx.x / 32 * 16 + 4 * i + lane / 8;
+      const char* source = stage.result(query) + dim * 2;
+      unsigned short* target = out + job.offset(query) + first_dim;
+#pragma unroll
+      for (int panel = 0; panel < VALUE_PANELS; panel++) {
+        const bool real = job.has(query) && (DIM % 64 == 0 || first_dim + panel * 64 < DIM);
+        store_if<16>(real, target + panel * 64, *(const uint4*)(source + panel * 128));
+      }
+    }
   }
 
   // Scores a job's first tile, where the job before has not.
@@ -140,7 +159,7 @@ struct Reader : Flash {
   }
 
   // Returns whether the last turn has also scored the next job's first tile.
-  __device__ __forceinline__ bool attend(int round, bool more, float score_scale, float4* carry) {
+  __device__ __forceinline__ bool attend(int round, bool more, float score_scale, unsigned short* out, float4* carry) {
     Stage& stage = memory.stage(round);
     const Job job = stage.job;
     begin(job, stage.lookahead, carry);
@@ -164,8 +183,14 @@ struct Reader : Flash {
       start_sums();
       end_turn();
     }
-    if (job.suspends) suspend(job, carry);
-    else write(stage);
+    if (job.suspends) {
+      suspend(job, carry);
+    } else {
+      leave_results(stage);
+      if (hides_sending(job)) publish_writes();
+      else write(stage, job, out);
+      __syncwarp();
+    }
     stage.used.arrive_if(threadIdx.x % 32 == 0);
     return runs_on;
   }
@@ -176,11 +201,12 @@ DEVICE void send_results(Memory& memory, int round, unsigned short* out, int war
   Stage& stage = memory.stage(round);
   stage.used.wait(round / STAGES % 2);
   const Job job = stage.job;
-  const int first_dim = job.part * VALUE_PANELS * 64, dims = min(VALUE_PANELS * 64, DIM - first_dim);
+  if (hides_sending(job)) {
 #pragma unroll 1
-  for (int query = warp * 32 + threadIdx.x % 32; query < QUERIES; query += SPARE_WARPS * 32)
-    if (job.has(query) && !job.suspends) copy_out(out + job.offset(query) + first_dim, stage.result(query), dims * 2);
-  await_copies_out();
+    for (int query = warp * 32 + threadIdx.x % 32; query < QUERIES; query += SPARE_WARPS * 32)
+      if (job.has(query)) copy_out(out + job.offset(query), stage.result(query), DIM * 2);
+    await_copies_out();
+  }
   sync_threads(SPARE_BARRIER, SPARE_WARPS * 32);
 }
 
@@ -211,6 +237,7 @@ attend_items(const unsigned short* queries, const char* rows, const Item* items,
   Memory& memory = *(Memory*)shared_memory;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   const QuerySource source{queries + first_head * GROUP * DIM, norm, rope, row_stride, eps};
+  out += first_head * GROUP * DIM;
   if (threadIdx.x < STAGES) {
     memory.stages[threadIdx.x].ready.expect_threads(SPARE_WARPS);  // one of each warp
     memory.stages[threadIdx.x].used.expect_threads(8);
@@ -224,7 +251,7 @@ attend_items(const unsigned short* queries, const char* rows, const Item* items,
     for (int round = 0; job_index(round) < jobs;) {
       reader.start(round, source);
       for (bool scored = true; scored; round++)
-        scored = reader.attend(round, job_index(round + 1) < jobs, score_scale, carry);
+        scored = reader.attend(round, job_index(round + 1) < jobs, score_scale, out, carry);
     }
     if (reader.side == 0) reader.take_turn();  // the last one passed
   } else {
@@ -241,7 +268,7 @@ attend_items(const unsigned short* queries, const char* rows, const Item* items,
     } else {
       bool hidden = false;
       for (int round = 0; round < STAGES || job_index(round - STAGES) < jobs; round++) {
-        if (round >= STAGES) send_results(memory, round - STAGES, out + first_head * GROUP * DIM, warp - 9);
+        if (round >= STAGES) send_results(memory, round - STAGES, out, warp - 9);
         if (job_index(round) >= jobs) continue;
         const Job job(items, job_index(round), heads);
         prepare(memory.stage(round), job, source, lookahead, warp - 9, hidden);
