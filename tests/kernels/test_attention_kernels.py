@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec
+from support.kernel_rig import BOUND, DEVICE, Rig, layer_spec, relative_error
 
 from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
@@ -156,7 +156,9 @@ def test_a_context_in_pieces_gives_the_same_bits_as_whole(ops, gpu, layer):
 
 
 @pytest.mark.parametrize("either_ops", ["cuda"], indirect=True)
-@pytest.mark.parametrize(("dim", "fmt"), [(32, "bfloat16"), (64, "bfloat16"), (256, "int8_per_token_head")])
+@pytest.mark.parametrize(
+    ("dim", "fmt"), [(32, "bfloat16"), (64, "bfloat16"), (256, "bfloat16"), (256, FORMATS[1])]
+)
 def test_long_and_short_jobs_follow_each_other(ops, gpu, dim, fmt):
     """On Hopper a long job's queries and wide results take other ways. The stages wrap around after two."""
     length = 43 * gpu.multiprocessors
@@ -200,13 +202,28 @@ def test_chunks_read_only_sinks_and_recent_rows_from_precise_copies(ops, gpu, fm
 @pytest.mark.parametrize("fmt", ["int8_per_token_head", "int4_per_token_head"])
 @pytest.mark.parametrize("size", [0, 1e-3, 1e4])
 def test_prefill_keeps_values_of_any_size(ops, fmt, size):
-    """Hopper rotates in float16, whose range the stored rows may leave."""
+    """Hopper unpacks in float16, whose range the stored rows may leave."""
     rig = Rig(layer_spec(256, q_heads=1, kv_heads=1), fmt, 1, 16, norms=False)
     batch = rig.batch([(0, 0, 3)])
     q, (k, v) = rig.projections(batch)
     found = ops.attend(rig.layer, batch, rig.rope(ops, batch), q, (k, v.fill_(size)))
     expected = ReferenceOps().attend(rig.layer, batch, rig.rope(ReferenceOps(), batch), q.double(), None)
     assert (found - expected).norm() <= BOUND * expected.norm() + 1e-6
+
+
+def test_prefill_tells_keys_apart_that_lie_far_off_centre(ops):
+    """Calibration reflects the keys' mean onto the ones, where `low` takes it. Queries point that way too."""
+    spec = layer_spec(256, q_heads=1, kv_heads=1)
+    spec = replace(spec, rope=replace(spec.rope, frequencies=(0.0,) * 128))
+    rig = Rig(spec, "int8_per_token_head", 1, 48, norms=False)
+    mean, (scales, householder) = torch.randn(256, device=DEVICE).sign(), rig.layer.cache.key_basis[0]
+    scales.fill_(1)
+    householder.copy_(torch.nn.functional.normalize(mean - 1, dim=0) * 2**0.5)
+    q, (k, v) = rig.projections(batch := rig.batch([(0, 0, 48)]))
+    q, k = (q + mean).to(q.dtype), (k + 4 * mean).to(k.dtype)
+    found = ops.attend(rig.layer, batch, rig.rope(ops, batch), q, (k, v))
+    expected = ReferenceOps().attend(rig.layer, batch, rig.rope(ReferenceOps(), batch), q.double(), None)
+    assert relative_error(found, expected) < BOUND
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,15 @@
 //     warpgroup 1   | softmax 1        | sums 1, scores 2 | softmax 2        | sums 2, scores 3 |
 //
 // During a long job, three spare warps stage the next one's queries, and the turns run on into that with no gap.
-// After a short job, the warpgroups stage their own. Likewise the spare warps send off a long job's results.
+// After a short job, the warpgroups stage their own. They also write their own results, unless a job is so long and
+// its head so wide that the spare warps had better send them off in bulk copies.
 //
 // cuda_prefill.py lists the files before this one, and supplies the constants in capitals that are not defined.
 
 constexpr int TURN_BARRIER = 1;  // two named barriers, one for either warpgroup
 constexpr int SPARE_WARPS = 3, SPARE_BARRIER = 3;
 constexpr int HIDING_TILES = 8;  // hide enough of the time that the spare warps take to stage a job
-constexpr int SENDING_TILES = 16;  // also hide a bulk copy for each query, which pays only for wide heads
+constexpr int SENDING_TILES = 16;  // also hide the time that they take to send off the job before
 
 static_assert(QUERIES == 2 * 64, "each warpgroup takes the 64 rows of a product");
 static_assert(SLOTS >= KEY_SLOTS + VALUE_SLOTS, "the ring holds all that one turn reads");
@@ -28,8 +29,9 @@ struct Stage {
   alignas(256) char overhang[256];
   QueryPanels queries;
 
-  // Results take the queries' place, each in one piece. Neighbours lie in different runs, and 16 bytes between the runs
-  // put them in different banks. That needs the overhang, since the first warpgroup must keep off the second's queries.
+  // Results take the queries' place, each in one piece. Neighbours lie in different groups of eight, and 16 bytes between
+  // the groups put them in different banks. A warp thus overwrites other warps' queries, which their last turn no longer
+  // needs. Only the first warpgroup cannot know that of the second, so the overhang keeps it to its own half.
   __device__ __forceinline__ char* result(unsigned query) {
     constexpr int BYTES = VALUE_PANELS * 128;
     return (char*)queries - sizeof overhang + (query / 64 * 8 + query % 8) * (8 * BYTES + 16) + query % 64 / 8 * BYTES;

@@ -5,6 +5,7 @@
 //     scores [queries x 64 tokens]  = sum over the panels of  Q [queries x 64 dims] * K^T [64 dims x 64 tokens]
 //     sums   [queries x 64 dims]   += for each panel,  weights [queries x 64 tokens] * V [64 tokens x 64 dims]
 //
+// Q and K are float16 unless BFLOAT, and the weights and V unless BFLOAT_VALUES.
 // A head whose sums overflow the registers is done in PARTS, each of which scores all of K.
 
 constexpr int TILE = 64, PANEL_BYTES = TILE * 128, PANEL_UNITS = PANEL_BYTES / 16;

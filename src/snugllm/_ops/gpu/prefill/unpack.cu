@@ -1,6 +1,9 @@
 // What scratch.py does, for integer codes in rows of 256 dims, at the rate of Hopper's memory. For that it works on pairs
 // of float16, and the tensor cores turn ROTATED rows back: seen as a 16 x 16 matrix X, a row becomes H X H.
 //
+// float16 has neither the range for every row, nor the bits for one far off centre. But the change of basis is linear,
+// so only the centred codes go through it, and a row of ones. The row's step and centre then apply in float32.
+//
 // A block takes one head's keys or values of a tile. A warp takes ROWS tokens, and each lane eight dims of them all.
 //
 // cuda_unpack.py lists the files before this one, and supplies the constants in capitals that are not defined.
@@ -9,17 +12,18 @@ constexpr int DIM = 256, ROWS = TILE / WARPS, BATCH = 4, PANEL_BYTES = TILE * 12
 
 static_assert(ROWS % 8 == 0 && ROWS <= 32, "a warp takes whole turns of the swizzle, and has a lane for each row");
 
-constexpr unsigned ONES = 0x3c003c00, MINUS_1024 = 0xe400e400, EXPONENT = 0x7f800000;
+constexpr unsigned ONES = 0x3c003c00, MINUS_1024 = 0xe400e400;
 
 struct alignas(16) Dims { float at[8]; };
 struct alignas(16) Pairs { unsigned at[4]; };  // the same, in 16 bits
 struct Store { const char *codes, *scales; const int* table; };  // see layout.py
 
+DEVICE int middle_code(int bits) { return 1 << bits - 1; }
+
 // Each lane finds one of the warp's rows, and tells the others.
 struct Row {
   unsigned long long codes;
-  float unit;  // a power of two near the largest value. In this unit float16 can hold any row, and its step exactly
-  unsigned step_and_low;  // a value is `(code * step + low) * unit`
+  float step, centre;  // a value is `(code - middle_code(bits)) * step + centre`
 
   // `index` counts the layer's rows in the slab: [head][side][token].
   __device__ __forceinline__ Row(const Store& store, long long slab_offset, int index, int bits) {
@@ -29,9 +33,7 @@ struct Row {
     if (bits != 4) prefetch_word(first + bytes - 4);  // the row may span two lines
     codes = (unsigned long long)first;
     const unsigned scale = ((const unsigned*)(store.scales + slab_offset))[index];
-    const float step = widen<true>(scale), low = widen<true>(scale >> 16);
-    unit = __uint_as_float(__float_as_uint(fabsf(low) + fabsf(step) * ((1 << bits) - 1) + 1e-30f) & EXPONENT);
-    step_and_low = pack<false>(__fdividef(step, unit), __fdividef(low, unit));
+    step = widen<true>(scale), centre = widen<true>(scale >> 16) + middle_code(bits) * step;
   }
 };
 
@@ -53,12 +55,12 @@ DEVICE uint2 to_bytes(unsigned nibbles) {
   return {__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)};
 }
 
-DEVICE Pairs decode(uint2 bytes, unsigned step_and_low) {
+DEVICE Pairs centred(uint2 bytes, int bits) {
   Pairs x;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const unsigned plus_1024 = __byte_perm(i < 2 ? bytes.x : bytes.y, 0x64, i % 2 ? 0x4342 : 0x4140);
-    x.at[i] = fma_pairs<false>(fma_pairs<false>(plus_1024, ONES, MINUS_1024), twice(step_and_low), twice(step_and_low >> 16));
+    x.at[i] = fma_pairs<false>(plus_1024, ONES, MINUS_1024 + middle_code(bits) * 0x10001);
   }
   return x;
 }
@@ -103,17 +105,41 @@ DEVICE Dims to_floats(const Pairs& x) {
   return y;
 }
 
-template <bool BFLOAT> DEVICE Pairs narrow(const Dims x) {
+template <bool BFLOAT> DEVICE Pairs narrow(Dims x) {
   Pairs y;
   for (int i = 0; i < 4; i++) y.at[i] = pack_finite<BFLOAT>(x.at[2 * i], x.at[2 * i + 1]);
   return y;
 }
 
+// A lane's share of a head's basis. See `LayerCache`.
+struct Basis {
+  Hadamard hadamard;
+  Pairs householder;
+  Dims factors, ones;  // what a row of ones becomes
+
+  __device__ __forceinline__ explicit Basis(const Dims* head) {
+    const int lane = threadIdx.x % 32;
+    householder = narrow<false>(head[DIM / 8 + lane]), factors = head[lane], ones = turn_back({ONES, ONES, ONES, ONES});
+    for (int i = 0; i < 8; i++) {
+      if (ROTATED) factors.at[i] *= rotation_factor(8 * lane + i, DIM);
+      ones.at[i] *= factors.at[i];
+    }
+  }
+
+  __device__ __forceinline__ Dims turn_back(Pairs x) const {
+    reflect(x, householder);
+    return ROTATED ? hadamard(x) : to_floats(x);
+  }
+
+  __device__ __forceinline__ Dims from_stored(const Pairs& codes, float step, float centre) const {
+    Dims x = turn_back(codes);
+    for (int i = 0; i < 8; i++) x.at[i] = x.at[i] * factors.at[i] * step + ones.at[i] * centre;
+    return x;
+  }
+};
+
 // `panel` is where the warp's first row begins in this lane's panel.
-template <bool BFLOAT>
-DEVICE void unpack_rows(const Row& own, unsigned precise_rows, const Pairs& householder, const Dims& factors, char* panel) {
-  const int lane = threadIdx.x % 32;
-  const Hadamard hadamard;
+template <bool BFLOAT> DEVICE void unpack_rows(const Row& own, unsigned precise_rows, const Basis& basis, char* panel) {
   const auto has_bytes = [&](int row) { return BITS == 8 || precise_rows >> row & 1; };
 #pragma unroll 1
   for (int first = 0; first < ROWS; first += BATCH) {
@@ -123,13 +149,9 @@ DEVICE void unpack_rows(const Row& own, unsigned precise_rows, const Pairs& hous
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
       const int row = first + i;
-      const uint2 bytes = has_bytes(row) ? codes[i] : to_bytes(codes[i].x);
-      Pairs x = decode(bytes, __shfl_sync(ALL_LANES, own.step_and_low, row));
-      reflect(x, householder);
-      Dims y = ROTATED ? hadamard(x) : to_floats(x);
-      const float unit = __shfl_sync(ALL_LANES, own.unit, row);
-      for (int dim = 0; dim < 8; dim++) y.at[dim] *= factors.at[dim] * unit;
-      *(Pairs*)(panel + row * 128 + (lane ^ row) % 8 * 16) = narrow<BFLOAT>(y);
+      const Pairs stored = centred(has_bytes(row) ? codes[i] : to_bytes(codes[i].x), has_bytes(row) ? 8 : BITS);
+      const Dims x = basis.from_stored(stored, __shfl_sync(ALL_LANES, own.step, row), __shfl_sync(ALL_LANES, own.centre, row));
+      *(Pairs*)(panel + row * 128 + (threadIdx.x ^ row) % 8 * 16) = narrow<BFLOAT>(x);
     }
   }
 }
@@ -140,10 +162,7 @@ unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims
              int precise_slab_tokens) {
   const int lane = threadIdx.x % 32, first_token = threadIdx.x / 32 * ROWS;
   const int side = blockIdx.x % 2, head = first_head + blockIdx.x / 2 / tile_count;
-  const Dims* basis = (side ? value_bases : key_bases) + head * 2 * DIM / 8 + lane;
-  const Pairs householder = narrow<false>(basis[DIM / 8]);
-  Dims factors = basis[0];
-  for (int i = 0; ROTATED && i < 8; i++) factors.at[i] *= rotation_factor(8 * lane + i, DIM);
+  const Basis basis((side ? value_bases : key_bases) + head * 2 * DIM / 8);
   await_inputs_alone();  // so the flash kernel may read its queries meanwhile
 
   const Tile tile = tiles[blockIdx.x / 2 % tile_count];
@@ -153,10 +172,10 @@ unpack_tiles(const Tile* tiles, char* scratch, const Dims* key_bases, const Dims
   const int tokens = is_precise ? precise_slab_tokens : slab_tokens;
   const long long slab = store.table[(long long)tile.slot * (is_precise ? precise_table_stride : table_stride) + position / tokens];
   Row own(store, slab * slab_bytes, (head * 2 + side) * tokens + position % tokens, is_precise ? 8 : BITS);
-  if (wanted >= tile.end) own.unit = 0;  // tokens past the context's end become zeros
+  if (wanted >= tile.end) own.step = own.centre = 0;  // tokens past the context's end become zeros
   const unsigned precise_rows = RECENT ? __ballot_sync(ALL_LANES, is_precise) : 0;
 
   char* panel = scratch + (long long)blockIdx.x * SIDE_BYTES + lane / 8 * PANEL_BYTES + first_token * 128;
-  if (BFLOAT_VALUES && side) unpack_rows<true>(own, precise_rows, householder, factors, panel);
-  else unpack_rows<false>(own, precise_rows, householder, factors, panel);
+  if (BFLOAT_VALUES && side) unpack_rows<true>(own, precise_rows, basis, panel);
+  else unpack_rows<false>(own, precise_rows, basis, panel);
 }
