@@ -12,7 +12,6 @@ from snugllm._ops.batch import InputBatch
 from snugllm._ops.gpu.decode.cuda_decode import CudaDecode
 from snugllm._ops.gpu.decode.kv_splits import Demand, plan_splits
 from snugllm._ops.gpu.ops import TritonOps
-from snugllm._ops.reference import ReferenceOps
 
 RECENT, THREE_BITS = "int4_recent_int8", "int3_recent_int8"
 FORMATS = ["bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8_per_token_head"]
@@ -206,8 +205,7 @@ def test_prefill_keeps_values_of_any_size(ops, fmt, size):
     rig = Rig(layer_spec(256, q_heads=1, kv_heads=1), fmt, 1, 16, norms=False)
     batch = rig.batch([(0, 0, 3)])
     q, (k, v) = rig.projections(batch)
-    found = ops.attend(rig.layer, batch, rig.rope(ops, batch), q, (k, v.fill_(size)))
-    expected = ReferenceOps().attend(rig.layer, batch, rig.rope(ReferenceOps(), batch), q.double(), None)
+    found, expected = rig.found_and_expected(ops, batch, q, (k, v.fill_(size)))
     assert (found - expected).norm() <= BOUND * expected.norm() + 1e-6
 
 
@@ -221,8 +219,7 @@ def test_prefill_tells_keys_apart_that_lie_far_off_centre(ops):
     householder.copy_(torch.nn.functional.normalize(mean - 1, dim=0) * 2**0.5)
     q, (k, v) = rig.projections(batch := rig.batch([(0, 0, 48)]))
     q, k = (q + mean).to(q.dtype), (k + 4 * mean).to(k.dtype)
-    found = ops.attend(rig.layer, batch, rig.rope(ops, batch), q, (k, v))
-    expected = ReferenceOps().attend(rig.layer, batch, rig.rope(ReferenceOps(), batch), q.double(), None)
+    found, expected = rig.found_and_expected(ops, batch, q, (k, v))
     assert relative_error(found, expected) < BOUND
 
 

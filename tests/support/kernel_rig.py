@@ -114,21 +114,24 @@ class Rig:
             for slot, start, _ in runs:
                 precise.table[slot, 1 : precise.group.first_column(start)] = 0
 
+    def found_and_expected(self, ops, batch, q, kv):
+        """The kernels' attention, and float64 attention over the codes that they stored."""
+        found, oracle = ops.attend(self.layer, batch, self.rope(ops, batch), q, kv), ReferenceOps()
+        return found, oracle.attend(self.layer, batch, self.rope(oracle, batch), q.double(), None)
+
     def attention_errors(self, ops, runs, blocks=(), drafts=False):
-        """Each run's error against float64 attention over the codes that the kernels stored.
+        """Each run's relative error in `found_and_expected`.
 
         The last run gets the `blocks`. With `drafts` all runs are equally long, and errors are by row.
         """
         self.fill([(slot, 0, start) for slot, start, _ in runs if start])
-        batch, oracle = self.batch(runs), ReferenceOps()
+        batch = self.batch(runs)
         self.spoil_stale_copies(runs)
         if drafts:
             batch = replace(batch, chunks=(), query_len=runs[0][2])
         if blocks:
             batch = replace(batch, chunks=(*batch.chunks[:-1], batch.chunks[-1]._replace(blocks=blocks)))
-        q, kv = self.projections(batch)
-        found = ops.attend(self.layer, batch, self.rope(ops, batch), q, kv)
-        expected = oracle.attend(self.layer, batch, self.rope(oracle, batch), q.double(), None)
+        found, expected = self.found_and_expected(ops, batch, *self.projections(batch))
         lengths = 1 if drafts else [length for *_, length in runs]
         return [
             relative_error(*pair) for pair in zip(found.split(lengths), expected.split(lengths), strict=True)
